@@ -1,0 +1,1 @@
+"""Benchmarks of whole training steps (`step`), one layer (`layer`) and single kernels (`kernels`)."""

@@ -1,0 +1,60 @@
+"""A bar chart of stored results."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.results import Record
+from benchmarks.tables import duration, speedup
+
+_COLOURS = {
+    "eager": "#999999",
+    "cublas": "#999999",
+    "inductor": "#0072b2",
+    "inductor-max-autotune": "#56b4e9",
+    "liger": "#009e73",
+    "quack": "#009e73",
+    "coda": "#d55e00",
+    "coda-low-memory": "#e69f00",
+}
+
+
+def draw_chart(record: Record, path: Path) -> None:
+    """Speed over a baseline, and beside it peak memory where that was measured."""
+    cases = record["cases"]
+    rows = list(cases.values())
+    contenders = [name for name in rows[0] if any(duration(row[name]) for row in rows)]
+    baseline = next((name for name in ("cublas", "inductor", *contenders) if name in contenders), "inductor")
+    panels = {
+        f"Speed over {baseline} (higher is better)": {
+            name: [speedup(row, name, baseline) for row in rows] for name in contenders
+        }
+    }
+    peaks = {name: [row[name].get("peak_gib") for row in rows] for name in contenders}
+    if any(any(values) for values in peaks.values()):
+        panels["Peak memory, GiB (lower is better)"] = peaks
+
+    height = 1.8 + 0.17 * len(rows) * (len(contenders) + 1)
+    figure = Figure(figsize=(4 + 4.5 * len(panels), height), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    thickness = 1 / (len(contenders) + 1)
+    for axes, (label, series) in zip(all_axes, panels.items(), strict=True):
+        for slot, (name, values) in enumerate(series.items()):
+            positions = [index + (slot - (len(series) - 1) / 2) * thickness for index in range(len(rows))]
+            bars = axes.barh(positions, [v or 0 for v in values], thickness, color=_COLOURS[name], label=name)
+            axes.bar_label(bars, [f"{v:.2f}" if v else "" for v in values], padding=2, fontsize=8)
+        axes.set_xlabel(label)
+        axes.margins(x=0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+    speed_axes = all_axes[0]
+    speed_axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+    speed_axes.set_yticks(range(len(rows)), list(cases))
+    speed_axes.set_ylim(len(rows) - 0.5, -0.5)
+    if contenders:
+        handles, names = speed_axes.get_legend_handles_labels()
+        figure.legend(handles, names, loc="outside lower center", ncols=len(names), frameon=False)
+    mode = ", cold start" if record["settings"].get("cold_start") else ""
+    figure.suptitle(f"benchmarks.{record['benchmark']}{mode} on {record['environment']['device']}")
+    figure.savefig(path, dpi=130)

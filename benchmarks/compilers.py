@@ -1,0 +1,82 @@
+"""`torch.compile` for workers that share a GPU. The benchmarks' private torch imports are all here."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.turns import GpuLock
+
+Function = Callable[..., Any]
+
+COMPILED = ("inductor", "inductor-max-autotune", "coda", "coda-low-memory")
+_MODULES = {
+    "liger": "liger_kernel",
+    "quack": "quack",
+    "coda": "coda_compile",
+    "coda-low-memory": "coda_compile",
+}
+
+
+def unavailable(contender: str, device: str) -> str | None:
+    """Why the contender cannot run here, if it cannot."""
+    module = _MODULES.get(contender)
+    if module and importlib.util.find_spec(module) is None:
+        return f"{module} is not installed"
+    if contender in ("liger", "quack") and device != "cuda":
+        return "it needs a GPU"
+    return None
+
+
+def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Function:
+    if contender.startswith("coda"):
+        from coda_compile.backend import compile_graph
+
+        # An explicit target and strict mode: a fallback to Inductor must never be timed under our name.
+        options: dict[str, Any] = {"coda.target": "sm90", "coda.strict": True}
+        if device == "cpu":
+            options |= {"coda.target": "reference", "coda.min_rows": 0}
+        if contender == "coda-low-memory":
+            options["coda.low_memory_loss"] = True
+        return lambda graph, inputs: compile_graph(graph, inputs, options=options | coda_options)
+
+    from torch._dynamo.backends.registry import lookup_backend
+    from torch._inductor import list_mode_options
+
+    # A CUDA graph would keep its activations on the GPU through the other workers' turns.
+    mode = "max-autotune-no-cudagraphs" if contender == "inductor-max-autotune" else "default"
+    inductor: Function = lookup_backend("inductor")
+    return lambda graph, inputs: inductor(graph, inputs, config_patches=list_mode_options(mode))
+
+
+def _tune_under(lock: GpuLock) -> None:
+    """Inductor times padded GEMMs and templates while it compiles. On a busy GPU it would choose badly."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    vars(benchmarker)["benchmark_gpu"] = lock.held()(benchmarker.benchmark_gpu)
+
+
+def compile_outside_turn(
+    function: Function, contender: str, device: str, lock: GpuLock, coda_options: dict[str, Any]
+) -> Function:
+    """Compile forward and backward without the lock, and take it when the compiled code starts to run."""
+    from torch._functorch import config
+
+    # Donated buffers are chosen before either graph is lowered, so peak memory is as with lazy lowering.
+    config.force_non_lazy_backward_lowering = True
+    _tune_under(lock)
+    backend = _backend(contender, device, coda_options)
+
+    def locking_backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Function:
+        compiled = backend(graph, inputs)
+
+        def run(*arguments: object) -> Any:
+            lock.acquire()
+            return compiled(*arguments)
+
+        return run
+
+    return torch.compile(function, backend=locking_backend, dynamic=False)

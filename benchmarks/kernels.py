@@ -1,0 +1,95 @@
+"""Time single GEMM + epilogue kernels: bare cuBLAS, cuBLAS + Inductor, QuACK's best tile, and ours."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Mapping
+from functools import partial
+
+from benchmarks.command import (
+    add_contenders,
+    make_parser,
+    positive_float,
+    positive_int,
+    recording,
+    render_stored,
+)
+from benchmarks.kernel_rows import ROWS, Size
+from benchmarks.kernel_runner import KernelRunner
+from benchmarks.results import Entry
+from benchmarks.workers import Pool, Worker, call_together, retire, shuffled_rounds
+
+CONTENDERS = ("cublas", "inductor", "quack", "coda")
+# MLP size and vocabulary by width. The last is for trying the benchmark itself.
+SIZES = {1024: (3072, 32768), 2048: (8192, 32768), 4096: (14336, 32768), 128: (256, 512)}
+
+
+def _case(row: str, size: Size) -> str:
+    return f"{ROWS[row].title} ({size.width}, {size.mlp})"
+
+
+def _measure(
+    team: Mapping[str, Worker], size: Size, entries: Mapping[str, Entry], arguments: argparse.Namespace
+) -> None:
+    for contender, worker in team.items():
+        entries[contender].update(worker.call("check", size, arguments.tuning_seconds) or {})
+    for contender, worker in shuffled_rounds(team, arguments.rounds):
+        if ms := worker.call("time", size, arguments.seconds):
+            entries[contender].setdefault("times_ms", []).append(ms)
+    for contender, worker in team.items():
+        entry = entries[contender]
+        if worker.failure:
+            entry["failure"] = worker.failure
+        else:
+            entry["ms"] = statistics.median(entry["times_ms"])
+
+
+def _progress(case: str, entries: Mapping[str, Entry]) -> str:
+    figures = (
+        f"{name} {entry['ms']:.3f} ms{' MISMATCH' if entry.get('mismatch') else ''}"
+        for name, entry in entries.items()
+        if "ms" in entry
+    )
+    return f"{case}: {', '.join(figures)}"
+
+
+def main() -> None:
+    parser = make_parser("kernels", __doc__)
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="kernels")
+    add("--sizes", nargs="+", type=int, choices=SIZES, default=[1024, 2048, 4096], help="model widths")
+    add("--tokens", type=positive_int, default=16384, help="rows of every GEMM")
+    add("--seconds", type=positive_float, default=0.3, help="length of a turn's untimed and timed halves")
+    add("--tuning-seconds", type=positive_float, default=0.05, help="the same, to choose QuACK's tile")
+    add_contenders(parser, CONTENDERS, default=CONTENDERS)
+    arguments = parser.parse_args()
+    if arguments.render:
+        return render_stored(arguments)
+
+    sizes = [Size(arguments.tokens, width, *SIZES[width]) for width in dict.fromkeys(arguments.sizes)]
+    cases = [_case(row, size) for row in arguments.rows for size in sizes]
+    with (
+        recording("kernels", arguments, cases) as results,
+        Pool(arguments.time_limit, arguments.turn_limit) as pool,
+    ):
+        # Each graph has a kernel or two, which is not worth a pool of compile processes.
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        teams: dict[str, dict[str, Worker]] = {row: {} for row in arguments.rows}
+        for row, team in teams.items():
+            for contender in results.runnable(cases[0]):
+                runner = partial(KernelRunner, row, sizes, contender, arguments.device)
+                team[contender] = pool.start(f"{row} / {contender}", runner, environment)
+        print(f"Compiling in {len(pool.workers)} workers", flush=True)
+        call_together(pool.workers, "compile")
+        for row, team in teams.items():
+            for size in sizes:
+                case = _case(row, size)
+                _measure(team, size, results.runnable(case), arguments)
+                print(_progress(case, results.cases[case]), flush=True)
+                results.save()
+        retire(pool.workers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Time whole training steps (forward and backward, no optimizer) of stock transformers models."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from benchmarks import training
+from benchmarks.command import make_parser, positive_int, recording, render_stored
+from benchmarks.models import LIGER_FAMILIES, WORKLOADS, build_problem
+
+
+def main() -> None:
+    parser = make_parser("step", __doc__)
+    real_workloads = [name for name in WORKLOADS if name != "tiny"]
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=real_workloads, help="models")
+    parser.add_argument("--layers", type=positive_int, help="cut every model to at most this depth")
+    parser.add_argument("--batch", type=positive_int, help="sequences per step, instead of the workload's")
+    parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
+    parser.add_argument("--dense-mask", action="store_true", help="keep the mask that transformers builds")
+    training.add_arguments(parser, ["eager", "inductor", "liger", "coda", "coda-low-memory"])
+    arguments = parser.parse_args()
+    if arguments.render:
+        return render_stored(arguments)
+
+    workloads = {}
+    for name in arguments.workloads:
+        stock = WORKLOADS[name]
+        workload = replace(
+            stock,
+            layers=min(stock.layers, arguments.layers or stock.layers),
+            batch=arguments.batch or stock.batch,
+            sequence=arguments.sequence or stock.sequence,
+        )
+        # A changed workload must not pass for the standard one in a table.
+        changes = "" if workload == stock else f", {workload.layers}L, {workload.batch} x {workload.sequence}"
+        workloads[name + changes + (", dense mask" if arguments.dense_mask else "")] = workload
+    builders = {case: partial(build_problem, w, arguments.dense_mask) for case, w in workloads.items()}
+    with recording("step", arguments, workloads) as results:
+        for case, workload in workloads.items():
+            if "liger" in results.runnable(case) and workload.family not in LIGER_FAMILIES:
+                results.skip("liger", f"it has no patch for {workload.family}", [case])
+        training.run(builders, arguments, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Markdown tables of stored results."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from benchmarks.profiling import KINDS
+from benchmarks.results import Cases, Entry, Record
+
+
+def duration(entry: Entry) -> float | None:
+    """The figure by which contenders are compared. A wrong result has none."""
+    return None if entry.get("mismatch") else entry.get("ms", entry.get("first_step_s"))
+
+
+def speedup(row: Mapping[str, Entry], contender: str, baseline: str) -> float | None:
+    ours, theirs = duration(row.get(contender, {})), duration(row.get(baseline, {}))
+    return theirs / ours if ours and theirs else None
+
+
+def _cell(value: float | None, template: str) -> str:
+    return "" if value is None else template.format(value)
+
+
+def _note(entry: Entry) -> str:
+    if "skipped" in entry:
+        return f"skipped: {entry['skipped']}"
+    if "failure" in entry:
+        lines = entry["failure"].strip().splitlines()
+        # torch appends advice to its errors, so the last line is not always the error.
+        error = next((line for line in reversed(lines) if line.split(":")[0].endswith("Error")), lines[-1])
+        return "FAILED: " + error[:120].replace("|", "/")
+    if entry.get("mismatch"):
+        return "MISMATCH"
+    return "" if duration(entry) else "not run"
+
+
+def _markdown(rows: Sequence[Mapping[str, str]]) -> str:
+    """Columns that are empty throughout are left out."""
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _training_table(cases: Cases) -> str:
+    rows = []
+    for case, row in cases.items():
+        for contender, entry in row.items():
+            totals = (entry.get("profile") or {}).get("totals_ms", {})
+            rows.append(
+                {
+                    "Workload": case,
+                    "Contender": contender,
+                    "Step ms": _cell(entry.get("ms"), "{:.2f}"),
+                    "Cold first step s": _cell(entry.get("first_step_s"), "{:.1f}"),
+                    "Speed over Inductor": _cell(speedup(row, contender, "inductor"), "{:.3f}x"),
+                    "Peak GiB": _cell(entry.get("peak_gib"), "{:.2f}"),
+                    "GEMM / attention / other / idle ms": " / ".join(
+                        f"{totals[kind]:.1f}" for kind in KINDS if totals
+                    ),
+                    "Checked against": entry.get("checked_against", ""),
+                    "Output error": _cell(entry.get("output_error"), "{:.1e}"),
+                    "Worst gradient error": _cell(entry.get("gradient_error"), "{:.1e}"),
+                    "Note": _note(entry),
+                }
+            )
+    return _markdown(rows)
+
+
+def _kernel_table(cases: Cases) -> str:
+    rows = [
+        {
+            "GEMM + epilogue (width, MLP)": case,
+            **{f"{name} ms": _cell(entry.get("ms"), "{:.3f}") for name, entry in row.items()},
+            "coda over QuACK": _cell(speedup(row, "coda", "quack"), "{:.3f}x"),
+            "QuACK's tile": row.get("quack", {}).get("tile", ""),
+            "Note": "; ".join(f"{name} {_note(entry)}" for name, entry in row.items() if _note(entry)),
+        }
+        for case, row in cases.items()
+    ]
+    table = _markdown(rows)
+    if ratios := [ratio for row in cases.values() if (ratio := speedup(row, "coda", "quack"))]:
+        mean = statistics.geometric_mean(ratios)
+        table += f"\ncoda over QuACK, {len(ratios)} kernels: geometric mean {mean:.3f}x, "
+        table += f"worst {min(ratios):.3f}x.\n"
+    return table
+
+
+def render_table(record: Record) -> str:
+    environment = record["environment"]
+    versions = ", ".join(f"{library} {version}" for library, version in environment["versions"].items())
+    table = _kernel_table if record["benchmark"] == "kernels" else _training_table
+    return f"{environment['device']}, bf16; {versions}.\n\n{table(record['cases'])}"
