@@ -1,0 +1,21 @@
+"""A torch.compile backend that fuses a Transformer's memory-bound work into GEMM epilogues."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from coda_compile.explaining import explain
+    from coda_compile.report import Report
+
+__all__ = ["Report", "explain"]
+
+# Resolved on first use: kernel compile workers import this package and must not pay for torch.
+_HOMES = {"Report": "report", "explain": "explaining"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,86 @@
+"""`explain`: plan a function as the backend would, and report on it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from coda_compile import backend
+from coda_compile.options import split_options
+from coda_compile.report import Declined, Report
+from coda_compile.torch_internals import (
+    V,
+    compile_fx,
+    dynamo_config,
+    fake_tensor_prop,
+    functorch_config,
+    inductor_config,
+    view_to_reshape,
+)
+
+
+def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) -> Callable[..., Report]:
+    """`explain(fn)(*args, **kwargs)` tells what `torch.compile(fn, backend="coda", options=options)` does.
+
+    It calls `fn` once and plans both passes. It compiles no kernel, computes no gradient, and
+    puts back the random state and any buffer that the call changes.
+    """
+    ours, others = split_options(options)
+    settings = backend.inductor_settings(None, others)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        report = Report()
+        with contextlib.ExitStack() as undo:
+
+            def plan(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+                resolved, obstacle = backend.resolve_target(ours, inputs)
+                if obstacle:
+                    report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
+                    return graph.forward
+                patches = settings | backend.hooks(resolved, settings, report)
+                return compile_fx(graph, inputs, _planner(undo), patches)
+
+            undo.enter_context(_planning())
+            torch.compile(fn, backend=plan)(*args, **kwargs)
+        return report
+
+    return run
+
+
+@contextlib.contextmanager
+def _planning() -> Iterator[None]:
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with (
+        torch.random.fork_rng(devices),
+        functorch_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
+        dynamo_config.patch(recompile_limit=dynamo_config.accumulated_recompile_limit),
+    ):
+        yield
+
+
+def _planner(undo: contextlib.ExitStack) -> Callable[..., Any]:
+    def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **unused: Any) -> Any:
+        view_to_reshape(graph)
+        graph.recompile()
+        unfused = graph.forward
+        names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+        copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        mutated = [names.index(node.args[0].name) for node in copies if node.args[0].name in names]
+        with torch.no_grad():
+            fake_mode = fake_tensor_prop(graph, inputs)
+        with V.set_fake_mode(fake_mode):
+            inductor_config.post_grad_custom_pre_pass(graph.graph)  # type: ignore[misc,operator]
+
+        def call(arguments: list[Any]) -> Any:
+            for index in mutated:
+                undo.callback(arguments[index].data.copy_, arguments[index].detach().clone())
+            return unfused(*arguments)
+
+        call._boxed_call = True  # type: ignore[attr-defined]
+        return call
+
+    return plan_without_compiling

@@ -1,0 +1,1 @@
+"""Program in, tensors out. Nothing here imports torch.fx."""

@@ -1,0 +1,146 @@
+"""Compiled kernels on disk, and the worker processes that make them.
+
+An entry is an object file followed by the SHA-256 of its key and contents, published by an atomic
+rename. Anything that fails that check is rebuilt.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from coda_compile.fingerprint import source_digest
+from coda_compile.program import Program
+
+_BUILD_SECONDS = 900
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_lock = threading.Lock()
+_requests: dict[tuple[Path, Program], Future[Path]] = {}
+
+
+class KernelCompileError(RuntimeError):
+    pass
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("CODA_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "coda_compile"
+
+
+def entry_path(program: Program) -> Path:
+    return folder() / f"{hashlib.sha256((_toolchain() + program.to_json()).encode()).hexdigest()}.o"
+
+
+def request(program: Program) -> Future[Path]:
+    """The path of the program's object file, which is built in the background unless it is cached."""
+    with _lock:
+        key = (folder(), program)
+        pending = _requests.get(key)
+        if pending is None or (pending.done() and pending.exception()):
+            pending = _requests[key] = _pool().submit(_obtain, program, entry_path(program))
+        return pending
+
+
+def build(program: Program, workspace: Path) -> None:
+    """Compile in a fresh process: CuTeDSL is not thread-safe, and forking after CUDA starts is unsafe."""
+    (workspace / "program.json").write_text(program.to_json())
+    # The worker sees the packages that we see, and none of the user's CuTeDSL debug settings.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("CUTE_DSL_")}
+    search_path = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
+    environment |= {
+        "PYTHONPATH": os.pathsep.join(search_path),
+        "CUTE_DSL_ARCH": "sm_90a",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [sys.executable, "-m", "coda_compile.kernels.worker", str(workspace)]
+    try:
+        worker = subprocess.run(
+            command, cwd=workspace, env=environment, capture_output=True, text=True, timeout=_BUILD_SECONDS
+        )
+    except subprocess.TimeoutExpired as error:
+        raise KernelCompileError(f"compiling {program.name} took over {_BUILD_SECONDS} s") from error
+    if worker.returncode:
+        raise KernelCompileError(
+            f"compiling {program.name} failed ({worker.returncode}):\n{worker.stderr[-4000:]}"
+        )
+
+
+def _obtain(program: Program, path: Path) -> Path:
+    if _is_intact(path):
+        return path
+    with tempfile.TemporaryDirectory(prefix="coda-build-") as workspace:
+        build(program, Path(workspace))
+        code = (Path(workspace) / "kernel.o").read_bytes()
+    try:
+        return _publish(path, code)
+    except OSError as error:
+        warnings.warn(
+            f"coda: cannot write to {path.parent} ({error.strerror}); set CODA_CACHE_DIR", stacklevel=1
+        )
+        return _publish(_scratch() / path.name, code)
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return False
+    return stored[-_DIGEST_BYTES:] == _seal(path, stored[:-_DIGEST_BYTES])
+
+
+def _publish(path: Path, code: bytes) -> Path:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(code + _seal(path, code))
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+    return path
+
+
+@functools.cache
+def _toolchain() -> str:
+    versions = [importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")]
+    sources = source_digest("program.py", "tiling.py", "kernels/source.py", "kernels/sm90/*.py")
+    return " ".join([*versions, platform.machine(), sources])
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "coda-compile")
+
+
+@functools.cache
+def _scratch() -> Path:
+    path = tempfile.mkdtemp(prefix="coda-cache-")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return Path(path)
+
+
+def _forget_threads() -> None:
+    _pool.cache_clear()
+    _requests.clear()
+
+
+os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,84 @@
+"""Calling a program on tensors. Inductor's generated wrappers hold one launcher per kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coda_compile.kernels import cache, interpreter
+from coda_compile.program import Program, aligned_pitch
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def allocate_outputs(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
+    layouts = program.output_layouts([operand.shape for operand in operands])
+    return [
+        torch.empty_strided(shape, strides, dtype=getattr(torch, output.dtype), device=operands[0].device)
+        for output, (shape, strides) in zip(program.outputs, layouts)
+    ]
+
+
+def launcher(program_json: str, target: str, band: int) -> Callable[..., None]:
+    """A function of the program's operands, then its outputs, which it fills."""
+    program = Program.from_json(program_json)
+    if target == "sm90":
+        return Launcher(program, band).launch
+    count = len(program.contiguous_axes())
+    return lambda *tensors: interpreter.run(program, tensors[:count], tensors[count:])
+
+
+class Launcher:
+    """The kernel runs on its tensors' device and that device's current stream, both read at each launch."""
+
+    def __init__(self, program: Program, band: int) -> None:
+        self._program = program
+        self._object_file = cache.request(program)
+        self._kernel: Any = None
+        self._processors, self._band = 0, band
+
+    def launch(self, *tensors: Tensor) -> None:
+        if self._kernel is None:
+            self._prepare(tensors)
+        try:
+            self._kernel(*tensors, self._processors, self._band)
+        except ValueError:
+            # The kernel checks its arguments before it starts, so aligned calls pay for no check here.
+            self._launch_on_copies(tensors)
+
+    def _prepare(self, tensors: Sequence[Tensor]) -> None:
+        self._processors = torch.cuda.get_device_properties(tensors[0].device).multi_processor_count
+        self._kernel = _load(self._object_file.result(), self._program.name)
+
+    def _launch_on_copies(self, tensors: Sequence[Tensor]) -> None:
+        axes = self._program.contiguous_axes() + [
+            1 if out.kind == "tile" else None for out in self._program.outputs
+        ]
+        copies = [tensor if axis is None else _aligned(tensor, axis) for tensor, axis in zip(tensors, axes)]
+        self._kernel(*copies, self._processors, self._band)
+        count = len(self._program.outputs)
+        for output, copy in zip(tensors[-count:], copies[-count:]):
+            if copy is not output:
+                output.copy_(copy)
+
+
+def _aligned(matrix: Tensor, axis: int) -> Tensor:
+    pitch_bytes = matrix.stride(1 - axis) * matrix.element_size()
+    if matrix.stride(axis) == 1 and pitch_bytes % 16 == 0 and matrix.data_ptr() % 16 == 0:
+        return matrix
+    pitch = aligned_pitch(matrix.shape[axis], dtype_name(matrix.dtype))
+    return matrix.new_empty_strided(matrix.shape, (pitch, 1) if axis else (1, pitch)).copy_(matrix.detach())
+
+
+@functools.cache
+def _load(path: Path, name: str) -> Any:
+    from cutlass import cute
+
+    return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[name]

@@ -1,0 +1,1 @@
+"""The CuTeDSL kernels. Only compile workers import this package."""

@@ -1,0 +1,188 @@
+"""The `tile` that generated epilogues talk to, and the order in which their work is emitted."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32
+
+from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90.place import Place, address
+from coda_compile.kernels.sm90.reductions import REDUCTIONS
+from coda_compile.kernels.sm90.staging import Box, Staging
+from coda_compile.kernels.sm90.values import Value, as_value, thread_columns
+from coda_compile.program import Section
+
+Epilogue = Callable[["Tile"], None]
+
+
+class Tile:
+    """Making one starts the epilogue's loads, which then overlap the mainloop. `finish` does the rest.
+
+    `inputs` and `outputs` are TMA descriptors where the operand is staged, and tensors elsewhere.
+    """
+
+    def __init__(
+        self,
+        section: Section,
+        epilogue: Epilogue,
+        tensors: tuple[Any, Any],
+        place: Place,
+        staging: Staging,
+        box: int,
+    ) -> None:
+        self._section, self._place, self._staging, self._box = section, place, staging, box
+        self._inputs, self._outputs = tensors
+        self._accumulator: Any = None
+        self._results: dict[int, Value] = {}
+        self._staged: dict[Value, int] = {}
+        self._registers: dict[tuple[int, int, int], dict[tuple[int, int], Int32]] = {}
+        epilogue(self)
+        # A period is finished before the next begins, which keeps few registers live.
+        span = math.lcm(box, section.period)
+        self._steps = [
+            (block, column)
+            for start in range(0, place.width, span)
+            for block in range(place.blocks)
+            for column in range(start, start + span, box)
+        ]
+        self._reads = self._plan_reads()
+        staging.begin_tile([self._input_box(*read) for reads in self._reads for read in reads])
+
+    def accumulator(self, lane: int) -> Value:
+        width = self._place.width
+
+        def element(row: int, column: int) -> Float32:
+            eights = (row // 2 * self._section.lanes * width + lane * width + column) // 8
+            return self._accumulator[4 * eights + 2 * (row % 2) + column % 2]
+
+        return Value(element)
+
+    def load(self, slot: int) -> Value:
+        operand = self._section.inputs[slot]
+        if operand.kind in ("tile", "table"):
+            return self._load_staged(slot)
+        return self._load_column(slot) if operand.kind == "column" else self._load_per_row(slot)
+
+    def is_column(self, index: Value) -> Value:
+        return Value(
+            lambda row, column, wanted: wanted - self._place.thread_column == column,
+            lambda column: [(index, column)],
+        )
+
+    def output(self, slot: int, value: Value | float) -> None:
+        self._results[slot] = as_value(value)
+
+    def finish(self, accumulator: Any) -> None:
+        self._accumulator = accumulator
+        outputs = [
+            (output, self._results[slot], self._outputs[slot])
+            for slot, output in enumerate(self._section.outputs)
+        ]
+        reductions = [
+            REDUCTIONS[output.kind](output, value, tensor, self._place)
+            for output, value, tensor in outputs
+            if output.kind != "tile"
+        ]
+        for (block, column), reads in zip(self._steps, self._reads):
+            done = len(self._registers)
+            self._registers.update(zip(reads, self._staging.read(range(done, done + len(reads)))))
+            origin = self._origin(block, column)
+            stores = [
+                (Box(out.dtype, tensor, origin), value)
+                for out, value, tensor in outputs
+                if out.kind == "tile"
+            ]
+            self._staging.write(stores, block, column)
+            for reduction in reductions:
+                reduction.visit(block, thread_columns(column, self._box))
+
+    def _origin(self, block: int, column: int) -> tuple[Int32, Int32]:
+        return self._place.first_row + 64 * block, self._place.first_column + column
+
+    def _input_box(self, slot: int, block: int, column: int) -> Box:
+        operand = self._section.inputs[slot]
+        row, start = self._origin(block, column)
+        if operand.period:
+            start = (
+                Int32(column % operand.period)
+                if self._place.width % operand.period == 0
+                else start % operand.period
+            )
+        return Box(operand.dtype, self._inputs[slot], (row, start))
+
+    def _plan_reads(self) -> list[list[tuple[int, int, int]]]:
+        """For each step, the (input, block, column) boxes that it is the first to need."""
+        seen: set[tuple[Value, int, int]] = set()
+        planned: set[tuple[int, int, int]] = set()
+        reads = []
+        for block, start in self._steps:
+            pending = [
+                (value, c) for value in self._results.values() for c in thread_columns(start, self._box)
+            ]
+            needed = set()
+            while pending:
+                value, column = pending.pop()
+                column = value.first_of_span(column)
+                if (value, block, column) not in seen:
+                    seen.add((value, block, column))
+                    pending += value.needs(column)
+                    if value in self._staged:
+                        needed.add((self._staged[value], block, column - column % self._box))
+            reads.append(sorted(needed - planned))
+            planned |= needed
+        return reads
+
+    def _load_staged(self, slot: int) -> Value:
+        def element(row: int, column: int) -> Any:
+            registers = self._registers[slot, row // 2, column - column % self._box]
+            return ptx.decode(
+                self._section.inputs[slot].dtype, registers[row % 2, column % self._box], column % 2
+            )
+
+        value = Value(element)
+        self._staged[value] = slot
+        return value
+
+    def _load_clamped(self, slot: int, *indices: Any) -> Any:
+        """Elements past the edge repeat the last one; no result keeps them."""
+        tensor, dtype = self._inputs[slot], self._section.inputs[slot].dtype
+        inside = [cutlass.min(Int32(index), Int32(size) - 1) for index, size in zip(indices, tensor.shape)]
+        return ptx.load_global(dtype, address(tensor, dtype, *inside))
+
+    def _load_per_row(self, slot: int) -> Value:
+        operand, place = self._section.inputs[slot], self._place
+        if operand.kind == "scalar":
+            scalar = self._load_clamped(slot, 0)
+            return Value(lambda row, column: ptx.decode(operand.dtype, scalar), span=0)
+        span = operand.period or place.width
+        bits = {
+            (row, column): self._load_clamped(
+                slot, place.row(row), place.column_tile * (place.width // span) + column // span
+            )
+            for row in range(2 * place.blocks)
+            for column in range(0, place.width, span)
+        }
+        return Value(lambda row, column: ptx.decode(operand.dtype, bits[row, column]), span=operand.period)
+
+    def _load_column(self, slot: int) -> Value:
+        """The warp keeps the vector spread over its lanes, and shuffles out each element when it is due."""
+        operand, place = self._section.inputs[slot], self._place
+        indices = [place.first_column + place.lane + start for start in range(0, place.width, 32)]
+        bits = [self._load_clamped(slot, i % operand.period if operand.period else i) for i in indices]
+
+        @functools.cache
+        def held(index: int) -> Float32:
+            decoded = ptx.decode(operand.dtype, bits[index])
+            return ptx.select(decoded, Float32(1), Float32(0)) if operand.dtype == "bool" else decoded
+
+        @functools.cache
+        def element(block: int, column: int) -> Any:
+            fetched = ptx.shuffle("idx", held(column // 32), (place.lane & 3) * 2 + column % 32)
+            return fetched > 0.0 if operand.dtype == "bool" else fetched
+
+        return Value(lambda row, column: element(row // 2, column))

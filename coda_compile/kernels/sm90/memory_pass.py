@@ -1,0 +1,36 @@
+"""An epilogue with no GEMM before it: one block per tile, several blocks per multiprocessor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Int32, cute
+
+from coda_compile.kernels.sm90.control import when
+from coda_compile.kernels.sm90.epilogue import Epilogue
+from coda_compile.kernels.sm90.kernel import Arguments, Kernel
+from coda_compile.kernels.sm90.staging import Staging
+from coda_compile.tiling import BARRIER_BYTES
+
+
+class MemoryPass(Kernel):
+    def launch_options(self, arguments: Arguments, processors: Int32) -> dict[str, Any]:
+        return {
+            "grid": [self.row_tiles(arguments) * sum(self.column_tiles(arguments)), 1, 1],
+            "block": [128, 1, 1],
+            "smem": 4 * self.staging_bytes + BARRIER_BYTES,
+        }
+
+    def run(self, arguments: Arguments, epilogues: Sequence[Epilogue]) -> None:
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        buffers = self.shared_memory()
+        staging = Staging(self.program, warp, buffers, buffers + 4 * self.staging_bytes)
+        tile, across = cute.arch.block_idx()[0], sum(self.column_tiles(arguments))
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        for index, inside, column_tile in self.sections_at(arguments, tile % across):
+            with when(inside):
+                at = (tile // across, column_tile, warp)
+                self.begin_tile(arguments, index, epilogues[index], at, staging).finish(None)
+        staging.drain()

@@ -1,0 +1,48 @@
+"""Where a thread's registers lie in the output, and direct accesses to small operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Boolean, Int32, Int64, cute
+
+from coda_compile.program import ITEM_BYTES
+
+
+@dataclass(frozen=True)
+class Place:
+    rows: Int32  # M
+    columns: Int32  # the section's N
+    first_row: Int32  # of this warp's first block; later blocks follow 64 rows apart
+    blocks: int
+    width: int
+    ragged: bool
+    column_tile: Int32
+    band: Int32  # this warp's row among the column partials
+    in_range: Boolean  # false for the tiles that only fill up a cluster
+
+    @property
+    def lane(self) -> Int32:
+        return cute.arch.lane_idx()
+
+    @property
+    def first_column(self) -> Int32:
+        return self.column_tile * self.width
+
+    @property
+    def thread_column(self) -> Int32:
+        """What to add to a `Value`'s column to get the output's."""
+        return self.first_column + (self.lane & 3) * 2
+
+    def row(self, row: int) -> Int32:
+        return self.first_row + (self.lane >> 2) + (64 * (row // 2) + 8 * (row % 2))
+
+    def leads_row(self, row: int) -> Boolean:
+        """Whether this thread is the one that stores a row's results."""
+        return self.in_range & (self.row(row) < self.rows) & ((self.lane & 3) == 0)
+
+
+def address(tensor: Any, dtype: str, *indices: Any) -> Int64:
+    offset = sum(Int64(index) * Int64(stride) for index, stride in zip(indices, tensor.stride))
+    return Int64(tensor.iterator.toint()) + offset * ITEM_BYTES[dtype]

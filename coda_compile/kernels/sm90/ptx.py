@@ -1,0 +1,105 @@
+"""Single instructions on registers and addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir.dialects import llvm
+
+from coda_compile.program import ITEM_BYTES
+
+_CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l"}
+_HALF_SUFFIXES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+def asm(text: str, results: Sequence[Any], *operands: Any, ordered: bool = False) -> list[Any]:
+    """Inline PTX. An `ordered` instruction keeps its place among memory accesses."""
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in results] + [_CONSTRAINTS[type(x)] for x in operands]
+    types = [kind.mlir_type for kind in results]
+    returned = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    value = llvm.inline_asm(
+        returned,
+        [operand.ir_value() for operand in operands],
+        text,
+        ",".join(constraints + ["~{memory}"] * ordered),
+        has_side_effects=ordered,
+    )
+    if len(results) > 1:
+        return [kind(llvm.extractvalue(kind.mlir_type, value, [i])) for i, kind in enumerate(results)]
+    return [kind(value) for kind in results]
+
+
+def float_op(instruction: str, *operands: Float32) -> Float32:
+    registers = ", ".join(f"${index}" for index in range(len(operands) + 1))
+    return asm(f"{instruction}.f32 {registers};", [Float32], *operands)[0]
+
+
+def select(condition: Boolean, chosen: Any, other: Any) -> Any:
+    return type(chosen)(cutlass.select_(condition, chosen, other))
+
+
+def shuffle(mode: str, value: Float32, lane: Any) -> Float32:
+    return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", [Float32], value, Int32(lane), ordered=True)[0]
+
+
+def pack(dtype: str, even: Float32, odd: Float32) -> Int32:
+    """Two columns rounded to a 16-bit type, in one register."""
+    return asm(f"cvt.rn.{_HALF_SUFFIXES[dtype]}x2.f32 $0, $2, $1;", [Int32], even, odd)[0]
+
+
+def decode(dtype: str, bits: Any, position: int = 0) -> Any:
+    """The element at `position` of a loaded register, as the epilogue computes with it."""
+    if dtype == "float32":
+        return bits.bitcast(Float32)
+    if dtype == "bfloat16":
+        return (bits & Int32(-65536) if position else bits << 16).bitcast(Float32)
+    if dtype == "float16":
+        return asm(
+            f"{{.reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{position};}}", [Float32], bits
+        )[0]
+    if dtype == "bool":
+        return (bits & (255 << 8 * position)) != 0
+    if dtype == "int64":
+        # An index beyond 32 bits names no column.
+        return select(Int64(Int32(bits)) == bits, Int32(bits), Int32(-1))
+    return bits
+
+
+def load_global(dtype: str, address: Int64) -> Any:
+    """One element's bits, for `decode`. Nothing waits for the load until then."""
+    bits = 8 * ITEM_BYTES[dtype]
+    return asm(f"ld.global.u{bits} $0, [$1];", [Int64 if bits == 64 else Int32], address, ordered=True)[0]
+
+
+def store_global(dtype: str, address: Int64, value: Float32, enabled: Boolean) -> None:
+    bits = value.bitcast(Int32) if dtype == "float32" else pack(dtype, value, value)
+    text = f"{{.reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.u{8 * ITEM_BYTES[dtype]} [$0], $1;}}"
+    asm(text, [], address, bits, Int32(enabled), ordered=True)
+
+
+def load_matrices(address: Int32) -> list[Int32]:
+    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return asm(text, [Int32] * 4, address, ordered=True)
+
+
+def store_matrices(address: Int32, registers: Sequence[Int32]) -> None:
+    text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
+    asm(text, [], address, *registers, ordered=True)
+
+
+def load_shared_pair(dtype: str, address: Int32) -> list[Int32]:
+    """Two adjacent float32 or bool elements."""
+    if dtype == "float32":
+        return asm("ld.shared.v2.b32 {$0, $1}, [$2];", [Int32] * 2, address, ordered=True)
+    return asm("ld.shared.u16 $0, [$1];", [Int32], address, ordered=True) * 2
+
+
+def store_shared_pair(dtype: str, address: Int32, even: Any, odd: Any) -> None:
+    if dtype == "float32":
+        asm("st.shared.v2.f32 [$0], {$1, $2};", [], address, even, odd, ordered=True)
+    else:
+        bits = select(even, Int32(1), Int32(0)) | select(odd, Int32(256), Int32(0))
+        asm("st.shared.u16 [$0], $1;", [], address, bits, ordered=True)

@@ -1,0 +1,145 @@
+"""Outputs that are smaller than the tile. Each sees the tile box by box, and sums in a fixed order."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+from cutlass import Float32
+
+from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90.maps import across_row, scalar_exp, scalar_maximum
+from coda_compile.kernels.sm90.place import Place, address
+from coda_compile.kernels.sm90.values import Value
+from coda_compile.program import Output
+
+_LOWEST = -3.4028234663852886e38
+
+
+class Reduction:
+    def __init__(self, output: Output, value: Value, tensor: Any, place: Place) -> None:
+        self.output, self.value, self.tensor, self.place = output, value, tensor, place
+        self.state: dict[int, Any] = {}
+
+    def visit(self, block: int, columns: list[int]) -> None:
+        raise NotImplementedError
+
+    def store(self, indices: tuple[Any, Any], result: Float32, enabled: Any) -> None:
+        ptx.store_global(
+            self.output.dtype, address(self.tensor, self.output.dtype, *indices), result, enabled
+        )
+
+
+class GroupStore(Reduction):
+    def visit(self, block: int, columns: list[int]) -> None:
+        place, period = self.place, self.output.period
+        for column in columns:
+            if column % period == 0:
+                group = place.column_tile * (place.width // period) + column // period
+                for row in (2 * block, 2 * block + 1):
+                    enabled = place.leads_row(row) & (group < self.tensor.shape[1])
+                    self.store((place.row(row), group), self.value.at(row, column), enabled)
+
+
+class RowReduction(Reduction):
+    identity = 0.0
+
+    def visit(self, block: int, columns: list[int]) -> None:
+        place = self.place
+        for row in (2 * block, 2 * block + 1):
+            elements = [self.value.at(row, column) for column in columns]
+            state = self.state.get(row) or self.start()
+            if place.ragged:
+                remaining = place.columns - place.thread_column
+                masked = [
+                    ptx.select(remaining > c, x, Float32(self.identity)) for c, x in zip(columns, elements)
+                ]
+                self.state[row] = self.update(state, masked)
+            else:
+                inside = place.columns - place.first_column > columns[0]
+                self.state[row] = [
+                    ptx.select(inside, *pair) for pair in zip(self.update(state, elements), state)
+                ]
+            if columns[-1] >= place.width - 8:
+                self.store(
+                    (place.column_tile, place.row(row)), self.finish(self.state[row]), place.leads_row(row)
+                )
+
+    def combine(self, x: Float32, y: Float32) -> Float32:
+        return x + y
+
+    def start(self) -> list[Float32]:
+        return [Float32(self.identity)]
+
+    def update(self, state: list[Float32], elements: list[Float32]) -> list[Float32]:
+        return [functools.reduce(self.combine, elements, state[0])]
+
+    def finish(self, state: list[Float32]) -> Float32:
+        return across_row(self.combine, state[0])
+
+
+class RowMax(RowReduction):
+    identity = -math.inf
+
+    def combine(self, x: Float32, y: Float32) -> Float32:
+        return scalar_maximum(x, y)
+
+
+class RowSumExp(RowMax):
+    """Online log-sum-exp: the running sum is rescaled whenever the running maximum grows."""
+
+    def start(self) -> list[Float32]:
+        return [*super().start(), Float32(0)]
+
+    def update(self, state: list[Float32], elements: list[Float32]) -> list[Float32]:
+        (peak,) = super().update(state, elements)
+        shift = _finite(peak)
+        carried = state[1] * scalar_exp(state[0] - shift)
+        return [peak, functools.reduce(operator.add, [scalar_exp(x - shift) for x in elements], carried)]
+
+    def finish(self, state: list[Float32]) -> Float32:
+        return across_row(operator.add, state[1] * scalar_exp(state[0] - _finite(super().finish(state))))
+
+
+def _finite(peak: Float32) -> Float32:
+    """A run of -inf must not make NaN when its maximum is subtracted."""
+    return scalar_maximum(peak, Float32(_LOWEST))
+
+
+class ColumnSum(Reduction):
+    def visit(self, block: int, columns: list[int]) -> None:
+        place = self.place
+        for row in (2 * block, 2 * block + 1):
+            valid = place.row(row) < place.rows
+            for column in columns:
+                element = ptx.select(valid, self.value.at(row, column), Float32(0))
+                self.state[column] = self.state[column] + element if row else element
+        if block == place.blocks - 1:
+            self._store_sums(columns)
+
+    def _store_sums(self, columns: list[int]) -> None:
+        # Eight lanes hold each column. Each exchange halves the columns that a lane still sums.
+        place = self.place
+        sums, first = [self.state[column] for column in columns], 0
+        for distance in (16, 8, 4):
+            upper, half = (place.lane & distance) != 0, len(sums) // 2
+            sums = [
+                ptx.select(upper, high, low) + ptx.shuffle("bfly", ptx.select(upper, low, high), distance)
+                for low, high in zip(sums[:half], sums[half:])
+            ]
+            first += (place.lane & distance) // distance * half
+        for offset, total in enumerate(sums):
+            index = first + offset
+            column = place.thread_column + columns[0] + (index >> 1) * 8 + (index & 1)
+            self.store((place.band, column), total, place.in_range & (column < place.columns))
+
+
+REDUCTIONS: dict[str, type[Reduction]] = {
+    "group": GroupStore,
+    "row_sum": RowReduction,
+    "row_max": RowMax,
+    "row_sumexp": RowSumExp,
+    "column_sum": ColumnSum,
+}

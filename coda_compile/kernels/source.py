@@ -1,0 +1,95 @@
+"""A program as CuTeDSL source. Only numbers and the names of primitives reach the text."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from coda_compile.program import ITEM_BYTES, Op, Program, Section
+
+# Python's precedence, so that only the parentheses that matter are written.
+_INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2)}
+_UNARY, _ATOM = 3, 4
+_LONGEST_INLINE = 50
+
+
+def operand_names(program: Program) -> list[str]:
+    names = [f"a{term}" for term in range(program.terms)]
+    for index, section in enumerate(program.sections):
+        names += [f"b{index}_{lane}_{term}" for lane in range(section.lanes) for term in range(program.terms)]
+        names += [f"{operand.kind}{index}_{slot}" for slot, operand in enumerate(section.inputs)]
+    return names
+
+
+def epilogue_source(program: Program) -> str:
+    return "\n\n\n".join(_epilogue(index, section) for index, section in enumerate(program.sections))
+
+
+def module_source(program: Program) -> str:
+    """The module that a worker compiles. It provides `PROGRAM` and `kernel`."""
+    operands = ", ".join(operand_names(program))
+    outputs = ", ".join(f"out{index}" for index in range(len(program.outputs)))
+    epilogues = ", ".join(f"epilogue_{index}" for index in range(len(program.sections)))
+    return f"""\
+import cutlass
+from cutlass import cute
+
+from coda_compile.kernels.sm90 import maps
+
+{epilogue_source(program)}
+
+
+@cute.kernel
+def {program.name}(arguments):
+    kernel.run(arguments, [{epilogues}])
+
+
+@cute.jit
+def launch({operands}, {outputs}, processors: cutlass.Int32, band: cutlass.Int32, stream):
+    kernel.launch({program.name}, [{operands}], [{outputs}], processors, band, stream)
+"""
+
+
+def _epilogue(index: int, section: Section) -> str:
+    uses = Counter(arg for op in section.ops for arg in op.args)
+    uses.update(output.value for output in section.outputs)
+    lines = [f"def epilogue_{index}(tile):"]
+    texts: list[tuple[str, int]] = []
+    for number, op in enumerate(section.ops):
+        text, precedence = _expression(op, [texts[arg] for arg in op.args])
+        if op.name == "accumulator":
+            name = f"acc{op.attrs[0]:d}"
+        elif op.name == "load":
+            name = f"{section.inputs[op.attrs[0]].kind}{op.attrs[0]:d}"
+        elif op.name != "constant" and (uses[number] > 1 or len(text) > _LONGEST_INLINE):
+            name = f"v{number}"
+        else:
+            texts.append((text, precedence))
+            continue
+        lines.append(f"    {name} = {text}")
+        texts.append((name, _ATOM))
+    for slot, output in enumerate(section.outputs):
+        lines.append(f"    tile.output({slot}, {texts[output.value][0]})  # {output.kind}, {output.dtype}")
+    return "\n".join(lines)
+
+
+def _expression(op: Op, args: list[tuple[str, int]]) -> tuple[str, int]:
+    if op.name in _INFIX:
+        symbol, precedence = _INFIX[op.name]
+        return f"{_wrap(args[0], precedence)} {symbol} {_wrap(args[1], precedence + 1)}", precedence
+    if op.name == "neg":
+        return f"-{_wrap(args[0], _ATOM)}", _UNARY
+    if op.name == "constant":
+        number = float(op.attrs[0])
+        return (repr(number), _UNARY) if math.isfinite(number) else (f'float("{number}")', _ATOM)
+    if not op.name.isidentifier():
+        raise ValueError(f"{op.name!r} is not the name of a primitive")
+    owner = "tile" if op.name in ("accumulator", "load", "is_column") else "maps"
+    attrs = [f'"{attr}"' if attr in ITEM_BYTES else f"{attr:d}" for attr in op.attrs]
+    if op.name == "merge":
+        attrs[0] = hex(op.attrs[0])
+    return f"{owner}.{op.name}({', '.join([text for text, _ in args] + attrs)})", _ATOM
+
+
+def _wrap(operand: tuple[str, int], precedence: int) -> str:
+    return operand[0] if operand[1] >= precedence else f"({operand[0]})"

@@ -1,0 +1,152 @@
+"""The `coda::run` operator, and its lowering to a direct call from Inductor's wrapper.
+
+The program travels whole in the operator's argument, so a cached wrapper needs no pass to have run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from coda_compile.kernels import cache
+from coda_compile.kernels.launch import allocate_outputs, dtype_name, launcher
+from coda_compile.program import ITEM_BYTES, Program, aligned_pitch
+from coda_compile.torch_internals import V, fallback_handler, ir, register_lowering
+
+_library = torch.library.Library("coda", "DEF")
+# `reusable[i]` is an operand that output i may overwrite if the backward pass owns it, or -1.
+_library.define("run(Tensor[] operands, str program, str target, int band, int[] reusable) -> Tensor[]")
+run = torch.ops.coda.run.default
+
+
+@torch.library.register_fake("coda::run", lib=_library)
+def _outputs(operands: Sequence[Tensor], program: str, *settings: Any) -> list[Tensor]:
+    return allocate_outputs(Program.from_json(program), operands)
+
+
+def _run(
+    operands: Sequence[Tensor], program: str, target: str, band: int, reusable: Sequence[int]
+) -> list[Tensor]:
+    outputs = _outputs(operands, program)
+    launcher(program, target, band)(*operands, *outputs)
+    return outputs
+
+
+_library.impl("run", _run, "CompositeExplicitAutograd")
+
+
+class _Output(ir.Buffer):
+    """A buffer that Inductor allocates and a launch fills."""
+
+    def __init__(self, layout: Any, launch: _Launch) -> None:
+        super().__init__(name=None, layout=layout)
+        self.launch = launch
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> Any:
+        return self.launch
+
+    def should_allocate(self) -> bool:
+        return True
+
+
+class _Launch(ir.ExternKernel):
+    def __init__(self, operands: list[Any], program: Program, target: str, band: int) -> None:
+        super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
+        self.launcher_name = f"{program.name}_{band}"
+        self.definition = f"{self.launcher_name} = coda_launcher({program.to_json()!r}, {target!r}, {band})"
+        self.written: list[Any] = []
+        self.results: list[Any] = []
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+
+    def allocate(self, layout: Any) -> Any:
+        self.written.append(_Output(layout, self))
+        self.results.append(self.written[-1])
+        return ir.TensorBox.create(self.written[-1])
+
+    def overwrite(self, operand: Any) -> Any:
+        self.written.append(ir.MutationOutput(ir.NoneLayout(device=self.get_device()), operand, self))
+        self.results.append(operand)
+        return operand if isinstance(operand, ir.TensorBox) else ir.TensorBox(operand)
+
+    def get_outputs(self) -> list[Any]:
+        return [self, *self.written]
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def codegen(self, wrapper: Any) -> None:
+        defined = vars(wrapper).setdefault("coda_definitions", set())
+        for line in ("from coda_compile.kernels.launch import launcher as coda_launcher", self.definition):
+            if line not in defined:
+                defined.add(line)
+                wrapper.header.writeline(line)
+        arguments: list[Any] = [*self.inputs, *self.results]
+        wrapper.writeline(f"{self.launcher_name}({', '.join(x.codegen_reference() for x in arguments)})")
+
+
+def _expression(size: Any) -> Any:
+    return int(size) if isinstance(size, (int, sympy.Integer)) else size
+
+
+def _fits_tma(operand: Any, axis: int) -> bool:
+    if not ir.is_storage_and_layout(operand) or isinstance(operand.get_layout(), ir.FlexibleLayout):
+        return False
+    layout, sizes = operand.get_layout(), V.graph.sizevars
+    grain = 16 // ITEM_BYTES[dtype_name(operand.get_dtype())]
+    return (
+        sizes.statically_known_equals(layout.stride[axis], 1)
+        and sizes.statically_known_geq(layout.stride[1 - axis], layout.size[axis])
+        and all(
+            sizes.statically_known_multiple_of(x, grain) for x in (layout.stride[1 - axis], layout.offset)
+        )
+    )
+
+
+def _realize(operand: Any, axis: int | None) -> Any:
+    operand = ir.ExternKernel.realize_input(operand)
+    if axis is None:
+        ir.as_storage_and_layout(operand, freeze=True)
+    elif not _fits_tma(operand, axis):
+        pitch = aligned_pitch(_expression(operand.get_size()[axis]), dtype_name(operand.get_dtype()))
+        operand = ir.ExternKernel.require_exact_strides(operand, [pitch, 1] if axis else [1, pitch])
+    return operand
+
+
+def _is_donated(operand: Any, layout: Any) -> bool:
+    return isinstance(V.graph.graph_inputs_original.get(operand.get_name()), ir.DonatedBuffer) and list(
+        operand.get_stride()
+    ) == list(layout.stride)
+
+
+@register_lowering(run, type_promotion_kind=None)
+def _lower(operands: list[Any], text: str, target: str, band: int, reusable: Sequence[int]) -> list[Any]:
+    program = Program.from_json(text)
+    if target == "sm90":
+        cache.request(program)
+    if V.graph.cpp_wrapper:
+        return fallback_handler(run, add_to_fallback_set=False)(operands, text, target, band, reusable)
+    operands = list(map(_realize, operands, program.contiguous_axes()))
+    launch = _Launch(operands, program, target, band)
+    fakes = V.graph.current_node.meta["val"]
+    results = []
+    for fake, index in zip(fakes, reusable):
+        sizes, strides = _layout_of(fake)
+        layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
+        if index >= 0 and _is_donated(operands[index], layout):
+            results.append(launch.overwrite(operands[index]))
+        else:
+            results.append(launch.allocate(layout))
+    return results
+
+
+def _layout_of(fake: Tensor) -> tuple[list[Any], list[Any]]:
+    def expressions(sizes: Sequence[Any]) -> list[Any]:
+        return [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in sizes]
+
+    return expressions(fake.shape), expressions(fake.stride())

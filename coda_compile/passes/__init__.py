@@ -1,0 +1,1 @@
+"""Graph in, graph out. Nothing here imports cutlass."""

@@ -1,0 +1,158 @@
+"""The adjoint rule: for `z = n @ W`, `rowsum((dz @ W.T) * n) = rowsum(dz * z)`.
+
+A norm's backward statistic is then known before its input gradient's GEMM starts, so the rest of the
+norm's backward fits that GEMM's epilogue. The identity holds for any `dz`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from coda_compile.passes import gemms, nodes, products, rotation
+from coda_compile.passes.context import Context, Decline
+from coda_compile.passes.emit import Emitter, replace
+from coda_compile.passes.nodes import arg, aten, hint, is_op, shape
+from coda_compile.passes.products import Factor
+from coda_compile.passes.scale import ScaledNorm
+
+STATISTIC = "coda_statistic"  # tags the row sums that this rule makes
+# The pass that the rule removes moves four matrices of the norm's width.
+_AFFORDABLE_READS = 4
+
+
+@dataclass
+class _Term:
+    gradient: Node
+    result: Node  # with its bias, which is the form that the backward pass keeps
+    bias: Node | None
+    rotated: rotation.Rotated | None
+
+
+def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> None:
+    by_factors = defaultdict(list)
+    for norm in norms:
+        by_factors[_signature(norm.unscaled)].append(norm)
+    for total in nodes.find(graph, aten.sum.dim_IntList):
+        if not nodes.is_backward(total) or not nodes.reduces_last(total, aten.sum):
+            continue
+        with context.attempt(total, "adjoint"):
+            parts = products.factors(arg(total, 0))
+            for index, part in enumerate(parts):
+                others = parts[:index] + parts[index + 1 :]
+                if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):
+                    _move_statistic(total, gemms.summands(part.value), others, found, context)
+                    break
+
+
+def _signature(parts: list[Factor]) -> frozenset[Any]:
+    return frozenset(Counter(part.identity for part in parts if part.kind in ("full", "column")).items())
+
+
+def _weight_key(node: Node, transposed: bool = False) -> tuple[Any, ...]:
+    """Equal for two views of the same matrix."""
+    node = nodes.origin(node)
+    if gemms.is_transpose(node):
+        return _weight_key(arg(node, 0), not transposed)
+    if is_op(node, aten.slice) and len(shape(node)) == 2:
+        return (*_weight_key(arg(node, 0), transposed), (arg(node, 1) % 2) ^ transposed, *node.args[2:])
+    return node, transposed
+
+
+def _move_statistic(
+    total: Node, dgrads: list[Node], others: list[Factor], norms: list[ScaledNorm], context: Context
+) -> None:
+    wanted = [_weight_key(arg(node, 1), True) if node.target is gemms.MM else None for node in dgrads]
+    for norm in norms:
+        results = {_weight_key(weight): result for weight, result in norm.projections}
+        if all(key in results for key in wanted):
+            break
+    else:
+        raise Decline("the norm's gradient has a part that comes from no projection of it")
+    constants = [part for part in norm.unscaled if part.kind in ("row", "scalar")]
+    if not all(_is_positive(part.value) for part in norm.scales + constants):
+        raise Decline("the row scale may be zero, so the unscaled product cannot be had from the saved one")
+    terms = [_term(arg(node, 0), results[key], context) for node, key in zip(dgrads, wanted) if key]
+    if context.thrifty and sum(map(_extra_reads, terms)) > _AFFORDABLE_READS * hint(shape(dgrads[0])[1]):
+        raise Decline("taking the norm's statistic from the projections would read more than it saves")
+    statistics = [_statistic(term, node) for term, node in zip(terms, dgrads)]
+    emit = Emitter(total)
+    scaled = emit.total(statistics)
+    # A scale is zero only if its sum of squares overflowed; then so is the result, and the gradient.
+    unscaled = products.multiply(emit, scaled, norm.scales + constants, power=-1)
+    unscaled = emit(aten.where.self, emit(aten.eq.Scalar, scaled, 0), scaled, unscaled)
+    result = products.multiply(emit, unscaled, [part for part in others if part.kind in ("row", "scalar")])
+    context.rewrote(total, "adjoint", "the norm's statistic comes from its projections' gradients")
+    for term, node in zip(terms, dgrads):
+        if term.rotated:
+            context.rewrote(node, "rotation", "the statistic is taken after the rotation")
+    replace(total, emit.like(result, total))
+
+
+def _is_positive(value: Any) -> bool:
+    """Whether a value is above zero wherever the function is finite and its gradient is too."""
+    if (number := nodes.constant_of(value)) is not None:
+        return number > 0
+    if is_op(value, aten.rsqrt, aten.sqrt, aten.exp):
+        return True
+    if is_op(value, aten.pow):
+        return arg(value, 1) in (0.5, -0.5) or _is_positive(arg(value, 0))
+    if is_op(value, aten.clamp_min, aten.maximum):
+        return any(map(_is_positive, value.args))
+    if is_op(value, aten.add, aten.mul, aten.div) and not value.kwargs:
+        return all(map(_is_positive, value.args))
+    unchanged = isinstance(value, Node) and (
+        is_op(value, aten.reciprocal, *nodes.VIEWS) or nodes.keeps_rows(value)
+    )
+    return unchanged and _is_positive(arg(value, 0))
+
+
+def _term(gradient: Node, result: Node, context: Context) -> _Term:
+    bias = None
+    users = list(nodes.users_through(result, nodes.keeps_rows))
+    if len(users) == 1 and users[0].target is aten.add.Tensor and not users[0].kwargs:
+        (other,) = [
+            x for x in users[0].args if not (isinstance(x, Node) and nodes.origin(x) is nodes.origin(result))
+        ] or [None]
+        factor = products.classify(other, shape(users[0]))
+        if factor and factor.kind == "column":
+            result, bias = users[0], factor.value
+        elif nodes.is_tensor(other) and context.thrifty:
+            raise Decline("a projection's result is not kept on its own, and the statistic would need it")
+    reaches = list(
+        nodes.users_through(result, lambda user: nodes.is_light(user) and not nodes.is_backward(user))
+    )
+    if not any(map(nodes.is_backward, reaches)):
+        raise Decline(
+            "the backward pass does not keep a projection's result, and the statistic would need it"
+        )
+    rotated = rotation.find(result, gradient) if context.enabled("rotation") else None
+    return _Term(gradient, result, bias, rotated)
+
+
+def _extra_reads(term: _Term) -> int:
+    """Columns that are read only for the statistic."""
+    source = term.gradient
+    while is_op(source, *nodes.VIEWS) or nodes.keeps_rows(source):
+        source = arg(source, 0)
+    matrices = 2 if not nodes.is_light(source) else 1 if term.rotated else 0
+    return matrices * hint(shape(term.gradient)[1])
+
+
+def _statistic(term: _Term, dgrad: Node) -> Node:
+    emit = Emitter(dgrad)
+    gradient = emit.cast(term.gradient)
+    if term.rotated:
+        product = emit(aten.mul.Tensor, *map(emit.cast, term.rotated.matrices(emit)))
+    else:
+        product = emit(aten.mul.Tensor, gradient, emit.cast(emit.matrix(term.result)))
+    if term.bias:
+        product = emit(
+            aten.sub.Tensor, product, emit(aten.mul.Tensor, gradient, emit.cast(emit.matrix(term.bias)))
+        )
+    statistic = emit.row_sum(product)
+    statistic.meta[STATISTIC] = True
+    return statistic

@@ -1,0 +1,58 @@
+"""The rules that run on the joint forward and backward graph, in order."""
+
+from __future__ import annotations
+
+from torch.fx import Graph
+
+from coda_compile.passes import adjoint, chunked_loss, cleanup, gemms, loss, merged, nodes, saving, scale
+from coda_compile.passes.context import Context
+from coda_compile.passes.emit import Emitter, replace
+from coda_compile.passes.nodes import arg, aten
+
+_HIDDEN = "coda_hidden"
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    candidates = gemms.eligible(graph, context)
+    if not candidates:
+        return
+    with context.attempt(candidates[0], "algebra"):
+        cleanup.clean(graph)
+        if context.enabled("merged"):
+            merged.split_merged(graph, context)
+        _separate_biases(graph, context)
+        if context.enabled("loss"):
+            loss.simplify_losses(graph, context)
+        if context.enabled("scale"):
+            norms = scale.move_scales(graph, context)
+            if context.enabled("adjoint"):
+                adjoint.move_statistics(graph, norms, context)
+        graph.eliminate_dead_code()
+        if context.options.low_memory_loss:
+            chunked_loss.chunk_losses(graph, context)
+        if context.enabled("recompute"):
+            saving.steer(graph, context)
+        _hide_ragged_gemms(graph, context)
+    graph.eliminate_dead_code()
+
+
+def _separate_biases(graph: Graph, context: Context) -> None:
+    for gemm in gemms.eligible(graph, context):
+        if gemm.target is aten.addmm.default:
+            emit = scale.inner_emitter(gemm)
+            replace(
+                gemm, Emitter(gemm)(aten.add.Tensor, emit(gemms.MM, arg(gemm, 1), arg(gemm, 2)), arg(gemm, 0))
+            )
+
+
+def _hide_ragged_gemms(graph: Graph, context: Context) -> None:
+    """Inductor would pad these by copying their weights, which TMA makes needless."""
+    for gemm in gemms.eligible(graph, context):
+        if gemms.is_ragged(gemm):
+            replace(gemm, Emitter(gemm, **{**gemm.meta, _HIDDEN: True})(aten.matmul.default, *gemm.args))
+
+
+def reveal_gemms(graph: Graph, context: Context) -> None:
+    for node in nodes.find(graph, aten.matmul.default):
+        if node.meta.pop(_HIDDEN, False):
+            replace(node, Emitter(node, **node.meta)(gemms.MM, *node.args))

@@ -1,0 +1,76 @@
+"""One spelling for each thing, so that rules can compare nodes by identity."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from coda_compile.passes import nodes
+from coda_compile.passes.emit import Emitter, erase_if_dead
+from coda_compile.passes.nodes import arg, aten, constant_of, fake, is_op, is_tensor, same, shape, static
+from coda_compile.torch_internals import remove_noop_ops
+
+
+def clean(graph: Graph) -> None:
+    returned = nodes.returned_storages(graph)
+    for node in list(graph.nodes):
+        if is_tensor(node) and nodes.storage(node) not in returned and (simpler := _simpler(node)):
+            node.replace_all_uses_with(simpler)
+    graph.eliminate_dead_code()
+    remove_noop_ops(graph)
+    merge_duplicates(graph)
+
+
+def merge_duplicates(graph: Graph) -> None:
+    returned = nodes.returned_storages(graph)
+    first: dict[str, Node] = {}
+    for node in list(graph.nodes):
+        if nodes.is_impure(node) and getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            first.clear()
+        elif _is_mergeable(node):
+            twin = first.setdefault(repr((node.target, _key(node.args), _key(node.kwargs))), node)
+            # Results that the caller gets must not come to share memory.
+            if twin is not node and not (is_tensor(node) and nodes.storage(node) in returned):
+                node.replace_all_uses_with(twin)
+                erase_if_dead(node)
+
+
+def _is_mergeable(node: Node) -> bool:
+    if node.op != "call_function" or str(node.meta.get("partitioner_tag")).startswith("must_be"):
+        return False
+    if isinstance(node.meta.get("val"), torch.SymInt):
+        return bool(node.users) and "unbacked_bindings" not in node.meta
+    simple = (*nodes.REDUCTIONS, *nodes.CONSTANTS, nodes.prims.iota, aten.constant_pad_nd)
+    return is_tensor(node) and (nodes.is_light(node) or is_op(node, *simple))
+
+
+def _key(arguments: Any) -> Any:
+    return map_aggregate(arguments, lambda x: f"%{x.name}" if isinstance(x, Node) else x)
+
+
+def _simpler(node: Node) -> Node | None:
+    if nodes.is_getitem(node) and is_op(split := arg(node, 0), aten.split, aten.split_with_sizes):
+        dim = arg(split, 2, "dim", 0)
+        sizes = [static(piece.shape[dim]) for piece in split.meta["val"]]
+        if None not in sizes:
+            starts = [0, *itertools.accumulate(sizes)]  # type: ignore[arg-type]
+            return Emitter(node).slice(arg(split, 0), dim, *starts[arg(node, 1) :][:2])
+    if is_op(node, aten.slice_scatter) and same(nodes.numel(arg(node, 1)), 0):
+        return arg(node, 0)
+    if node.target is aten.add.Tensor and not node.kwargs:
+        for zero, other in itertools.permutations(node.args):
+            if is_tensor(zero) and constant_of(zero) == 0 and _is_like(other, node):
+                return other  # type: ignore[return-value]
+    return None
+
+
+def _is_like(other: Any, node: Node) -> bool:
+    return (
+        is_tensor(other)
+        and fake(other).dtype == fake(node).dtype
+        and nodes.same_shape(shape(other), shape(node))
+    )

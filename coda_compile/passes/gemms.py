@@ -1,0 +1,102 @@
+"""Which matrix products our kernels can take."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.passes import nodes
+from coda_compile.passes.context import Context, Decline
+from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, same, shape
+
+MM = aten.mm.default
+KEEP_APART = "coda_keep_apart"  # tags GEMMs that must run in their turn, so that their operands can be freed
+
+
+def contiguous_axis(operand: Node) -> int:
+    """The axis along which TMA will read a matrix."""
+    value = fake(operand)
+    axis = int(same(value.stride(1), 1) or not same(value.stride(0), 1))
+    source = nodes.without_views(operand)
+    # Inductor lays out what it computes as we ask; anything else would have to be copied each step.
+    if source.op != "call_function" or is_op(source, MM.overloadpacket) or nodes.is_getitem(source):
+        pitch, start = value.stride(1 - axis), value.storage_offset()
+        if not same(value.stride(axis), 1) or hint(pitch) < hint(value.shape[axis]):
+            raise Decline(
+                f"an operand's strides {value.stride()} are not those of a matrix; make it contiguous"
+            )
+        if not all(same(size * value.element_size() % 16, 0) for size in (pitch, start)):
+            raise Decline(
+                f"an operand's rows are {pitch} elements apart, and TMA needs multiples of 16 bytes"
+            )
+    return axis
+
+
+def check(gemm: Node, context: Context) -> None:
+    """Raises `Decline` unless our kernel can run this `mm` or `addmm`."""
+    a, b = (arg(gemm, index) for index in (-2, -1))
+    value, options = fake(gemm), context.options
+    if options.target == "sm90" and value.device.type != "cuda":
+        raise Decline(f"the GEMM is on {value.device.type}, not on the GPU")
+    if value.dtype not in (
+        nodes.FLOATS if options.target == "reference" else (torch.bfloat16, torch.float16)
+    ):
+        name = str(value.dtype).removeprefix("torch.")
+        raise Decline(
+            f"the GEMM is {name}, and the kernels take bfloat16 or float16; use autocast or cast the model"
+        )
+    if nodes.is_data_dependent(a) or nodes.is_data_dependent(b):
+        raise Decline("the GEMM's size depends on tensor values")
+    if min(map(hint, (*shape(a), *shape(b)))) < 2:
+        raise Decline("the GEMM has a side of length 0 or 1")
+    if hint(shape(a)[0]) < options.min_rows:
+        raise Decline(f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}")
+    contiguous_axis(a), contiguous_axis(b)
+
+
+def is_eligible(node: Node, context: Context) -> bool:
+    plain_addmm = node.target is aten.addmm.default and not node.kwargs
+    if node.target is not MM and not plain_addmm:
+        return False
+    try:
+        check(node, context)
+    except Decline:
+        return False
+    return True
+
+
+def eligible(graph: Graph, context: Context) -> list[Node]:
+    return [node for node in nodes.find(graph, MM, aten.addmm.default) if is_eligible(node, context)]
+
+
+def is_weight_gradient(gemm: Node) -> bool:
+    """Whether a GEMM sums over the tokens."""
+    return nodes.is_backward(gemm) and is_transpose(arg(gemm, 0))
+
+
+def is_transpose(node: Node) -> bool:
+    return is_op(node, aten.permute) and [dim % 2 for dim in arg(node, 1)] == [1, 0]
+
+
+def summands(node: Node, shared: bool = True) -> list[Node]:
+    """The terms of a sum of like-shaped tensors. Unless `shared`, sums with other users stay whole."""
+    while nodes.keeps_rows(node) and (shared or len(arg(node, 0).users) == 1):
+        node = arg(node, 0)
+    if not is_plain_sum(node):
+        return [node]
+    operands: list[Node] = list(node.args)  # type: ignore[arg-type]
+    return [term for x in operands for term in (summands(x, shared) if shared or len(x.users) == 1 else [x])]
+
+
+def is_plain_sum(node: Node) -> bool:
+    return (
+        node.target is aten.add.Tensor
+        and not node.kwargs
+        and all(nodes.is_tensor(x) and nodes.same_shape(shape(x), shape(node)) for x in node.args)  # type: ignore[arg-type]
+    )
+
+
+def is_ragged(gemm: Node) -> bool:
+    """Whether a GEMM has a fixed side that cuBLAS's fast kernels may refuse."""
+    sizes = (*shape(arg(gemm, 0)), shape(gemm)[1])
+    return any((nodes.static(size) or 0) % 8 for size in sizes)

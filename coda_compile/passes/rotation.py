@@ -1,0 +1,146 @@
+"""The rotation rule: for `y = R z` and `dz = R.T dy`, `rowsum(dz * z) = rowsum(dy * y)`.
+
+Attention keeps the rotated `y`, so the adjoint rule needs no saved `z`. `R` may be any linear map
+within a row. Both maps are traced to epilogues, and the identity is checked on those.
+"""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from coda_compile.kernels import interpreter
+from coda_compile.passes import frames, nodes
+from coda_compile.passes.context import Decline
+from coda_compile.passes.emit import Emitter
+from coda_compile.passes.frames import Frame
+from coda_compile.passes.nodes import aten, hint, is_op, same, shape
+from coda_compile.passes.tracer import Tracer
+from coda_compile.program import Output
+
+_POLYNOMIAL = {"accumulator", "load", "constant", "add", "sub", "mul", "neg", "shift", "swap", "merge"}
+_TRIAL_ROWS = 4
+
+
+@dataclass
+class Rotated:
+    result: tuple[Node, Frame]
+    gradient: tuple[Node, Frame]
+
+    def matrices(self, emit: Emitter) -> list[Node]:
+        return [frames.to_matrix(emit, *placed) for placed in (self.gradient, self.result)]
+
+
+def find(result: Node, gradient: Node) -> Rotated | None:
+    """The `y` and `dy` on the far side of a rotation of `result`, if there is one."""
+    size = nodes.numel(result)
+    forward, backward = _chain(result, size, forward=True), _chain(gradient, size, forward=False)
+    if not forward or not backward or nodes.static(shape(gradient)[1]) is None:
+        return None
+    rows, columns = shape(gradient)
+    try:
+        rotate = _trace(result, frames.of_matrix(rows, columns).reshape(shape(result)), forward[1:])
+        end = rotate.traced[forward[-1]].frame
+        if not nodes.same_shape(shape(backward[0]), shape(forward[-1])):
+            return None
+        unrotate = _trace(backward[0], end, backward[1:])
+    except Decline:
+        return None
+    if end.period or unrotate.traced[gradient].frame.key != frames.of_matrix(rows, columns).key:
+        return None
+    holds = _identity_holds((rotate, forward[-1]), (unrotate, gradient), hint(columns))
+    return Rotated((forward[-1], end), (backward[0], end)) if holds else None
+
+
+def _is_linear(node: Node) -> bool:
+    linear = (aten.add, aten.sub, aten.mul, aten.neg, *nodes.VIEWS, *nodes.JOINS)
+    return is_op(node, *linear) or nodes.keeps_rows(node)
+
+
+def _chain(start: Node, size: nodes.Size, forward: bool) -> list[Node] | None:
+    """The nodes, in graph order, up to the first whole tensor that all paths from `start` pass after being cut up."""
+    order = 1 if forward else -1
+    chain: list[Node] = []
+    frontier = [_Ordered(start, order)]
+    was_cut = False
+    while frontier:
+        node = heapq.heappop(frontier).node
+        chain.append(node)
+        if was_cut and not frontier and same(nodes.numel(node), size):
+            return sorted(chain + _rounded(node) if forward else chain)
+        if not _is_linear(node) and not (forward and node is start):
+            return None
+        was_cut |= not same(nodes.numel(node), size)
+        if forward:
+            following = [user for user in node.users if nodes.is_tensor(user) and not nodes.is_backward(user)]
+        else:
+            following = [x for x in nodes.tensor_inputs(node) if _carries_gradient(x)]
+        for neighbour in following:
+            if all(neighbour is not waiting.node for waiting in frontier):
+                heapq.heappush(frontier, _Ordered(neighbour, order))
+    return None
+
+
+def _rounded(node: Node) -> list[Node]:
+    """A rotation that is done in float32 is kept after its cast."""
+    users = list(node.users)
+    return users if len(users) == 1 and nodes.is_float_cast(users[0]) else []
+
+
+def _carries_gradient(node: Node) -> bool:
+    if nodes.constant_of(node) is not None or not nodes.is_backward(node) and node.op != "placeholder":
+        return False
+    if node.op == "placeholder":
+        return node.name.startswith("tangents")
+    return not nodes.is_light(node) or any(map(_carries_gradient, nodes.tensor_inputs(node)))
+
+
+@dataclass
+class _Ordered:
+    node: Node
+    order: int
+
+    def __lt__(self, other: _Ordered) -> bool:
+        return self.node < other.node if self.order > 0 else other.node < self.node
+
+
+def _trace(root: Node, frame: Frame, chain: list[Node]) -> Tracer:
+    tracer = Tracer(lambda node: False)
+    tracer.seed_accumulator(root, frame, 0)
+    for node in chain:
+        tracer.absorb(node)
+    return tracer
+
+
+def _identity_holds(rotate: tuple[Tracer, Node], unrotate: tuple[Tracer, Node], columns: int) -> bool:
+    """Both sides are polynomials, so agreeing at random points means agreeing everywhere."""
+    generator = torch.Generator().manual_seed(0)
+    samples: dict[Any, torch.Tensor] = {}
+
+    def sample(key: Any, *sizes: int) -> torch.Tensor:
+        if key not in samples:
+            samples[key] = torch.randn(sizes, generator=generator, device="cpu", dtype=torch.float32)
+        return samples[key]
+
+    sides = []
+    with nodes.real_tensors():
+        for name, (tracer, end) in (("z", rotate), ("dy", unrotate)):
+            section, operands = tracer.ops.section(1, [Output("tile", tracer.traced[end].value)])
+            if any(op.name not in _POLYNOMIAL | {"round"} for op in section.ops) or any(
+                operand.kind not in ("table", "column") for operand in section.inputs
+            ):
+                return False
+            inputs = [
+                sample(operand.key, *[_TRIAL_ROWS] * (spec.kind == "table"), spec.period or columns)
+                for spec, operand in zip(section.inputs, operands)
+            ]
+            values = interpreter.evaluate(
+                section, [sample(name, _TRIAL_ROWS, columns)], inputs, (_TRIAL_ROWS, columns)
+            )
+            sides.append(values[section.outputs[0].value])
+        before, after = (sides[1] * samples["z"]).double(), (sides[0] * samples["dy"]).double()
+        return bool(((before - after).sum(1).abs() <= 1e-5 * after.norm(dim=1)).all())

@@ -1,0 +1,145 @@
+"""Which tilings can run an epilogue, how they share out shared memory, and which one to prefer."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from coda_compile.program import ITEM_BYTES, Program, Section, Tiling, ceil_div
+
+K_TILE = 64
+BOX_ROWS = 16
+SHARED_BYTES = 227 * 1024
+BARRIER_BYTES = 1024
+MAX_LOAD_SLOTS = 12
+_PASS_SHARED_BYTES = 56 * 1024  # four blocks per multiprocessor
+_MULTIPROCESSORS = 132
+_BAND_BYTES = 12 * 2**20
+
+
+def load_slot_bytes(sections: Sequence[Section], box: int) -> int:
+    """A load slot holds one box of any input."""
+    items = [ITEM_BYTES[operand.dtype] for section in sections for operand in section.staged_inputs]
+    return _round_to_kib(BOX_ROWS * box * max(items, default=0))
+
+
+def box_bytes(dtype: str, box: int) -> int:
+    return BOX_ROWS * box * ITEM_BYTES[dtype]
+
+
+def store_slot_bytes(sections: Sequence[Section], box: int) -> int:
+    """A store slot holds one box of every output."""
+    return max(
+        _round_to_kib(sum(box_bytes(output.dtype, box) for output in section.staged_outputs))
+        for section in sections
+    )
+
+
+def warp_staging_bytes(sections: Sequence[Section], tiling: Tiling) -> int:
+    loads = tiling.load_slots * load_slot_bytes(sections, tiling.box)
+    return loads + tiling.store_slots * store_slot_bytes(sections, tiling.box)
+
+
+def stage_bytes(tiling: Tiling) -> int:
+    return (tiling.rows + tiling.columns) * K_TILE * 2
+
+
+def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
+    """`shape` with its buffers sized for these sections, or None if they cannot run on it."""
+    if not all(_can_run(section, shape) for section in sections):
+        return None
+    loads_per_step = max(len(section.staged_inputs) for section in sections)
+    least = dataclasses.replace(shape, load_slots=loads_per_step, store_slots=1)
+    if shape.schedule == "pass":
+        return _deepen(sections, least, _PASS_SHARED_BYTES // 4)
+    room = SHARED_BYTES - BARRIER_BYTES
+    # Four stages keep the tensor cores fed; past that, staging depth is worth more.
+    wanted = dataclasses.replace(shape, load_slots=2 * loads_per_step, store_slots=1 if loads_per_step else 2)
+    most = (room - 8 * warp_staging_bytes(sections, least)) // stage_bytes(shape)
+    roomy = (room - 8 * warp_staging_bytes(sections, wanted)) // stage_bytes(shape)
+    stages = min(most, shape.stages or min(max(roomy, 4), 6))
+    if stages < 3:
+        return None
+    spare = room - stages * stage_bytes(shape)
+    return _deepen(sections, dataclasses.replace(least, stages=stages), spare // 8)
+
+
+def candidates(sections: Sequence[Section], terms: int) -> Iterator[Tiling]:
+    """Every tiling worth trying for these sections."""
+    period = math.lcm(64, *(section.period for section in sections))
+    shapes: list[tuple[int, int, Literal["pingpong", "cooperative", "pass"], tuple[int, int]]]
+    if terms:
+        shapes = [
+            (128, 256, "cooperative", (2, 1)),
+            (128, 192, "pingpong", (2, 1)),
+            (192, 128, "pingpong", (1, 2)),
+            (128, 128, "pingpong", (2, 1)),
+            (128, 192, "cooperative", (2, 1)),
+            (128, 160, "pingpong", (2, 1)),
+            (128, 128, "cooperative", (2, 1)),
+        ]
+    else:
+        shapes = [(64, period * max(256 // period, 1), "pass", (1, 1)), (128, 128, "pass", (1, 1))]
+        shapes.append((64, 160, "pass", (1, 1)))
+    for rows, columns, schedule, cluster in shapes:
+        for box in (64, 32):
+            if tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box)):
+                yield tiling
+
+
+def choose(
+    sections: Sequence[Section], rows: int, widths: Sequence[int], depths: Sequence[int]
+) -> Tiling | None:
+    """The tiling with the least estimated time for a problem of this size."""
+    options = list(candidates(sections, len(depths)))
+    if not depths:
+        return next(iter(options), None)
+    return min(options, key=lambda tiling: _cost(sections, tiling, rows, widths, sum(depths)), default=None)
+
+
+def band(program: Program, widths: Sequence[int], depth: int) -> int:
+    """How many clusters wide a band of columns is: its weights should stay in L2 while the rows pass."""
+    columns = program.tiling.columns * program.tiling.cluster[1]
+    across = ceil_div(sum(n * section.lanes for n, section in zip(widths, program.sections)), columns)
+    widest = max(_BAND_BYTES // (2 * depth), 2048)
+    return ceil_div(across, ceil_div(across, ceil_div(widest, columns)))
+
+
+def _cost(sections: Sequence[Section], tiling: Tiling, rows: int, widths: Sequence[int], depth: int) -> float:
+    column_tiles = sum(ceil_div(n * section.lanes, tiling.columns) for n, section in zip(widths, sections))
+    cluster_rows, cluster_columns = tiling.cluster
+    clusters = ceil_div(rows, tiling.rows * cluster_rows) * ceil_div(column_tiles, cluster_columns)
+    waves = ceil_div(clusters, _MULTIPROCESSORS // (cluster_rows * cluster_columns))
+    exposed = 256 if tiling.schedule == "cooperative" else 0
+    traffic = 1 + 20 * (1 / tiling.rows + 1 / tiling.columns)
+    return waves * tiling.rows * tiling.columns * (depth + exposed) * traffic
+
+
+def _can_run(section: Section, shape: Tiling) -> bool:
+    columns, remainder = divmod(shape.columns, max(section.lanes, 1))
+    staged = (*section.staged_inputs, *section.staged_outputs)
+    return (
+        not remainder
+        and columns % math.lcm(shape.box, section.period) == 0
+        # A box's row is one swizzle span, and no box wraps around a table.
+        and all(shape.box * ITEM_BYTES[part.dtype] <= 128 and part.period % shape.box == 0 for part in staged)
+    )
+
+
+def _deepen(sections: Sequence[Section], tiling: Tiling, warp_bytes: int) -> Tiling:
+    """Spend a warp's shared memory: double-buffer loads, then stores, then prefetch further."""
+    loads = tiling.load_slots
+    wishes = [("load_slots", count) for count in range(loads + 1, 2 * loads + 1)]
+    wishes.append(("store_slots", 2))
+    wishes += [("load_slots", count) for count in range(2 * loads + 1, MAX_LOAD_SLOTS + 1) if loads]
+    for field, count in wishes:
+        deeper = dataclasses.replace(tiling, **{field: count})  # type: ignore[arg-type]
+        if count <= MAX_LOAD_SLOTS and warp_staging_bytes(sections, deeper) <= warp_bytes:
+            tiling = deeper
+    return tiling
+
+
+def _round_to_kib(size: int) -> int:
+    return ceil_div(size, 1024) * 1024

@@ -1,0 +1,43 @@
+"""Every private torch name that we use, so that a new torch release is met in one place."""
+
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
+from torch._functorch import config as functorch_config
+from torch._guards import detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor import inductor_prims, ir, list_mode_options
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner, fake_tensor_prop
+from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
+from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+
+__all__ = [
+    "CustomGraphPass",
+    "FakeTensorMode",
+    "OpOverload",
+    "V",
+    "compile_fx",
+    "compile_fx_inner",
+    "detect_fake_mode",
+    "disable_current_modes",
+    "dynamo_config",
+    "enable_python_dispatcher",
+    "fake_tensor_prop",
+    "fallback_handler",
+    "functorch_config",
+    "inductor_config",
+    "inductor_prims",
+    "ir",
+    "list_mode_options",
+    "register_lowering",
+    "remove_noop_ops",
+    "reset_cudagraph_trees",
+    "select_decomp_table",
+    "view_to_reshape",
+]
