@@ -27,7 +27,7 @@ from coda_compile.torch_internals import (
 
 _PASSES: dict[str, Callable[[Graph, Context], None]] = {
     "joint_custom_pre_pass": algebra.rewrite,
-    "joint_custom_post_pass": algebra.reveal_gemms,
+    "joint_custom_post_pass": algebra.reveal,
     "post_grad_custom_pre_pass": fuse.fuse,
 }
 

@@ -39,16 +39,19 @@ def _run(
 _library.impl("run", _run, "CompositeExplicitAutograd")
 
 
-class _Output(ir.Buffer):
+class _Output(ir.InputsKernel):
     """A buffer that Inductor allocates and a launch fills."""
 
     def __init__(self, layout: Any, launch: _Launch) -> None:
-        super().__init__(name=None, layout=layout)
+        super().__init__(name=None, layout=layout, inputs=[])
         self.launch = launch
         self.name = V.graph.register_buffer(self)
 
     def get_defining_op(self) -> Any:
         return self.launch
+
+    def get_operation_name(self) -> str:
+        return self.launch.get_operation_name()
 
     def should_allocate(self) -> bool:
         return True

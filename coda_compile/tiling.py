@@ -19,6 +19,16 @@ _MULTIPROCESSORS = 132
 _BAND_BYTES = 12 * 2**20
 
 
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The sizes in the call that is being compiled. Only the widths can be fixed in a kernel."""
+
+    rows: int
+    widths: tuple[int, ...]  # of each section
+    depths: tuple[int, ...]  # of each term
+    is_fixed: bool = True
+
+
 def load_slot_bytes(sections: Sequence[Section], box: int) -> int:
     """A load slot holds one box of any input."""
     items = [ITEM_BYTES[operand.dtype] for section in sections for operand in section.staged_inputs]
@@ -66,11 +76,11 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
     return _deepen(sections, dataclasses.replace(least, stages=stages), spare // 8)
 
 
-def candidates(sections: Sequence[Section], terms: int) -> Iterator[Tiling]:
+def candidates(sections: Sequence[Section], problem: Problem) -> Iterator[Tiling]:
     """Every tiling worth trying for these sections."""
     period = math.lcm(64, *(section.period for section in sections))
     shapes: list[tuple[int, int, Literal["pingpong", "cooperative", "pass"], tuple[int, int]]]
-    if terms:
+    if problem.depths:
         shapes = [
             (128, 256, "cooperative", (2, 1)),
             (128, 192, "pingpong", (2, 1)),
@@ -85,36 +95,37 @@ def candidates(sections: Sequence[Section], terms: int) -> Iterator[Tiling]:
         shapes.append((64, 160, "pass", (1, 1)))
     for rows, columns, schedule, cluster in shapes:
         for box in (64, 32):
-            if tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box)):
+            ragged = not problem.is_fixed or any(width % box for width in problem.widths)
+            if tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box, ragged=ragged)):
                 yield tiling
 
 
-def choose(
-    sections: Sequence[Section], rows: int, widths: Sequence[int], depths: Sequence[int]
-) -> Tiling | None:
-    """The tiling with the least estimated time for a problem of this size."""
-    options = list(candidates(sections, len(depths)))
-    if not depths:
+def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:
+    """The tiling with the least estimated time."""
+    options = list(candidates(sections, problem))
+    if not problem.depths:
         return next(iter(options), None)
-    return min(options, key=lambda tiling: _cost(sections, tiling, rows, widths, sum(depths)), default=None)
+    return min(options, key=lambda tiling: _cost(sections, tiling, problem), default=None)
 
 
-def band(program: Program, widths: Sequence[int], depth: int) -> int:
+def band(program: Program, problem: Problem) -> int:
     """How many clusters wide a band of columns is: its weights should stay in L2 while the rows pass."""
+    if not problem.depths:
+        return 1
     columns = program.tiling.columns * program.tiling.cluster[1]
-    across = ceil_div(sum(n * section.lanes for n, section in zip(widths, program.sections)), columns)
-    widest = max(_BAND_BYTES // (2 * depth), 2048)
+    across = ceil_div(sum(n * section.lanes for n, section in zip(problem.widths, program.sections)), columns)
+    widest = max(_BAND_BYTES // (2 * sum(problem.depths)), 2048)
     return ceil_div(across, ceil_div(across, ceil_div(widest, columns)))
 
 
-def _cost(sections: Sequence[Section], tiling: Tiling, rows: int, widths: Sequence[int], depth: int) -> float:
-    column_tiles = sum(ceil_div(n * section.lanes, tiling.columns) for n, section in zip(widths, sections))
+def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> float:
+    across = sum(ceil_div(n * section.lanes, tiling.columns) for n, section in zip(problem.widths, sections))
     cluster_rows, cluster_columns = tiling.cluster
-    clusters = ceil_div(rows, tiling.rows * cluster_rows) * ceil_div(column_tiles, cluster_columns)
+    clusters = ceil_div(problem.rows, tiling.rows * cluster_rows) * ceil_div(across, cluster_columns)
     waves = ceil_div(clusters, _MULTIPROCESSORS // (cluster_rows * cluster_columns))
     exposed = 256 if tiling.schedule == "cooperative" else 0
     traffic = 1 + 20 * (1 / tiling.rows + 1 / tiling.columns)
-    return waves * tiling.rows * tiling.columns * (depth + exposed) * traffic
+    return waves * tiling.rows * tiling.columns * (sum(problem.depths) + exposed) * traffic
 
 
 def _can_run(section: Section, shape: Tiling) -> bool:

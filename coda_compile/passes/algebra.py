@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch.fx import Graph
+from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.passes import adjoint, chunked_loss, cleanup, gemms, loss, merged, nodes, saving, scale
 from coda_compile.passes.context import Context
@@ -32,7 +33,7 @@ def rewrite(graph: Graph, context: Context) -> None:
             chunked_loss.chunk_losses(graph, context)
         if context.enabled("recompute"):
             saving.steer(graph, context)
-        _hide_ragged_gemms(graph, context)
+        _disguise(graph, context)
     graph.eliminate_dead_code()
 
 
@@ -45,14 +46,20 @@ def _separate_biases(graph: Graph, context: Context) -> None:
             )
 
 
-def _hide_ragged_gemms(graph: Graph, context: Context) -> None:
-    """Inductor would pad these by copying their weights, which TMA makes needless."""
-    for gemm in gemms.eligible(graph, context):
-        if gemms.is_ragged(gemm):
-            replace(gemm, Emitter(gemm, **{**gemm.meta, _HIDDEN: True})(aten.matmul.default, *gemm.args))
+def _disguise(graph: Graph, context: Context) -> None:
+    """Keep Inductor's own joint patterns, which run next, off the nodes where they would do harm."""
+    # It would pad these by copying their weights, which TMA makes needless.
+    for gemm in filter(gemms.is_ragged, gemms.eligible(graph, context)):
+        replace(gemm, Emitter(gemm, **{**gemm.meta, _HIDDEN: True})(aten.matmul.default, *gemm.args))
+    # It would fold these into the next cast, and then save float32.
+    for cast in nodes.find(graph, nodes.CAST):
+        if cast.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+            emit = Emitter(cast, **{**cast.meta, _HIDDEN: True})
+            replace(cast, emit(aten._to_copy.default, arg(cast, 0), dtype=arg(cast, 1)))
 
 
-def reveal_gemms(graph: Graph, context: Context) -> None:
-    for node in nodes.find(graph, aten.matmul.default):
+def reveal(graph: Graph, context: Context) -> None:
+    for node in nodes.find(graph, aten.matmul.default, aten._to_copy.default):
         if node.meta.pop(_HIDDEN, False):
-            replace(node, Emitter(node, **node.meta)(gemms.MM, *node.args))
+            target = gemms.MM if node.target is aten.matmul.default else nodes.CAST
+            replace(node, Emitter(node, **node.meta)(target, *node.args, *node.kwargs.values()))

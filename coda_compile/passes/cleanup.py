@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from coda_compile.passes import nodes
+from coda_compile.passes.context import Decline
 from coda_compile.passes.emit import Emitter, erase_if_dead
 from coda_compile.passes.nodes import arg, aten, constant_of, fake, is_op, is_tensor, same, shape, static
 from coda_compile.torch_internals import remove_noop_ops
@@ -25,11 +27,22 @@ def clean(graph: Graph) -> None:
     merge_duplicates(graph)
 
 
+def detach_sizes(graph: Graph) -> None:
+    """Take sizes from the graph's inputs, so that no tensor is kept only for its shape."""
+    for node in nodes.find(graph, aten.sym_size.int):
+        source = arg(node, 0)
+        if source.op != "placeholder":
+            with contextlib.suppress(Decline):
+                if isinstance(size := Emitter(node, source).size_node(node.meta["val"]), Node):
+                    node.replace_all_uses_with(size)
+                    graph.erase_node(node)
+
+
 def merge_duplicates(graph: Graph) -> None:
     returned = nodes.returned_storages(graph)
     first: dict[str, Node] = {}
     for node in list(graph.nodes):
-        if nodes.is_impure(node) and getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+        if nodes.is_mutation(node):
             first.clear()
         elif _is_mergeable(node):
             twin = first.setdefault(repr((node.target, _key(node.args), _key(node.kwargs))), node)
@@ -44,7 +57,7 @@ def _is_mergeable(node: Node) -> bool:
         return False
     if isinstance(node.meta.get("val"), torch.SymInt):
         return bool(node.users) and "unbacked_bindings" not in node.meta
-    simple = (*nodes.REDUCTIONS, *nodes.CONSTANTS, nodes.prims.iota, aten.constant_pad_nd)
+    simple = (*nodes.REDUCTIONS, *nodes.CONSTANTS, nodes.prims.iota, aten.constant_pad_nd, aten.index)
     return is_tensor(node) and (nodes.is_light(node) or is_op(node, *simple))
 
 

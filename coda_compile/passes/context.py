@@ -37,6 +37,10 @@ class Context:
         """Whether to decline what is legal but would be slower."""
         return self.options.min_rows > 0
 
+    @property
+    def is_watched(self) -> bool:
+        return self.report is not None or log.isEnabledFor(logging.INFO)
+
     def enabled(self, rule: str) -> bool:
         return rule not in self.options.disable
 

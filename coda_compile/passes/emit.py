@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -13,7 +13,7 @@ from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
 from coda_compile.passes.context import Decline
-from coda_compile.passes.nodes import CAST, Size, aten, fake, is_tensor, same_shape, shape, static
+from coda_compile.passes.nodes import CAST, VIEWS, Size, aten, fake, is_op, is_tensor, same_shape, shape, static, users_through
 from coda_compile.torch_internals import detect_fake_mode, enable_python_dispatcher
 
 # Without the last three, the user's checkpointing would silently skip our nodes.
@@ -34,15 +34,18 @@ class Emitter:
         self.tags = {key: like.meta[key] for key in _INHERITED if key in like.meta} | tags
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        args = map_aggregate(args, self._size_node)  # type: ignore[assignment]
-        values: Any = map_arg((args, kwargs), lambda node: node.meta["val"])
-        assert self._mode is not None
-        with self._mode, enable_python_dispatcher():
-            result = target(*values[0], **values[1])
+        args = map_aggregate(args, self.size_node)  # type: ignore[assignment]
+        result = self.evaluate(target, args, kwargs)
         with self.graph.inserting_before(self.before):
             node = self.graph.call_function(target, args, kwargs)
         node.meta.update(self.tags, val=result)
         return node
+
+    def evaluate(self, target: Any, args: Any, kwargs: Any) -> Any:
+        values: Any = map_arg((args, kwargs), lambda node: node.meta["val"])
+        assert self._mode is not None
+        with self._mode, enable_python_dispatcher():
+            return target(*values[0], **values[1])
 
     def cast(self, node: Node, dtype: torch.dtype = torch.float32) -> Node:
         return node if fake(node).dtype == dtype else self(CAST, node, dtype)
@@ -84,7 +87,7 @@ class Emitter:
     def total(self, terms: Sequence[Node]) -> Node:
         return functools.reduce(functools.partial(self, aten.add.Tensor), terms)
 
-    def _size_node(self, size: Any) -> Any:
+    def size_node(self, size: Any) -> Any:
         return self._expression(size.node.expr) if isinstance(size, torch.SymInt) else size
 
     def _expression(self, expression: Any) -> Any:
@@ -127,3 +130,12 @@ def erase_if_dead(node: Node) -> None:
         if not node.users and not node._erased and not node.is_impure():
             pending += node.all_input_nodes
             node.graph.erase_node(node)
+
+
+def refresh_views(sources: Iterable[Node]) -> None:
+    """Bring the strides of these nodes' views up to date."""
+    views: set[Node] = set()
+    for source in sources:
+        list(users_through(source, lambda user: is_op(user, *VIEWS), views))
+    for view in sorted(views):
+        view.meta["val"] = Emitter(view).evaluate(view.target, view.args, view.kwargs)

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from coda_compile.passes import nodes
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, same, shape
+from coda_compile.tiling import Problem
 
 MM = aten.mm.default
 KEEP_APART = "coda_keep_apart"  # tags GEMMs that must run in their turn, so that their operands can be freed
@@ -100,3 +101,8 @@ def is_ragged(gemm: Node) -> bool:
     """Whether a GEMM has a fixed side that cuBLAS's fast kernels may refuse."""
     sizes = (*shape(arg(gemm, 0)), shape(gemm)[1])
     return any((nodes.static(size) or 0) % 8 for size in sizes)
+
+
+def prefers_ours(gemm: Node, problem: Problem) -> bool:
+    """Whether our kernel should run a GEMM that has no epilogue."""
+    return is_ragged(gemm)

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from coda_compile.torch_internals import OpOverload, disable_current_modes
+from coda_compile.torch_internals import OpOverload, disable_current_modes, inductor_prims
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Size = Any  # an int or a SymInt
@@ -25,6 +25,10 @@ VIEWS = (*RESHAPES, aten.alias, aten.permute, aten.expand, aten.slice, aten.sele
 JOINS = (aten.cat, aten.slice_scatter, aten.select_scatter)
 REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.var_mean, aten.var)
 CONSTANTS = (aten.full, aten.scalar_tensor)
+GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
+# Inductor makes these inside their users' loops, so they may never be in memory.
+GENERATED = (*CONSTANTS, prims.iota, inductor_prims.random.overloadpacket, aten.constant_pad_nd)
+STRIDE_READERS = (aten.as_strided, aten.as_strided_scatter)
 
 
 def is_op(node: Any, *packets: Any) -> bool:
@@ -108,6 +112,14 @@ def is_impure(node: Node) -> bool:
     return node.op == "call_function" and node.is_impure()
 
 
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_attention(node: Node) -> bool:
+    return node.op == "call_function" and "attention" in op_name(node)
+
+
 def is_light(node: Node) -> bool:
     """Whether Inductor can compute this node inside a neighbour's loop."""
     return is_pointwise(node) or is_op(node, *VIEWS, *JOINS)
@@ -115,6 +127,10 @@ def is_light(node: Node) -> bool:
 
 def is_float_cast(node: Node) -> bool:
     return node.target is CAST and fake(node).dtype in FLOATS and fake(arg(node, 0)).dtype in FLOATS
+
+
+def is_widening(node: Node) -> bool:
+    return is_float_cast(node) and fake(node).dtype == torch.float32
 
 
 def is_getitem(node: Node) -> bool:
@@ -159,8 +175,10 @@ def without_views(node: Node) -> Node:
     return node
 
 
-def users_through(node: Node, transparent: Callable[[Node], bool]) -> Iterator[Node]:
-    """The users of a node, and in place of each transparent one, its users."""
+def users_through(
+    node: Node, transparent: Callable[[Node], bool], passed: set[Node] | None = None
+) -> Iterator[Node]:
+    """The users of a node, and in place of each transparent one, its users. Those go into `passed`."""
     seen, pending = set(), list(node.users)
     while pending:
         user = pending.pop()
@@ -168,6 +186,8 @@ def users_through(node: Node, transparent: Callable[[Node], bool]) -> Iterator[N
             seen.add(user)
             if transparent(user):
                 pending += user.users
+                if passed is not None:
+                    passed.add(user)
             elif not is_op(user, aten.sym_size, aten.sym_numel, aten.sym_stride):
                 yield user
 
@@ -214,8 +234,7 @@ def real_tensors() -> Any:
     return disable_current_modes()
 
 
-def delay_users(sources: Iterable[Node], point: Node) -> None:
-    """Move whatever uses these nodes before `point` to just after it, in the same order."""
+def descendants_before(sources: Iterable[Node], point: Node) -> set[Node]:
     early: set[Node] = set()
     pending = [user for source in sources for user in source.users]
     while pending:
@@ -223,5 +242,10 @@ def delay_users(sources: Iterable[Node], point: Node) -> None:
         if node not in early and node < point:
             early.add(node)
             pending += node.users
-    for node in sorted(early, reverse=True):
+    return early
+
+
+def delay_users(sources: Iterable[Node], point: Node) -> None:
+    """Move whatever uses these nodes before `point` to just after it, in the same order."""
+    for node in sorted(descendants_before(sources, point), reverse=True):
         point.append(node)

@@ -13,6 +13,7 @@ from coda_compile.passes.emit import Emitter
 from coda_compile.passes.nodes import arg, aten, fake, is_op, is_tensor, same, same_shape, shape
 
 Kind = Literal["full", "row", "column", "scalar"]
+SEALED = "coda_sealed"  # tags a product that stands for a GEMM's result, and is never opened up
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def factors(node: Node, worth_opening: Callable[[list[Factor]], bool] = lambda p
     """A product is opened up only if `worth_opening` likes what is inside."""
     product = nodes.origin(node)
     parts: list[Factor] = []
-    if is_op(product, aten.mul, aten.div) and not product.kwargs and fake(product).dtype in nodes.FLOATS:
+    is_product = is_op(product, aten.mul, aten.div) and not product.kwargs and SEALED not in product.meta
+    if is_product and fake(product).dtype in nodes.FLOATS:
         for operand, power in zip(product.args, (1, -1 if is_op(product, aten.div) else 1)):
             factor = classify(operand, shape(product))
             if factor is None:

@@ -19,6 +19,7 @@ from coda_compile.passes.context import Decline
 from coda_compile.passes.emit import Emitter
 from coda_compile.passes.frames import Frame
 from coda_compile.passes.nodes import aten, hint, is_op, same, shape
+from coda_compile.passes.ops import Ops
 from coda_compile.passes.tracer import Tracer
 from coda_compile.program import Output
 
@@ -109,7 +110,7 @@ class _Ordered:
 
 
 def _trace(root: Node, frame: Frame, chain: list[Node]) -> Tracer:
-    tracer = Tracer(lambda node: False)
+    tracer = Tracer(lambda node: False, Ops())
     tracer.seed_accumulator(root, frame, 0)
     for node in chain:
         tracer.absorb(node)
@@ -129,8 +130,9 @@ def _identity_holds(rotate: tuple[Tracer, Node], unrotate: tuple[Tracer, Node], 
     sides = []
     with nodes.real_tensors():
         for name, (tracer, end) in (("z", rotate), ("dy", unrotate)):
-            section, operands = tracer.ops.section(1, [Output("tile", tracer.traced[end].value)])
-            if any(op.name not in _POLYNOMIAL | {"round"} for op in section.ops) or any(
+            # Not a tile output, so that nothing is rounded.
+            section, operands = tracer.ops.section(1, [Output("row_sum", tracer.traced[end].value)])
+            if any(op.name not in _POLYNOMIAL for op in section.ops) or any(
                 operand.kind not in ("table", "column") for operand in section.inputs
             ):
                 return False

@@ -85,9 +85,9 @@ def _move_scale(siblings: list[Node], parts: list[Factor], context: Context) -> 
         norm.unscaled += [Factor(factor.value, factor.kind, factor.power * part.power) for factor in inner]
     for gemm in siblings:
         emit, weight = inner_emitter(gemm), arg(gemm, 1)
-        result = emit.cast(
-            products.multiply(emit, emit.cast(emit(gemms.MM, operand, weight)), scales), fake(gemm).dtype
-        )
+        scaled = products.multiply(emit, emit.cast(emit(gemms.MM, operand, weight)), scales)
+        scaled.meta[products.SEALED] = True
+        result = emit.cast(scaled, fake(gemm).dtype)
         result.meta.update(Emitter(gemm).tags)
         context.rewrote(gemm, "scale", "the norm's row scale is applied after the GEMM")
         replace(gemm, result)

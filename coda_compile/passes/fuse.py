@@ -1,0 +1,128 @@
+"""The fusion pass, on each partitioned graph: every GEMM takes the largest epilogue that is worth it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.fx import Graph, Node
+
+from coda_compile.passes import anchors, cleanup, frames, gemms, leftovers, nodes, statistics
+from coda_compile.passes.anchors import Anchor
+from coda_compile.passes.context import Context, Decline, module_of
+from coda_compile.passes.frames import Frame
+from coda_compile.passes.nodes import aten, is_op, shape
+from coda_compile.passes.plan import Plan
+from coda_compile.passes.region import MOST_OPS, Region
+from coda_compile.passes.schedule import Schedule
+from coda_compile.report import Fusion
+
+Roots = Sequence[tuple[Node, Frame]]
+
+
+def fuse(graph: Graph, context: Context) -> None:
+    is_backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+    context.phase = "backward" if is_backward else "forward"
+    everything = nodes.find(graph, gemms.MM, aten.addmm.default)
+    if not everything or not context.enabled("fuse"):
+        return
+    smallest = leftovers.smallest_activation(everything)
+    with context.attempt(everything[0], "fuse"):
+        if gemms.eligible(graph, context):
+            cleanup.clean(graph)
+            cleanup.detach_sizes(graph)
+        _Fuser(graph, context).run()
+        cleanup.merge_duplicates(graph)
+    graph.eliminate_dead_code()
+    if context.is_watched:
+        leftovers.report(graph, context, smallest)
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph, self._context = graph, context
+        self._mutations = list(filter(nodes.is_mutation, graph.nodes))
+        self._returned = nodes.returned_storages(graph)
+        self._sees_strides = any(is_op(node, *nodes.STRIDE_READERS) for node in graph.nodes)
+
+    def run(self) -> None:
+        done: set[Node] = set()
+        for gemm in nodes.find(self._graph, gemms.MM, aten.addmm.default):
+            if gemm not in done and not gemm._erased:
+                with self._context.attempt(gemm, "fuse"):
+                    self._fuse_gemm(gemm, done)
+        for roots in statistics.roots(self._graph):
+            with self._context.attempt(roots[0][0], "fuse"):
+                self._fuse_pass(roots)
+
+    def _fuse_gemm(self, gemm: Node, done: set[Node]) -> None:
+        context = self._context
+        if context.thrifty and gemms.is_weight_gradient(gemm) and not gemms.is_ragged(gemm):
+            return
+        gemms.check(gemm, context)
+        if gemm.target is not gemms.MM:
+            raise Decline("addmm has a scale of its own")
+        members = [anchors.as_sum(gemm, context)]
+        done.update(members[0].terms)
+        schedule = Schedule([members[0].node], self._mutations)
+        if len(members[0].terms) == 1:
+            siblings = [node for node in anchors.siblings(gemm, context) if node not in done]
+            alone = Schedule([gemm, *siblings], self._mutations)
+            members += [Anchor(node, (node,)) for node in siblings if alone.is_ready(node.all_input_nodes)]
+            schedule = Schedule([member.node for member in members], self._mutations)
+        sections = anchors.in_lanes(members)
+        roots = [[(x.node, frames.of_matrix(*shape(x.node))) for x in lanes] for lanes in sections]
+        plan = self._plan(schedule, roots, sections)
+        names = _taken_over(plan)
+        if context.thrifty and not names and len(members[0].terms) == 1 and not gemms.prefers_ours(gemm, plan.problem):
+            reasons = [why for node, why in plan.regions[0].refusals.items() if nodes.is_light(node)]
+            if reasons:
+                raise Decline(f"nothing fuses: {reasons[0]}")
+            return
+        done.update(member.node for member in members)
+        assert plan.program
+        modules = tuple(module_of(term) for member in members for term in member.terms)
+        fusion = Fusion(*context.locate(gemm), modules, names, plan.program)
+        plan.apply(context.options.target)
+        context.record(fusion)
+
+    def _fuse_pass(self, roots: Roots) -> None:
+        point = statistics.first_use(roots)
+        schedule = Schedule([], self._mutations, point)
+        plan = self._plan(schedule, [[root] for root in roots], [[] for _ in roots])
+        if all(region.sinks for region in plan.regions):
+            names = _taken_over(plan)
+            plan.apply(self._context.options.target).meta[leftovers.PASS_OPS] = names
+
+    def _plan(self, schedule: Schedule, roots: Sequence[Roots], sections: Sequence[Sequence[Anchor]]) -> Plan:
+        """An epilogue that no tiling can hold is tried again with less in it."""
+        read = [x for lanes in sections for anchor in lanes for x in (*anchor.lefts, *anchor.weights)]
+        limit = MOST_OPS
+        while limit:
+            regions = [Region(schedule, read, limit, self._context.thrifty) for _ in roots]
+            for region, own in zip(regions, roots):
+                region.grow(own)
+                for node, reason in region.refusals.items():
+                    node.meta.setdefault(leftovers.REASON, reason)
+            plan = Plan(schedule, regions, sections, self._returned)
+            if plan.program:
+                self._check_layouts(plan)
+                return plan
+            limit = min(limit, max(len(region.tracer.traced) for region in regions)) * 3 // 4
+        raise Decline("no tiling can run this GEMM")
+
+    def _check_layouts(self, plan: Plan) -> None:
+        for export in (export for region in plan.regions for export in region.exports):
+            if self._sees_strides and not export.keeps_strides:
+                raise Decline("the graph uses as_strided, and fusing would change a tensor's strides")
+
+
+def _taken_over(plan: Plan) -> tuple[str, ...]:
+    """The arithmetic that a launch does in place of the graph's nodes."""
+    names = []
+    for region in plan.regions:
+        ends = [export.node for export in region.exports] + [sink.source for sink in region.sinks]
+        needed = nodes.ancestors_after(ends, min(region.roots))
+        own = [node for node in region.tracer.traced if node in needed and node not in region.roots]
+        own += [node for sink in region.sinks for node in (*sink.covers, sink.node)] + region.adopted
+        names += [nodes.op_name(node) for node in sorted(own) if not is_op(node, *nodes.VIEWS)]
+    return tuple(names)

@@ -1,0 +1,127 @@
+"""One launch: its regions as a program, and the rewrite that puts it into the graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from coda_compile import lowering, tiling
+from coda_compile.kernels.launch import dtype_name
+from coda_compile.passes import frames, gemms, nodes
+from coda_compile.passes.anchors import Anchor
+from coda_compile.passes.emit import Emitter, erase_if_dead, refresh_views
+from coda_compile.passes.nodes import fake, hint, static
+from coda_compile.passes.operands import Operand
+from coda_compile.passes.region import Export, Region
+from coda_compile.passes.schedule import Schedule
+from coda_compile.program import Output, Program, Section
+
+GLUE = "coda_glue"  # tags the small nodes that prepare a launch's operands or finish its partials
+
+
+@dataclass
+class _Part:
+    region: Region
+    lanes: Sequence[Anchor]
+    section: Section
+    operands: list[Operand]
+    slots: dict[Any, int]  # the position of each distinct output
+
+
+class Plan:
+    """`program` is None if no tiling can run the regions. A pass has no anchors."""
+
+    def __init__(
+        self, schedule: Schedule, regions: Sequence[Region], anchors: Sequence[Sequence[Anchor]], returned: set[Any]
+    ) -> None:
+        self._schedule, self._returned = schedule, returned
+        self._parts = [self._part(region, lanes) for region, lanes in zip(regions, anchors)]
+        self.regions = regions
+        self.anchors = [anchor for lanes in anchors for anchor in lanes]
+        self._lefts = self.anchors[0].lefts if self.anchors else []
+        matrices = [region.tracer.traced[region.roots[0]].frame for region in regions]
+        self.problem = tiling.Problem(
+            hint(matrices[0].rows),
+            tuple(hint(frame.columns) for frame in matrices),
+            tuple(hint(nodes.shape(left)[1]) for left in self._lefts),
+            all(static(frame.columns) is not None for frame in matrices),
+        )
+        self.program = self._program()
+
+    def _key(self, export: Export) -> Any:
+        """Results that the caller gets must not come to share memory."""
+        memory = nodes.storage(export.node)
+        return export.output, memory if memory in self._returned else None
+
+    def _part(self, region: Region, lanes: Sequence[Anchor]) -> _Part:
+        distinct: dict[Any, Output] = {self._key(export): export.output for export in region.exports}
+        distinct |= {output: output for sink in region.sinks for output in sink.outputs}
+        section, operands = region.tracer.ops.section(len(lanes), list(distinct.values()))
+        return _Part(region, lanes, section, operands, {key: slot for slot, key in enumerate(distinct)})
+
+    def _program(self) -> Program | None:
+        sections = tuple(part.section for part in self._parts)
+        if not (chosen := tiling.choose(sections, self.problem)):
+            return None
+        if not self.anchors:
+            return Program("bfloat16", 0, sections, chosen)
+        left, weight = self._lefts[0], self.anchors[0].weights[0]
+        a_major = "k" if gemms.contiguous_axis(left) else "m"
+        b_major = "n" if gemms.contiguous_axis(weight) else "k"
+        return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, a_major, b_major)  # type: ignore[arg-type]
+
+    def apply(self, target: str) -> Node:
+        """Emit the launch, hand its results to their users, and drop what it replaces."""
+        assert self.program
+        weights = [weight for anchor in self.anchors for weight in anchor.weights]
+        self._schedule.hoist([*self._lefts, *weights, *(x.node for part in self._parts for x in part.operands)])
+        emit = Emitter(self._schedule.point, self.regions[0].roots[0], **{GLUE: True})
+        operands, reusable = list(self._lefts), []
+        for part in self._parts:
+            operands += [weight for anchor in part.lanes for weight in anchor.weights]
+            reusable += [-1 if slot is None else len(operands) + slot for slot in _overwritable(part)]
+            operands += [operand.materialize(emit) for operand in part.operands]
+        band = tiling.band(self.program, self.problem)
+        launch = emit(lowering.run, operands, self.program.to_json(), target, band, reusable)
+        results = iter([emit(operator.getitem, launch, index) for index in range(len(reusable))])
+        shares = [[next(results) for _ in part.slots] for part in self._parts]
+        views = {
+            export.node: frames.from_matrix(emit, share[part.slots[self._key(export)]], export.frame)
+            for part, share in zip(self._parts, shares)
+            for export in part.region.exports
+        }
+        last = self._schedule.point.prev
+        for part, share in zip(self._parts, shares):
+            for sink in part.region.sinks:
+                partials = [share[part.slots[output]] for output in sink.outputs]
+                width = self.program.section_columns(part.section)
+                views[sink.node] = sink.finish(Emitter(sink.node, **{GLUE: True}), partials, width)
+        for old, new in views.items():
+            old.replace_all_uses_with(new)
+        nodes.delay_users([views[node] for region in self.regions for node in region.adopted], last)
+        for old in views:
+            erase_if_dead(old)
+        refresh_views(views.values())
+        return launch
+
+
+def _overwritable(part: _Part) -> list[int | None]:
+    """For each output, an input whose buffer it could take: a saved tensor that nothing else reads."""
+    section, taken = part.section, []
+    inside = {*part.region.tracer.traced, *(sink.node for sink in part.region.sinks)}
+    root = part.region.roots[0]
+    is_private = root.op == "placeholder" and all(user in inside for user in root.users)
+    # A warp then reads each box before it writes it, and no other warp touches that box.
+    spare = [
+        slot
+        for slot, operand in enumerate(part.operands)
+        if operand.node is root and is_private and section.period == 1 and not part.lanes
+    ]
+    for output in section.outputs:
+        fits = spare and output.kind == "tile" and output.dtype == section.inputs[spare[0]].dtype
+        taken.append(spare.pop() if fits else None)
+    return taken

@@ -1,0 +1,120 @@
+"""Reductions that end an epilogue. Each tile writes a partial result, and a small kernel finishes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from coda_compile.passes import frames, nodes
+from coda_compile.passes.emit import Emitter
+from coda_compile.passes.frames import UNIT, Axis, Frame
+from coda_compile.passes.loss import picks_one_column
+from coda_compile.passes.nodes import arg, aten, fake, is_op, shape
+from coda_compile.passes.schedule import Schedule
+from coda_compile.passes.tracer import Tracer
+from coda_compile.program import Output, OutputKind
+
+Finish = Callable[[Emitter, list[Node], int], Node]  # from the partials and the tile's width
+
+
+@dataclass(frozen=True)
+class Sink:
+    node: Node  # the reduction that is replaced
+    source: Node  # the traced node that is reduced
+    outputs: list[Output]
+    finish: Finish
+    covers: tuple[Node, ...] = ()  # the nodes between the two
+
+
+def find(user: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
+    source = arg(user, 0)
+    if not isinstance(source, Node) or source not in tracer.traced or not tracer.traced[source].frame.is_whole:
+        return None
+    if not nodes.is_tensor(user) or not {fake(user).dtype, fake(source).dtype} <= set(nodes.FLOATS):
+        return None
+    if is_op(user, aten.sum, aten.mean, aten.amax):
+        return _reduction(user, tracer)
+    if is_op(user, aten.gather):
+        return _pick(user, tracer, schedule)
+    if user.target is aten.sub.Tensor and not user.kwargs:
+        return _sum_of_exponentials(user, tracer, schedule)
+    return None
+
+
+def _without(frame: Frame, axis: Axis) -> Frame:
+    return frame.with_dims([UNIT if dim.axis == axis else dim for dim in frame.dims])
+
+
+def _reduced_axis(node: Node, frame: Frame) -> Axis | None:
+    axes: tuple[Axis, ...] = ("column", "row")
+    return next((axis for axis in axes if set(frame.along(axis)) <= nodes.reduced_dims(node)), None)
+
+
+def _reduction(node: Node, tracer: Tracer) -> Sink | None:
+    source = tracer.traced[arg(node, 0)]
+    axis, is_max = _reduced_axis(node, source.frame), is_op(node, aten.amax)
+    if axis is None or (is_max and axis == "row"):
+        return None
+    kind: OutputKind = "column_sum" if axis == "row" else "row_max" if is_max else "row_sum"
+    target = aten.amax.default if is_max else aten.sum.dim_IntList
+    dims, kept = nodes.reduced_dims(node), _without(source.frame, axis)
+
+    def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
+        result = frames.from_matrix(emit, emit(target, partials[0], [0]), kept)
+        if others := [index for index in sorted(dims) if kept.dims[index].axis]:
+            result = emit(target, result, others, True)
+        if is_op(node, aten.mean):
+            result = emit(aten.div.Tensor, result, math.prod(source.frame.shape[index] for index in dims))
+        return emit.like(result, node)
+
+    return Sink(node, arg(node, 0), [Output(kind, source.value)], finish)
+
+
+def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
+    """One element of each row, such as the label's logit."""
+    source, index = tracer.traced[arg(node, 0)], arg(node, 2)
+    if not picks_one_column(node) or source.frame.along("column") != [len(shape(node)) - 1]:
+        return None
+    schedule.check_ready([index])
+    is_picked = tracer.is_column(index, source.frame, source.frame)
+    value = tracer.ops("where", is_picked, source.value, tracer.ops.constant(0))
+    kept = _without(source.frame, "column")
+
+    def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
+        columns = emit.permute(frames.to_matrix(emit, arg(node, 2), kept), [1, 0])
+        tiles = emit(aten.div.Tensor_mode, columns, width, rounding_mode="floor")
+        # An index past the last column must fail the gather's bounds check, as it would have.
+        beyond = emit.full([], shape(partials[0])[0], fake(columns).dtype)
+        tiles = emit(aten.where.self, emit(aten.lt.Scalar, columns, source.frame.columns), tiles, beyond)
+        return emit.like(frames.from_matrix(emit, emit(aten.gather.default, partials[0], 0, tiles), kept), node)
+
+    return Sink(node, arg(node, 0), [Output("row_sum", value)], finish)
+
+
+def _sum_of_exponentials(shifted: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
+    """`sum(exp(x - shift))`, for a row's shift that is known only later, such as its maximum."""
+    source, shift = tracer.traced[arg(shifted, 0)], arg(shifted, 1)
+    if not nodes.is_tensor(shift) or shift in tracer.traced or schedule.is_ready([shift]):
+        return None
+    kept = _without(source.frame, "column")
+    if not nodes.same_shape(shape(shift), kept.shape):
+        return None
+    for power in (user for user in shifted.users if is_op(user, aten.exp)):
+        for total in power.users:
+            columns = set(source.frame.along("column"))
+            if is_op(total, aten.sum) and nodes.reduced_dims(total) == columns and fake(total).is_floating_point():
+                schedule.check_reach(total)
+
+                def finish(emit: Emitter, partials: list[Node], width: int, total: Node = total) -> Node:
+                    row = emit.permute(frames.to_matrix(emit, emit.cast(arg(shifted, 1)), kept), [1, 0])
+                    weights = emit(aten.exp.default, emit(aten.sub.Tensor, partials[0], row))
+                    result = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, partials[1], weights), [0])
+                    return emit.like(frames.from_matrix(emit, result, kept), total)
+
+                outputs = [Output("row_max", source.value), Output("row_sumexp", source.value)]
+                is_private = len(shifted.users) == len(power.users) == 1
+                return Sink(total, arg(shifted, 0), outputs, finish, (shifted, power) if is_private else ())
+    return None

@@ -1,0 +1,50 @@
+"""Where to start an epilogue that has no GEMM before it.
+
+RoPE's and cross-entropy's backward follow no GEMM, but the adjoint rule takes a row statistic from
+their results. As one of our passes, each writes its result and that statistic in a single sweep.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Graph, Node
+
+from coda_compile.passes import elementwise, frames, nodes
+from coda_compile.passes.adjoint import STATISTIC
+from coda_compile.passes.frames import Frame
+from coda_compile.passes.nodes import arg, aten, fake, shape
+from coda_compile.passes.tracer import frame_before
+
+
+def roots(graph: Graph) -> list[list[tuple[Node, Frame]]]:
+    """The tensor that each remaining statistic starts from. Results of one operator share a launch."""
+    groups: dict[Node, dict[Node, Frame]] = {}
+    for total in nodes.find(graph, aten.sum.dim_IntList):
+        if total.meta.get(STATISTIC):
+            product = arg(total, 0)
+            stored = list(_stored_sources(product, frames.of_matrix(*shape(product)), set()))
+            # The first factor is the gradient, and a computed tensor is nearer to it than a saved one.
+            if found := min(stored, key=lambda source: source[0].op == "placeholder", default=None):
+                root, frame = found
+                groups.setdefault(arg(root, 0) if nodes.is_getitem(root) else root, {})[root] = frame
+    return [sorted(group.items()) for group in groups.values()]
+
+
+def first_use(sources: Sequence[tuple[Node, Frame]]) -> Node:
+    """Where the pass goes: as late as it can, but after all of its roots."""
+    users = [user for root, _ in sources for user in root.users]
+    return max(min(users), max(root for root, _ in sources).next)
+
+
+def _stored_sources(node: Node, frame: Frame, seen: set[Node]) -> Iterator[tuple[Node, Frame]]:
+    if node in seen or not frame.is_whole:
+        return
+    seen.add(node)
+    if before := frame_before(node, frame):
+        yield from _stored_sources(arg(node, 0), before, seen)
+    elif elementwise.is_known(node):
+        for operand in nodes.tensor_inputs(node):
+            yield from _stored_sources(operand, frame.of_operand(shape(operand)), seen)
+    elif not (nodes.is_light(node) or nodes.is_op(node, *nodes.GENERATED)) and fake(node).dtype in nodes.FLOATS:
+        yield node, frame

@@ -1,0 +1,129 @@
+"""Compiling a model, and comparing it with eager against a float32 run."""
+
+import contextlib
+import copy
+import logging
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from coda_compile import Report
+
+BF16_ROUNDING = 2**-8
+
+
+def options_for(device, **changes):
+    target = "sm90" if device == "cuda" else "reference"
+    chosen = {"target": target, "min_rows": 0, "strict": True} | changes
+    return {f"coda.{name}": value for name, value in chosen.items()}
+
+
+class Function(nn.Module):
+    """`function(*parameters, *inputs)` as a model."""
+
+    def __init__(self, function, *parameters):
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self, *inputs):
+        return self.function(*self.weights, *inputs)
+
+
+def weight(rows, columns):
+    return torch.randn(rows, columns) * columns**-0.5
+
+
+def randomized(model):
+    """Norm weights of one and biases of zero would hide a rule that drops them."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    return model
+
+
+@contextlib.contextmanager
+def recording():
+    """The report of what really gets compiled inside the block."""
+    report = Report()
+    handler = logging.Handler()
+    handler.emit = lambda record: report.add(record.args[0])
+    logger = logging.getLogger("coda_compile")
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        # A cached graph would skip the passes.
+        with torch._inductor.config.patch(fx_graph_cache=False):
+            with torch._functorch.config.patch(enable_autograd_cache=False):
+                yield report
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def results(model, call, inputs, autocast=None):
+    """The outputs and every gradient, by name."""
+    inputs = tree_map(lambda x: x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x, inputs)
+    model.zero_grad(set_to_none=True)
+    with torch.autocast(next(model.parameters()).device.type, autocast, enabled=autocast is not None):
+        outputs = [x for x in tree_leaves(call(*inputs)) if torch.is_tensor(x) and x.is_floating_point()]
+    found = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
+    if differentiable := [output for output in outputs if output.requires_grad]:
+        generator = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in differentiable]
+        torch.autograd.backward(differentiable, seeds)
+    leaves = dict(model.named_parameters()) | {f"input {i}": x for i, x in enumerate(inputs) if torch.is_tensor(x)}
+    return found | {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+
+
+def assert_close_enough(actual, eager, exact):
+    """At most 1.5 times as far from float32 as eager is, plus one bf16 rounding."""
+    assert actual.keys() == eager.keys()
+    failures = []
+    for name, truth in exact.items():
+        assert (actual[name].dtype, actual[name].shape) == (eager[name].dtype, eager[name].shape), name
+        ours, theirs = ((x[name].double() - truth.double()).norm().item() for x in (actual, eager))
+        if not ours <= 1.5 * theirs + BF16_ROUNDING * truth.double().norm().item():
+            failures.append(f"{name}: off by {ours:.3g}, eager by {theirs:.3g}, of {truth.norm().item():.3g}")
+    assert not failures, "\n".join(failures)
+
+
+def cast(inputs, device, dtype):
+    def move(x):
+        if not torch.is_tensor(x):
+            return x
+        moved = x.detach().to(device, dtype if x.is_floating_point() else x.dtype)
+        return moved.requires_grad_(x.requires_grad)
+
+    return tree_map(move, list(inputs))
+
+
+def check(model, *inputs, device="cpu", dtype=torch.bfloat16, autocast=False, compile=None, **options):
+    """Asserts that the compiled model agrees, and returns the report of that compile."""
+    stored = torch.float32 if autocast else dtype
+    model, inputs = randomized(model).to(device, stored), cast(inputs, device, stored)
+    wide = copy.deepcopy(model).float()
+    exact = results(wide, wide, cast(inputs, device, torch.float32))
+    narrow = dtype if autocast else None
+    eager = results(model, model, inputs, narrow)
+    compiled = torch.compile(model, backend="coda", options=options_for(device, **options), **(compile or {}))
+    with recording() as report:
+        actual = results(model, compiled, inputs, narrow)
+    assert_close_enough(actual, eager, exact)
+    return report
+
+
+def rules(report):
+    return [rewrite.rule for rewrite in report.rewrites]
+
+
+def fusions(report, phase, *ops, module=""):
+    """The launches of a phase that took over all of these operations."""
+    return [
+        fusion
+        for fusion in report.fusions
+        if fusion.phase == phase and set(ops) <= set(fusion.ops) and any(module in name for name in fusion.modules)
+    ]

@@ -1,0 +1,79 @@
+"""Generated kernels against the interpreter, and against float32 PyTorch."""
+
+import pytest
+import torch
+from agreement import assert_close_enough
+from epilogues import CASES, norm_backward, plain, problem_for, program_of, qk_norm_rope, residual_rms
+from epilogues import swiglu_backward, tilings_of, without_gemm
+from torch.utils._pytree import tree_leaves
+
+from coda_compile import standalone
+from coda_compile.kernels import cache, interpreter
+from coda_compile.kernels.launch import Launcher, allocate_outputs
+from coda_compile.kernels.samples import random_operands
+
+pytestmark = pytest.mark.gpu
+# Rows, width and depth: several tiles for each block with ragged edges everywhere, and less than one tile.
+SIZES = [(9001, 1001, 200), (129, 264, 1096), (1, 8, 8)]
+MARGIN = 4096
+
+
+def poisoned(like):
+    """An output in the middle of a buffer whose bytes are all set, which makes NaN."""
+    span = (like.shape[0] * like.stride(0) + 2 * MARGIN) * like.element_size()
+    buffer = torch.full((span,), 255, dtype=torch.uint8, device="cuda")
+    return buffer, buffer.view(like.dtype).as_strided(like.shape, like.stride(), MARGIN)
+
+
+def compare(program, problem, band=3):
+    operands = random_operands(program, problem, "cuda")
+    expected = allocate_outputs(program, operands)
+    interpreter.run(program, operands, expected)
+    runs = []
+    for _ in range(2):
+        buffers, outputs = zip(*map(poisoned, expected))
+        Launcher(program, band).launch(*operands, *outputs)
+        runs.append(buffers)
+    for spec, output, wanted, first, second in zip(program.outputs, outputs, expected, *runs):
+        where = f"{spec} of {program.tiling} at {problem}"
+        assert torch.equal(first, second), f"two runs differ in {where}"
+        # A sum in another order may round to the next 16-bit number, and carry that into what follows.
+        allowed = 2**-6 * (wanted.float().abs() + wanted.float().square().mean().sqrt())
+        assert ((output.float() - wanted.float()).abs() <= 2 * allowed).all(), where
+        assert (output.float() - wanted.float()).norm() <= 2**-10 * wanted.float().norm() + allowed.max(), where
+        edges = torch.cat([second[: MARGIN * output.element_size()], second[-MARGIN * output.element_size() :]])
+        assert (edges == 255).all(), f"a store left {where}"
+
+
+def compare_tilings(program, sizes, step=1):
+    variants = tilings_of(program, problem_for(program, *sizes[0]))[::step]
+    assert variants
+    for variant in variants:
+        cache.request(variant)
+    for variant in variants:
+        for size in sizes:
+            compare(variant, problem_for(program, *size))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ragged_sizes(case):
+    compare_tilings(program_of(case), SIZES, step=1 if case is residual_rms else 5)
+
+
+@pytest.mark.parametrize("case", [plain, norm_backward])
+def test_widths_that_are_whole_boxes(case):
+    compare_tilings(program_of(case), [(9001, 1088, 64), (130, 64, 72)], step=7)
+
+
+@pytest.mark.parametrize("case", [norm_backward, swiglu_backward, qk_norm_rope])
+def test_passes_without_a_gemm(case):
+    compare_tilings(without_gemm(program_of(case)), SIZES, step=3)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_agrees_with_float32(case):
+    function, examples = case(1000, 528, 264)
+    examples = [x.cuda() for x in examples]
+    wide = [x.float() if x.is_floating_point() else x for x in examples]
+    runs = standalone.fuse(function, *examples)(*examples), function(*examples), function(*wide)
+    assert_close_enough(*({i: x.float() for i, x in enumerate(tree_leaves(run))} for run in runs))
