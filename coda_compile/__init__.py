@@ -7,12 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from coda_compile.explaining import explain
+    from coda_compile.integration import disable, enable, inductor_options
     from coda_compile.report import Report
 
-__all__ = ["Report", "explain"]
+__all__ = ["Report", "disable", "enable", "explain", "inductor_options"]
 
 # Resolved on first use: kernel compile workers import this package and must not pay for torch.
-_HOMES = {"Report": "report", "explain": "explaining"}
+_HOMES = {
+    "Report": "report",
+    "disable": "integration",
+    "enable": "integration",
+    "explain": "explaining",
+    "inductor_options": "integration",
+}
 
 
 def __getattr__(name: str) -> Any:

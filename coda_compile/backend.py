@@ -5,62 +5,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
+from torch.nn.parallel import DistributedDataParallel
 
-from coda_compile.fingerprint import source_digest
+from coda_compile import hooks
+from coda_compile.kernels.cache import KernelCompileError
 from coda_compile.options import Options, split_options
-from coda_compile.passes import algebra, fuse
-from coda_compile.passes.context import Context
-from coda_compile.report import Report
 from coda_compile.target import why_no_hopper
 from coda_compile.torch_internals import (
-    CustomGraphPass,
     compile_fx,
+    compile_fx_inner,
+    dynamo_config,
     inductor_config,
     list_mode_options,
     reset_cudagraph_trees,
 )
-
-_PASSES: dict[str, Callable[[Graph, Context], None]] = {
-    "joint_custom_pre_pass": algebra.rewrite,
-    "joint_custom_post_pass": algebra.reveal,
-    "post_grad_custom_pre_pass": fuse.fuse,
-}
-
-
-class _Hook(CustomGraphPass):
-    """One of our passes, after whatever the user has put on the same hook."""
-
-    def __init__(self, name: str, options: Options, earlier: Any, report: Report | None) -> None:
-        self._name, self._options, self._report = name, options, report
-        self._earlier = list(earlier) if isinstance(earlier, (list, tuple)) else [earlier] if earlier else []
-
-    def __call__(self, graph: Graph) -> None:
-        for hook in self._earlier:
-            hook(graph)
-        _PASSES[self._name](graph, Context(self._options, self._report))
-
-    def uuid(self) -> Any:
-        earlier = [hook.uuid() if isinstance(hook, CustomGraphPass) else None for hook in self._earlier]
-        if None in earlier:
-            return None
-        return repr((source_digest("**/*.py"), self._name, self._options, earlier))
-
-    def __deepcopy__(self, memo: Any) -> _Hook:
-        # Inductor copies its configuration; entries must still reach the one report.
-        return self
-
-
-def hooks(options: Options, settings: Mapping[str, Any], report: Report | None = None) -> dict[str, Any]:
-    """The Inductor settings that run our passes."""
-    return {
-        name: _Hook(name, options, settings.get(name, getattr(inductor_config, name)), report)
-        for name in _PASSES
-    }
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +36,7 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str,
     return settings
 
 
-def resolve_target(options: Options, inputs: Sequence[Any]) -> tuple[Options, str | None]:
+def resolve_target(options: Options, inputs: Sequence[Any] = ()) -> tuple[Options, str | None]:
     """The options with a definite target, and why our kernels cannot run, if they cannot."""
     if options.target == "reference":
         return options, None
@@ -86,8 +49,12 @@ def resolve_target(options: Options, inputs: Sequence[Any]) -> tuple[Options, st
 
 
 @functools.cache
-def _warn_once(obstacle: str) -> None:
-    warnings.warn(f"coda: {obstacle}, so this model is compiled by plain Inductor", stacklevel=1)
+def warn_once(message: str) -> None:
+    warnings.warn(f"coda: {message}", stacklevel=1)
+
+
+def warn_of_obstacle(obstacle: str) -> None:
+    warn_once(f"{obstacle}, so this model is compiled by plain Inductor")
 
 
 def compile_graph(
@@ -102,14 +69,44 @@ def compile_graph(
     settings = inductor_settings(mode, others)
     ours, obstacle = resolve_target(ours, inputs)
     if obstacle:
-        _warn_once(obstacle)
-    else:
-        settings |= hooks(ours, settings)
-    return compile_fx(graph, inputs, config_patches=settings)
+        warn_of_obstacle(obstacle)
+        return compile_fx(graph, inputs, config_patches=settings)
+    _warn_of_ddp_cuts()
+    inner = compile_fx_inner if ours.strict else _compile_or_unfuse
+    return compile_fx(graph, inputs, inner, settings | hooks.hooks(ours, settings))
+
+
+def _warn_of_ddp_cuts() -> None:
+    is_cut = dynamo_config.optimize_ddp in (True, "ddp_optimizer")
+    if is_cut and DistributedDataParallel._get_active_ddp_module():
+        warn_once(
+            "torch.compile(DDP(model)) cuts the graph at gradient buckets, which parts norms from their "
+            "projections. Set torch._dynamo.config.optimize_ddp = False to keep every fusion."
+        )
+
+
+def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Kernels build while Inductor works, so one that fails is found only at the end."""
+    snapshot = hooks.Snapshot(graph.graph)
+    try:
+        return compile_fx_inner(graph, inputs, **kwargs)
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, KernelCompileError):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+    hooks.give_up(cause, "a kernel's build", "backward" if kwargs.get("is_backward") else "forward", None)
+    snapshot.restore()
+    graph.recompile()
+    ours: Any = getattr(inductor_config, hooks.FUSE)
+    unfused = dataclasses.replace(ours, options=dataclasses.replace(ours.options, disable=("fuse",)))
+    with inductor_config.patch({hooks.FUSE: unfused}):
+        return compile_fx_inner(graph, inputs, **kwargs)
 
 
 def _reset() -> None:
-    _warn_once.cache_clear()
+    warn_once.cache_clear()
     if torch.cuda.is_initialized():
         reset_cudagraph_trees()
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from coda_compile import backend
+from coda_compile import backend, hooks
 from coda_compile.options import split_options
 from coda_compile.report import Declined, Report
 from coda_compile.torch_internals import (
@@ -21,6 +22,8 @@ from coda_compile.torch_internals import (
     inductor_config,
     view_to_reshape,
 )
+
+_calls = itertools.count()
 
 
 def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) -> Callable[..., Report]:
@@ -41,14 +44,24 @@ def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) ->
                 if obstacle:
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
                     return graph.forward
-                patches = settings | backend.hooks(resolved, settings, report)
+                patches = settings | hooks.hooks(resolved, settings, report)
                 return compile_fx(graph, inputs, _planner(undo), patches)
 
             undo.enter_context(_planning())
-            torch.compile(fn, backend=plan)(*args, **kwargs)
+            torch.compile(_in_a_new_frame(fn), backend=plan)(*args, **kwargs)
         return report
 
     return run
+
+
+def _in_a_new_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo counts compiles for each code object, and ours must not use up the function's own limit."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=f"explained_{next(_calls)}")
+    return call
 
 
 @contextlib.contextmanager

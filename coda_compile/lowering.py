@@ -11,15 +11,29 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from coda_compile.kernels import cache
 from coda_compile.kernels.launch import allocate_outputs, dtype_name, launcher
 from coda_compile.program import ITEM_BYTES, Program, aligned_pitch
-from coda_compile.torch_internals import V, fallback_handler, ir, register_lowering
+from coda_compile.torch_internals import (
+    LambdaFuture,
+    V,
+    fallback_handler,
+    get_compile_threads,
+    ir,
+    register_lowering,
+)
 
+_IMPORTS = (
+    "from coda_compile.journal import replay as coda_replay",
+    "from coda_compile.lowering import load as coda_load",
+)
 _library = torch.library.Library("coda", "DEF")
 # `reusable[i]` is an operand that output i may overwrite if the backward pass owns it, or -1.
-_library.define("run(Tensor[] operands, str program, str target, int band, int[] reusable) -> Tensor[]")
+_library.define(
+    "run(Tensor[] operands, str program, str target, int band, int[] reusable, str description) -> Tensor[]"
+)
 run = torch.ops.coda.run.default
 
 
@@ -28,15 +42,33 @@ def _outputs(operands: Sequence[Tensor], program: str, *settings: Any) -> list[T
     return allocate_outputs(Program.from_json(program), operands)
 
 
-def _run(
-    operands: Sequence[Tensor], program: str, target: str, band: int, reusable: Sequence[int]
-) -> list[Tensor]:
+def _run(operands: Sequence[Tensor], program: str, target: str, band: int, *unused: Any) -> list[Tensor]:
     outputs = _outputs(operands, program)
     launcher(program, target, band)(*operands, *outputs)
     return outputs
 
 
 _library.impl("run", _run, "CompositeExplicitAutograd")
+
+
+def wait_for_kernels(graph: Graph) -> None:
+    """Raises `KernelCompileError` unless every kernel that the graph launches can be built."""
+    launches = graph.find_nodes(op="call_function", target=run)
+    programs = [Program.from_json(node.args[1]) for node in launches if node.args[2] == "sm90"]
+    for pending in [cache.request(program) for program in programs]:
+        pending.result()
+
+
+def load(program: str, target: str, band: int) -> Any:
+    """Called by generated wrappers. Inductor waits for the result along with its own kernels."""
+    launch = launcher(program, target, band)
+
+    def built() -> Any:
+        if target == "sm90":
+            cache.request(Program.from_json(program)).result()
+        return launch
+
+    return LambdaFuture(built) if get_compile_threads() > 1 else built()
 
 
 class _Output(ir.InputsKernel):
@@ -58,10 +90,13 @@ class _Output(ir.InputsKernel):
 
 
 class _Launch(ir.ExternKernel):
-    def __init__(self, operands: list[Any], program: Program, target: str, band: int) -> None:
+    def __init__(
+        self, operands: list[Any], program: Program, target: str, band: int, description: str
+    ) -> None:
         super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
         self.launcher_name = f"{program.name}_{band}"
-        self.definition = f"{self.launcher_name} = coda_launcher({program.to_json()!r}, {target!r}, {band})"
+        self.definition = f"{self.launcher_name} = coda_load({program.to_json()!r}, {target!r}, {band})"
+        self.description = description
         self.written: list[Any] = []
         self.results: list[Any] = []
         self.name = V.graph.register_buffer(self)
@@ -85,7 +120,8 @@ class _Launch(ir.ExternKernel):
 
     def codegen(self, wrapper: Any) -> None:
         defined = vars(wrapper).setdefault("coda_definitions", set())
-        for line in ("from coda_compile.kernels.launch import launcher as coda_launcher", self.definition):
+        replay = [f"coda_replay({self.description!r})"] if self.description else []
+        for line in (*_IMPORTS, self.definition, *replay):
             if line not in defined:
                 defined.add(line)
                 wrapper.header.writeline(line)
@@ -128,14 +164,18 @@ def _is_donated(operand: Any, layout: Any) -> bool:
 
 
 @register_lowering(run, type_promotion_kind=None)
-def _lower(operands: list[Any], text: str, target: str, band: int, reusable: Sequence[int]) -> list[Any]:
+def _lower(
+    operands: list[Any], text: str, target: str, band: int, reusable: Sequence[int], description: str
+) -> list[Any]:
     program = Program.from_json(text)
     if target == "sm90":
         cache.request(program)
     if V.graph.cpp_wrapper:
-        return fallback_handler(run, add_to_fallback_set=False)(operands, text, target, band, reusable)
+        return fallback_handler(run, add_to_fallback_set=False)(
+            operands, text, target, band, reusable, description
+        )
     operands = list(map(_realize, operands, program.contiguous_axes()))
-    launch = _Launch(operands, program, target, band)
+    launch = _Launch(operands, program, target, band, description)
     fakes = V.graph.current_node.meta["val"]
     results = []
     for fake, index in zip(fakes, reusable):

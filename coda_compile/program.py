@@ -207,6 +207,19 @@ class Program:
                 layouts.append((shape, (shape[1], 1)))
         return layouts
 
+    def without_gemm(self) -> Program:
+        """The same epilogues as a pass, with a tile input for each accumulator. The tiling is stale."""
+        sections = []
+        for section in self.sections:
+            first = len(section.inputs)
+            ops = [
+                Op("load", (), (first + op.attrs[0],)) if op.name == "accumulator" else op
+                for op in section.ops
+            ]
+            inputs = section.inputs + (Input("tile", self.dtype),) * section.lanes
+            sections.append(Section(0, inputs, tuple(ops), section.outputs))
+        return dataclasses.replace(self, terms=0, sections=tuple(sections))
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.astuple(self), separators=(",", ":"))
 

@@ -27,6 +27,9 @@ class Rewrite(Entry):
     rule: str
     detail: str
 
+    def __str__(self) -> str:
+        return f"{self.phase} {self.where}: {self.rule} rule: {self.detail}"
+
 
 @dataclass(frozen=True)
 class Fusion(Entry):
@@ -45,10 +48,16 @@ class Fusion(Entry):
     def code(self) -> str:
         return epilogue_source(self.program)
 
+    def __str__(self) -> str:
+        return f"{self.phase} {_siblings(self)}: fused {_listed(self.ops)} as {self.kernel}"
+
 
 @dataclass(frozen=True)
 class Declined(Entry):
     reason: str
+
+    def __str__(self) -> str:
+        return f"{self.phase} {self.where} ({self.source}): declined: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,9 @@ class Leftover(Entry):
     bytes: int  # read and written
     reason: str
     kernel: str = ""  # ours, or empty where Inductor makes it
+
+    def __str__(self) -> str:
+        return f"{self.phase} {self.where}: {format_bytes(self.bytes)} left in {_listed(self.ops)}: {self.reason}"
 
 
 @dataclass

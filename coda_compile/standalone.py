@@ -53,8 +53,11 @@ def fuse(function: Callable[..., Any], *examples: Tensor) -> Fused:
     with torch.no_grad():
         graph = make_fx(function, select_decomp_table(), tracing_mode="fake")(*examples)
     view_to_reshape(graph)
-    report = Report()
     target = "sm90" if examples[0].is_cuda else "reference"
-    fusion.fuse(graph.graph, Context(Options(target, min_rows=0, strict=True), report))
+    context = Context(Options(target, min_rows=0), is_watched=True)
+    fusion.fuse(graph.graph, context)
     graph.recompile()
+    report = Report()
+    for entry in context.entries:
+        report.add(entry)
     return Fused(graph, report)

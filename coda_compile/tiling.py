@@ -18,6 +18,20 @@ _PASS_SHARED_BYTES = 56 * 1024  # four blocks per multiprocessor
 _MULTIPROCESSORS = 132
 _BAND_BYTES = 12 * 2**20
 
+_Shape = tuple[int, int, Literal["pingpong", "cooperative", "pass"], tuple[int, int]]
+# Each with its time per multiply-add, relative to the best.
+_SHAPES: dict[_Shape, float] = {
+    (128, 256, "cooperative", (2, 1)): 1.0,
+    (128, 192, "pingpong", (2, 1)): 1.006,
+    (256, 128, "cooperative", (1, 2)): 1.014,
+    (192, 128, "pingpong", (1, 2)): 1.02,
+    (128, 192, "cooperative", (2, 1)): 1.047,
+    (128, 128, "pingpong", (2, 1)): 1.054,
+    (128, 160, "pingpong", (2, 1)): 1.1,  # for heads of 80
+    (128, 128, "cooperative", (2, 1)): 1.15,  # for epilogues that fit nothing else
+}
+_PASS_SHAPES: list[_Shape] = [(64, columns, "pass", (1, 1)) for columns in (256, 128, 192, 160)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -78,22 +92,7 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
 
 def candidates(sections: Sequence[Section], problem: Problem) -> Iterator[Tiling]:
     """Every tiling worth trying for these sections."""
-    period = math.lcm(64, *(section.period for section in sections))
-    shapes: list[tuple[int, int, Literal["pingpong", "cooperative", "pass"], tuple[int, int]]]
-    if problem.depths:
-        shapes = [
-            (128, 256, "cooperative", (2, 1)),
-            (128, 192, "pingpong", (2, 1)),
-            (192, 128, "pingpong", (1, 2)),
-            (128, 128, "pingpong", (2, 1)),
-            (128, 192, "cooperative", (2, 1)),
-            (128, 160, "pingpong", (2, 1)),
-            (128, 128, "cooperative", (2, 1)),
-        ]
-    else:
-        shapes = [(64, period * max(256 // period, 1), "pass", (1, 1)), (128, 128, "pass", (1, 1))]
-        shapes.append((64, 160, "pass", (1, 1)))
-    for rows, columns, schedule, cluster in shapes:
+    for rows, columns, schedule, cluster in _SHAPES if problem.depths else _PASS_SHAPES:
         for box in (64, 32):
             ragged = not problem.is_fixed or any(width % box for width in problem.widths)
             if tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box, ragged=ragged)):
@@ -119,13 +118,36 @@ def band(program: Program, problem: Problem) -> int:
 
 
 def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> float:
+    """A fit to timings on an H100, in multiply-adds per multiprocessor."""
     across = sum(ceil_div(n * section.lanes, tiling.columns) for n, section in zip(problem.widths, sections))
     cluster_rows, cluster_columns = tiling.cluster
     clusters = ceil_div(problem.rows, tiling.rows * cluster_rows) * ceil_div(across, cluster_columns)
-    waves = ceil_div(clusters, _MULTIPROCESSORS // (cluster_rows * cluster_columns))
-    exposed = 256 if tiling.schedule == "cooperative" else 0
-    traffic = 1 + 20 * (1 / tiling.rows + 1 / tiling.columns)
-    return waves * tiling.rows * tiling.columns * (sum(problem.depths) + exposed) * traffic
+    waves = clusters / (_MULTIPROCESSORS // (cluster_rows * cluster_columns))
+    # The card is power-limited, so a wave that is not full runs at a higher clock.
+    waves = 0.6 * math.ceil(waves) + 0.4 * waves
+    depth = sum(problem.depths)
+    slowdown = _SHAPES[tiling.rows, tiling.columns, tiling.schedule, tiling.cluster]
+    if tiling.schedule == "cooperative":
+        depth += 64 if tiling.box == 64 else 96  # the epilogue, which no mainloop hides
+    if tiling.stages < 4:
+        slowdown *= 1.01 if tiling.schedule == "cooperative" else 1.15
+    if tiling.rows * tiling.columns <= 128 * 128 and depth > 3500:
+        slowdown *= 1.07  # small tiles then wait for L2
+    if _is_crowded(sections, tiling):
+        slowdown *= 1.25
+    return waves * tiling.rows * tiling.columns * depth * slowdown * (1.005 if tiling.box == 32 else 1)
+
+
+def _is_crowded(sections: Sequence[Section], tiling: Tiling) -> bool:
+    """Whether the epilogue is likely to spill registers."""
+    if tiling.rows * tiling.columns // (32 * tiling.warps) <= 160:
+        return False
+    return any(
+        any(output.kind == "column_sum" for output in section.outputs)
+        or any(op.name == "group_sum" for op in section.ops)
+        or sum(ITEM_BYTES[operand.dtype] for operand in section.staged_inputs) * tiling.box > 256
+        for section in sections
+    )
 
 
 def _can_run(section: Section, shape: Tiling) -> bool:

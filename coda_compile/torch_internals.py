@@ -6,6 +6,8 @@ from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._inductor import inductor_prims, ir, list_mode_options
+from torch._inductor.async_compile import get_compile_threads
+from torch._inductor.codecache import LambdaFuture
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner, fake_tensor_prop
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -13,6 +15,8 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
+from torch._logging import trace_structured
+from torch._logging._internal import trace_log
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
@@ -22,6 +26,10 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "V",
+    "LambdaFuture",
+    "get_compile_threads",
+    "trace_log",
+    "trace_structured",
     "compile_fx",
     "compile_fx_inner",
     "detect_fake_mode",

@@ -28,7 +28,7 @@ class Function(nn.Module):
         self.weights = nn.ParameterList(parameters)
 
     def forward(self, *inputs):
-        return self.function(*self.weights, *inputs)
+        return self.function(*list(self.weights), *inputs)
 
 
 def weight(rows, columns):
@@ -49,7 +49,7 @@ def recording():
     """The report of what really gets compiled inside the block."""
     report = Report()
     handler = logging.Handler()
-    handler.emit = lambda record: report.add(record.args[0])
+    handler.emit = lambda record: isinstance(record.args[0], str) or report.add(record.args[0])
     logger = logging.getLogger("coda_compile")
     level = logger.level
     logger.addHandler(handler)
@@ -66,7 +66,9 @@ def recording():
 
 def results(model, call, inputs, autocast=None):
     """The outputs and every gradient, by name."""
-    inputs = tree_map(lambda x: x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x, inputs)
+    inputs = tree_map(
+        lambda x: x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x, inputs
+    )
     model.zero_grad(set_to_none=True)
     with torch.autocast(next(model.parameters()).device.type, autocast, enabled=autocast is not None):
         outputs = [x for x in tree_leaves(call(*inputs)) if torch.is_tensor(x) and x.is_floating_point()]
@@ -75,7 +77,9 @@ def results(model, call, inputs, autocast=None):
         generator = torch.Generator().manual_seed(1)
         seeds = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in differentiable]
         torch.autograd.backward(differentiable, seeds)
-    leaves = dict(model.named_parameters()) | {f"input {i}": x for i, x in enumerate(inputs) if torch.is_tensor(x)}
+    leaves = dict(model.named_parameters()) | {
+        f"input {i}": x for i, x in enumerate(inputs) if torch.is_tensor(x)
+    }
     return found | {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
 
@@ -101,10 +105,10 @@ def cast(inputs, device, dtype):
     return tree_map(move, list(inputs))
 
 
-def check(model, *inputs, device="cpu", dtype=torch.bfloat16, autocast=False, compile=None, **options):
+def check(model, *inputs, device="cpu", dtype=torch.bfloat16, autocast=False, compile=None, randomize=True, **options):
     """Asserts that the compiled model agrees, and returns the report of that compile."""
     stored = torch.float32 if autocast else dtype
-    model, inputs = randomized(model).to(device, stored), cast(inputs, device, stored)
+    model, inputs = (randomized(model) if randomize else model).to(device, stored), cast(inputs, device, stored)
     wide = copy.deepcopy(model).float()
     exact = results(wide, wide, cast(inputs, device, torch.float32))
     narrow = dtype if autocast else None
@@ -125,5 +129,31 @@ def fusions(report, phase, *ops, module=""):
     return [
         fusion
         for fusion in report.fusions
-        if fusion.phase == phase and set(ops) <= set(fusion.ops) and any(module in name for name in fusion.modules)
+        if fusion.phase == phase
+        and set(ops) <= set(fusion.ops)
+        and any(module in name for name in fusion.modules)
     ]
+
+
+def saved_bytes(model, call, *inputs):
+    """What one forward pass keeps for the backward pass, weights aside."""
+    weights = {x.untyped_storage().data_ptr() for x in model.parameters()}
+    kept = {}
+
+    def pack(tensor):
+        if (memory := tensor.untyped_storage()).data_ptr() not in weights:
+            kept[memory.data_ptr()] = memory.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        call(*inputs)
+    return sum(kept.values())
+
+
+def launched_kernels(step):
+    """The names of the GPU kernels that `step()` runs, in order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        step()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return [event.name for event in sorted(events, key=lambda event: event.time_range.start)]

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from coda_compile import standalone, tiling
-from coda_compile.program import Input, Op
 
 HEAD = 64
 
@@ -88,7 +87,13 @@ def qk_norm_rope(m, n, k):
         first, second = (normed := heads * scale * gain).chunk(2, 2)
         return (normed * cos + torch.cat((-second, first), 2) * sin).to(x.dtype), scale, x @ v_weight
 
-    return function, (*linear(m, 3 * HEAD, k), linear(m, n, k)[1], draw(HEAD), draw(m, 1, HEAD), draw(m, 1, HEAD))
+    return function, (
+        *linear(m, 3 * HEAD, k),
+        linear(m, n, k)[1],
+        draw(HEAD),
+        draw(m, 1, HEAD),
+        draw(m, 1, HEAD),
+    )
 
 
 def interleaved_rope(m, n, k):
@@ -114,7 +119,12 @@ def many_maps(m, n, k):
         z = (x @ w).float()
         size = z.abs() + 1
         waves = (z.sin() + (z * 9).cos() + torch.erf(z)).minimum(z.expm1())
-        return waves + size.log() * size.sqrt() + z.abs().log1p().maximum(size.rsqrt()) + (z * 1e-9 + 0.5).floor()
+        return (
+            waves
+            + size.log() * size.sqrt()
+            + z.abs().log1p().maximum(size.rsqrt())
+            + (z * 1e-9 + 0.5).floor()
+        )
 
     return function, linear(m, n, k)
 
@@ -131,17 +141,6 @@ def program_of(case):
     return standalone.fuse(function, *examples).program
 
 
-def without_gemm(program):
-    """The same epilogues as a pass, with a tile in place of each accumulator."""
-    sections = []
-    for section in program.sections:
-        first = len(section.inputs)
-        ops = [Op("load", (), (first + op.attrs[0],)) if op.name == "accumulator" else op for op in section.ops]
-        inputs = section.inputs + (Input("tile", "bfloat16"),) * section.lanes
-        sections.append(dataclasses.replace(section, lanes=0, inputs=inputs, ops=tuple(ops)))
-    return dataclasses.replace(program, terms=0, sections=tuple(sections))
-
-
 def problem_for(program, rows, width, depth):
     """Each section gets about this width, as far as its period allows."""
     widths = tuple(width + -width % section.period for section in program.sections)
@@ -149,4 +148,6 @@ def problem_for(program, rows, width, depth):
 
 
 def tilings_of(program, problem):
-    return [dataclasses.replace(program, tiling=chosen) for chosen in tiling.candidates(program.sections, problem)]
+    return [
+        dataclasses.replace(program, tiling=chosen) for chosen in tiling.candidates(program.sections, problem)
+    ]

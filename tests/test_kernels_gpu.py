@@ -4,7 +4,7 @@ import pytest
 import torch
 from agreement import assert_close_enough
 from epilogues import CASES, norm_backward, plain, problem_for, program_of, qk_norm_rope, residual_rms
-from epilogues import swiglu_backward, tilings_of, without_gemm
+from epilogues import swiglu_backward, tilings_of
 from torch.utils._pytree import tree_leaves
 
 from coda_compile import standalone
@@ -40,8 +40,12 @@ def compare(program, problem, band=3):
         # A sum in another order may round to the next 16-bit number, and carry that into what follows.
         allowed = 2**-6 * (wanted.float().abs() + wanted.float().square().mean().sqrt())
         assert ((output.float() - wanted.float()).abs() <= 2 * allowed).all(), where
-        assert (output.float() - wanted.float()).norm() <= 2**-10 * wanted.float().norm() + allowed.max(), where
-        edges = torch.cat([second[: MARGIN * output.element_size()], second[-MARGIN * output.element_size() :]])
+        assert (output.float() - wanted.float()).norm() <= 2**-10 * wanted.float().norm() + allowed.max(), (
+            where
+        )
+        edges = torch.cat(
+            [second[: MARGIN * output.element_size()], second[-MARGIN * output.element_size() :]]
+        )
         assert (edges == 255).all(), f"a store left {where}"
 
 
@@ -67,7 +71,7 @@ def test_widths_that_are_whole_boxes(case):
 
 @pytest.mark.parametrize("case", [norm_backward, swiglu_backward, qk_norm_rope])
 def test_passes_without_a_gemm(case):
-    compare_tilings(without_gemm(program_of(case)), SIZES, step=3)
+    compare_tilings(program_of(case).without_gemm(), SIZES, step=3)
 
 
 @pytest.mark.parametrize("case", CASES)

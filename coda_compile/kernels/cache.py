@@ -42,7 +42,11 @@ def folder() -> Path:
 
 
 def entry_path(program: Program) -> Path:
-    return folder() / f"{hashlib.sha256((_toolchain() + program.to_json()).encode()).hexdigest()}.o"
+    return _path(program.to_json(), ".o")
+
+
+def _path(key: str, suffix: str) -> Path:
+    return folder() / (hashlib.sha256((_toolchain() + key).encode()).hexdigest() + suffix)
 
 
 def request(program: Program) -> Future[Path]:
@@ -53,6 +57,17 @@ def request(program: Program) -> Future[Path]:
         if pending is None or (pending.done() and pending.exception()):
             pending = _requests[key] = _pool().submit(_obtain, program, entry_path(program))
         return pending
+
+
+def recall(question: str) -> str | None:
+    """What `remember` stored, unless it is stale or damaged."""
+    path = _path(question, ".txt")
+    return path.read_bytes()[:-_DIGEST_BYTES].decode() if _is_intact(path) else None
+
+
+def remember(question: str, answer: str) -> None:
+    with contextlib.suppress(OSError):
+        _publish(_path(question, ".txt"), answer.encode())
 
 
 def build(program: Program, workspace: Path) -> None:

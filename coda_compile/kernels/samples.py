@@ -15,7 +15,9 @@ def random_operands(program: Program, problem: Problem, device: torch.device | s
 
     def matrix(rows: int, columns: int, dtype: str, deviation: float = 1.0) -> Tensor:
         shape = (rows, aligned_pitch(columns, dtype))
-        drawn = torch.empty(shape, device=device, dtype=getattr(torch, "float16" if dtype == "bool" else dtype))
+        drawn = torch.empty(
+            shape, device=device, dtype=getattr(torch, "float16" if dtype == "bool" else dtype)
+        )
         drawn.normal_(0, deviation, generator=generator)
         return (drawn > 0 if dtype == "bool" else drawn)[:, :columns]
 

@@ -39,7 +39,7 @@ def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> 
     for total in nodes.find(graph, aten.sum.dim_IntList):
         if not nodes.is_backward(total) or not nodes.reduces_last(total, aten.sum):
             continue
-        with context.attempt(total, "adjoint"):
+        with context.attempt(total):
             parts = products.factors(arg(total, 0))
             for index, part in enumerate(parts):
                 others = parts[:index] + parts[index + 1 :]

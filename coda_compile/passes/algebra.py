@@ -14,26 +14,24 @@ _HIDDEN = "coda_hidden"
 
 
 def rewrite(graph: Graph, context: Context) -> None:
-    candidates = gemms.eligible(graph, context)
-    if not candidates:
+    if not gemms.eligible(graph, context):
         return
-    with context.attempt(candidates[0], "algebra"):
-        cleanup.clean(graph)
-        if context.enabled("merged"):
-            merged.split_merged(graph, context)
-        _separate_biases(graph, context)
-        if context.enabled("loss"):
-            loss.simplify_losses(graph, context)
-        if context.enabled("scale"):
-            norms = scale.move_scales(graph, context)
-            if context.enabled("adjoint"):
-                adjoint.move_statistics(graph, norms, context)
-        graph.eliminate_dead_code()
-        if context.options.low_memory_loss:
-            chunked_loss.chunk_losses(graph, context)
-        if context.enabled("recompute"):
-            saving.steer(graph, context)
-        _disguise(graph, context)
+    cleanup.clean(graph)
+    if context.enabled("merged"):
+        merged.split_merged(graph, context)
+    _separate_biases(graph, context)
+    if context.enabled("loss"):
+        loss.simplify_losses(graph, context)
+    if context.enabled("scale"):
+        norms = scale.move_scales(graph, context)
+        if context.enabled("adjoint"):
+            adjoint.move_statistics(graph, norms, context)
+    graph.eliminate_dead_code()
+    if context.options.low_memory_loss:
+        chunked_loss.chunk_losses(graph, context)
+    if context.enabled("recompute"):
+        saving.steer(graph, context)
+    _disguise(graph, context)
     graph.eliminate_dead_code()
 
 

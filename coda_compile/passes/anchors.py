@@ -47,7 +47,9 @@ def _can_share(gemm: Node, other: Node, context: Context) -> bool:
 def as_sum(gemm: Node, context: Context) -> Anchor:
     """The GEMM, with the others that are only ever added to it gathered into one sum."""
     root = last_sum = gemm
-    while len(root.users) == 1 and (nodes.keeps_rows(user := next(iter(root.users))) or gemms.is_plain_sum(user)):
+    while len(root.users) == 1 and (
+        nodes.keeps_rows(user := next(iter(root.users))) or gemms.is_plain_sum(user)
+    ):
         root = user
         last_sum = root if gemms.is_plain_sum(root) else last_sum
     parts = gemms.summands(last_sum, shared=False)
@@ -85,7 +87,10 @@ def siblings(gemm: Node, context: Context) -> list[Node]:
     others = [
         user
         for user in arg(gemm, 0).users
-        if gemm < user and _can_share(gemm, user, context) and arg(user, 0) is arg(gemm, 0) and _is_near(gemm, user)
+        if gemm < user
+        and _can_share(gemm, user, context)
+        and arg(user, 0) is arg(gemm, 0)
+        and _is_near(gemm, user)
     ]
     return [gemm, *sorted(others)][:MOST_SIBLINGS]
 

@@ -23,7 +23,7 @@ _TILE_COLUMNS = 768  # a whole number of tiles of any width
 
 def chunk_losses(graph: Graph, context: Context) -> None:
     for head in loss.heads(graph, context):
-        with context.attempt(head, "loss"):
+        with context.attempt(head):
             _chunk(head, context)
 
 

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import re
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
 
 from coda_compile.options import Options
 from coda_compile.passes.nodes import is_backward
-from coda_compile.report import Declined, Entry, Report, Rewrite
+from coda_compile.report import Declined, Entry, Rewrite
 
-log = logging.getLogger("coda_compile")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -29,17 +26,14 @@ class Decline(Exception):
 @dataclass
 class Context:
     options: Options
-    report: Report | None = None
+    is_watched: bool = False  # whether anyone reads the entries
+    entries: list[Entry] = field(default_factory=list)
     phase: str | None = None  # of a partitioned graph; in the joint graph each node has its own
 
     @property
     def thrifty(self) -> bool:
         """Whether to decline what is legal but would be slower."""
         return self.options.min_rows > 0
-
-    @property
-    def is_watched(self) -> bool:
-        return self.report is not None or log.isEnabledFor(logging.INFO)
 
     def enabled(self, rule: str) -> bool:
         return rule not in self.options.disable
@@ -49,9 +43,7 @@ class Context:
         return phase, module_of(node), source_of(node)
 
     def record(self, entry: Entry) -> None:
-        log.info("%s", entry)
-        if self.report is not None:
-            self.report.add(entry)
+        self.entries.append(entry)
 
     def rewrote(self, node: Node, rule: str, detail: str) -> None:
         self.record(Rewrite(*self.locate(node), rule, detail))
@@ -60,20 +52,12 @@ class Context:
         self.record(Declined(*self.locate(node), reason))
 
     @contextlib.contextmanager
-    def attempt(self, node: Node, rule: str) -> Iterator[None]:
-        """Rules add nodes first and redirect users last, so one that stops halfway leaves a valid graph."""
+    def attempt(self, node: Node) -> Iterator[None]:
+        """Rules add nodes first and redirect users last, so one that declines halfway leaves a valid graph."""
         try:
             yield
         except Decline as decline:
             self.declined(node, str(decline))
-        except Exception as error:
-            if self.options.strict:
-                raise
-            cause = f"the {rule} rule failed with {type(error).__name__}"
-            warnings.warn(
-                f"coda: {cause}; Inductor takes that part. Set coda.strict to see why.", stacklevel=1
-            )
-            self.declined(node, f"{cause}: {error}")
 
 
 def module_of(node: Node) -> str:

@@ -74,7 +74,11 @@ _ARITHMETIC: dict[str, Rule] = {
     "log2": lambda ops, x: ops("mul", ops("log", x), ops.constant(1 / math.log(2))),
     "fma": lambda ops, x, y, z: ops("add", ops("mul", x, y), z),
 }
-_LOGIC = {f"{family}_{name}": f"logical_{name}" for family in ("logical", "bitwise") for name in ("and", "or", "not")}
+_LOGIC = {
+    f"{family}_{name}": f"logical_{name}"
+    for family in ("logical", "bitwise")
+    for name in ("and", "or", "not")
+}
 
 
 def is_known(node: Node) -> bool:

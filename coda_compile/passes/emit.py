@@ -13,7 +13,19 @@ from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
 from coda_compile.passes.context import Decline
-from coda_compile.passes.nodes import CAST, VIEWS, Size, aten, fake, is_op, is_tensor, same_shape, shape, static, users_through
+from coda_compile.passes.nodes import (
+    CAST,
+    VIEWS,
+    Size,
+    aten,
+    fake,
+    is_op,
+    is_tensor,
+    same_shape,
+    shape,
+    static,
+    users_through,
+)
 from coda_compile.torch_internals import detect_fake_mode, enable_python_dispatcher
 
 # Without the last three, the user's checkpointing would silently skip our nodes.

@@ -15,6 +15,7 @@ from coda_compile.passes.plan import Plan
 from coda_compile.passes.region import MOST_OPS, Region
 from coda_compile.passes.schedule import Schedule
 from coda_compile.report import Fusion
+from coda_compile.torch_internals import inductor_config
 
 Roots = Sequence[tuple[Node, Frame]]
 
@@ -26,12 +27,11 @@ def fuse(graph: Graph, context: Context) -> None:
     if not everything or not context.enabled("fuse"):
         return
     smallest = leftovers.smallest_activation(everything)
-    with context.attempt(everything[0], "fuse"):
-        if gemms.eligible(graph, context):
-            cleanup.clean(graph)
-            cleanup.detach_sizes(graph)
-        _Fuser(graph, context).run()
-        cleanup.merge_duplicates(graph)
+    if gemms.eligible(graph, context):
+        cleanup.clean(graph)
+        cleanup.detach_sizes(graph)
+    _Fuser(graph, context).run()
+    cleanup.merge_duplicates(graph)
     graph.eliminate_dead_code()
     if context.is_watched:
         leftovers.report(graph, context, smallest)
@@ -46,12 +46,14 @@ class _Fuser:
 
     def run(self) -> None:
         done: set[Node] = set()
-        for gemm in nodes.find(self._graph, gemms.MM, aten.addmm.default):
+        # Weight gradients go last, so that other epilogues can first adopt their operands.
+        everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
+        for gemm in sorted(everything, key=gemms.is_weight_gradient):
             if gemm not in done and not gemm._erased:
-                with self._context.attempt(gemm, "fuse"):
+                with self._context.attempt(gemm):
                     self._fuse_gemm(gemm, done)
         for roots in statistics.roots(self._graph):
-            with self._context.attempt(roots[0][0], "fuse"):
+            with self._context.attempt(roots[0][0]):
                 self._fuse_pass(roots)
 
     def _fuse_gemm(self, gemm: Node, done: set[Node]) -> None:
@@ -73,16 +75,20 @@ class _Fuser:
         roots = [[(x.node, frames.of_matrix(*shape(x.node))) for x in lanes] for lanes in sections]
         plan = self._plan(schedule, roots, sections)
         names = _taken_over(plan)
-        if context.thrifty and not names and len(members[0].terms) == 1 and not gemms.prefers_ours(gemm, plan.problem):
-            reasons = [why for node, why in plan.regions[0].refusals.items() if nodes.is_light(node)]
-            if reasons:
-                raise Decline(f"nothing fuses: {reasons[0]}")
+        is_bare = not names and len(members[0].terms) == 1
+        if tunes := self._tunes(plan):
+            done.update(member.node for member in members)
+            plan.tune()
+        if context.thrifty and is_bare and not tunes and not gemms.prefers_ours(gemm, plan.problem):
+            for node, reason in plan.regions[0].refusals.items():
+                if nodes.is_light(node):
+                    raise Decline(f"nothing fuses: {reason}")
             return
         done.update(member.node for member in members)
         assert plan.program
         modules = tuple(module_of(term) for member in members for term in member.terms)
         fusion = Fusion(*context.locate(gemm), modules, names, plan.program)
-        plan.apply(context.options.target)
+        plan.apply(context.options.target, str(fusion))
         context.record(fusion)
 
     def _fuse_pass(self, roots: Roots) -> None:
@@ -91,7 +97,13 @@ class _Fuser:
         plan = self._plan(schedule, [[root] for root in roots], [[] for _ in roots])
         if all(region.sinks for region in plan.regions):
             names = _taken_over(plan)
+            if self._tunes(plan):
+                plan.tune()
             plan.apply(self._context.options.target).meta[leftovers.PASS_OPS] = names
+
+    def _tunes(self, plan: Plan) -> bool:
+        is_asked = inductor_config.max_autotune or inductor_config.max_autotune_gemm
+        return is_asked and self._context.options.target == "sm90" and plan.device.type == "cuda"
 
     def _plan(self, schedule: Schedule, roots: Sequence[Roots], sections: Sequence[Sequence[Anchor]]) -> Plan:
         """An epilogue that no tiling can hold is tried again with less in it."""

@@ -12,6 +12,8 @@ from coda_compile.tiling import Problem
 
 MM = aten.mm.default
 KEEP_APART = "coda_keep_apart"  # tags GEMMs that must run in their turn, so that their operands can be freed
+# Without an epilogue we beat cuBLAS up to this K, once each multiprocessor has a tile to overlap with.
+_DEEPEST_WIN, _FEWEST_TILES = 2048, 2 * 132
 
 
 def contiguous_axis(operand: Node) -> int:
@@ -105,4 +107,5 @@ def is_ragged(gemm: Node) -> bool:
 
 def prefers_ours(gemm: Node, problem: Problem) -> bool:
     """Whether our kernel should run a GEMM that has no epilogue."""
-    return is_ragged(gemm)
+    tiles = problem.rows * sum(problem.widths) // (128 * 192)
+    return is_ragged(gemm) or (sum(problem.depths) <= _DEEPEST_WIN and tiles >= _FEWEST_TILES)

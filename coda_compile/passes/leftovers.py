@@ -65,6 +65,9 @@ def _is_only_sampled(node: Node) -> bool:
 
 
 def _is_free(node: Node) -> bool:
+    # Inductor has cuBLAS write straight into a concatenation.
+    if is_op(node, aten.cat):
+        return all(is_op(part, *nodes.GEMMS) for part in arg(node, 0))
     return is_op(node, *nodes.VIEWS, *nodes.CONSTANTS, aten.sym_size, aten.split) or nodes.is_getitem(node)
 
 

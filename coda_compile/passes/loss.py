@@ -62,7 +62,7 @@ def simplify_losses(graph: Graph, context: Context) -> None:
     )
     for node in nodes.find(graph, *targets):
         if not node._erased and is_logit_sized(arg(node, 0)):
-            with context.attempt(node, "loss"):
+            with context.attempt(node):
                 for rule, detail in _RULES:
                     if simpler := rule(Emitter(node), node):
                         context.rewrote(node, "loss", detail)

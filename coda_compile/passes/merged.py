@@ -23,7 +23,7 @@ def split_merged(graph: Graph, context: Context) -> None:
     for gemm in gemms.eligible(graph, context):
         if gemm._erased or gemms.is_weight_gradient(gemm):
             continue
-        with context.attempt(gemm, "merged"):
+        with context.attempt(gemm):
             if nodes.is_backward(gemm):
                 _split_gradient(gemm, context)
             else:

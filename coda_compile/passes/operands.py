@@ -48,7 +48,9 @@ class Operand:
             own = {str(frame.dims[index].step) for index in frame.along("row")}
             width = nodes.shape(matrix)[1]
             sizes = [dim.extent if str(dim.step) in own else 1 for dim in self.row_dims]
-            repeated = emit.expand(emit.reshape(matrix, [*sizes, width]), [*(d.extent for d in self.row_dims), width])
+            repeated = emit.expand(
+                emit.reshape(matrix, [*sizes, width]), [*(d.extent for d in self.row_dims), width]
+            )
             matrix = emit.reshape(emit.contiguous(repeated), [frame.rows, width])
         elif kind == "table" and not fake(matrix).is_contiguous():
             matrix = emit.contiguous(matrix)

@@ -58,7 +58,9 @@ class Ops:
             args = [renamed[arg] for arg in op.args]
             is_skipped = op.name == "round" and number not in stored and not self._keeps_roundings
             renamed[number] = args[0] if is_skipped else plain._copy(op, args, self)
-        finished = [dataclasses.replace(out, value=plain._before_store(renamed[out.value], out)) for out in outputs]
+        finished = [
+            dataclasses.replace(out, value=plain._before_store(renamed[out.value], out)) for out in outputs
+        ]
         final, numbers = Ops(), {}
         for number in plain._live([output.value for output in finished]):
             op = plain.table[number]
@@ -68,7 +70,11 @@ class Ops:
         return Section(lanes, inputs, tuple(final.table), tuple(finished)), final.operands
 
     def _copy(self, op: Op, args: list[int], source: Ops) -> int:
-        return self.load(source.operands[op.attrs[0]]) if op.name == "load" else self(op.name, *args, attrs=op.attrs)
+        return (
+            self.load(source.operands[op.attrs[0]])
+            if op.name == "load"
+            else self(op.name, *args, attrs=op.attrs)
+        )
 
     def _before_store(self, value: int, output: Output) -> int:
         """A store does its own rounding."""

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from coda_compile import lowering, tiling
+from coda_compile import lowering, tiling, tuning
 from coda_compile.kernels.launch import dtype_name
 from coda_compile.passes import frames, gemms, nodes
 from coda_compile.passes.anchors import Anchor
+from coda_compile.passes.context import Decline
 from coda_compile.passes.emit import Emitter, erase_if_dead, refresh_views
 from coda_compile.passes.nodes import fake, hint, static
 from coda_compile.passes.operands import Operand
@@ -36,11 +37,16 @@ class Plan:
     """`program` is None if no tiling can run the regions. A pass has no anchors."""
 
     def __init__(
-        self, schedule: Schedule, regions: Sequence[Region], anchors: Sequence[Sequence[Anchor]], returned: set[Any]
+        self,
+        schedule: Schedule,
+        regions: Sequence[Region],
+        anchors: Sequence[Sequence[Anchor]],
+        returned: set[Any],
     ) -> None:
         self._schedule, self._returned = schedule, returned
         self._parts = [self._part(region, lanes) for region, lanes in zip(regions, anchors)]
         self.regions = regions
+        self.device = fake(regions[0].roots[0]).device
         self.anchors = [anchor for lanes in anchors for anchor in lanes]
         self._lefts = self.anchors[0].lefts if self.anchors else []
         matrices = [region.tracer.traced[region.roots[0]].frame for region in regions]
@@ -74,11 +80,20 @@ class Plan:
         b_major = "n" if gemms.contiguous_axis(weight) else "k"
         return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, a_major, b_major)  # type: ignore[arg-type]
 
-    def apply(self, target: str) -> Node:
+    def tune(self) -> None:
+        assert self.program
+        with nodes.real_tensors():
+            self.program = tuning.fastest(self.program, self.problem, self.device)
+        if self.program is None:
+            raise Decline("max-autotune found cuBLAS and a separate pass faster")
+
+    def apply(self, target: str, description: str = "") -> Node:
         """Emit the launch, hand its results to their users, and drop what it replaces."""
         assert self.program
         weights = [weight for anchor in self.anchors for weight in anchor.weights]
-        self._schedule.hoist([*self._lefts, *weights, *(x.node for part in self._parts for x in part.operands)])
+        self._schedule.hoist(
+            [*self._lefts, *weights, *(x.node for part in self._parts for x in part.operands)]
+        )
         emit = Emitter(self._schedule.point, self.regions[0].roots[0], **{GLUE: True})
         operands, reusable = list(self._lefts), []
         for part in self._parts:
@@ -86,7 +101,7 @@ class Plan:
             reusable += [-1 if slot is None else len(operands) + slot for slot in _overwritable(part)]
             operands += [operand.materialize(emit) for operand in part.operands]
         band = tiling.band(self.program, self.problem)
-        launch = emit(lowering.run, operands, self.program.to_json(), target, band, reusable)
+        launch = emit(lowering.run, operands, self.program.to_json(), target, band, reusable, description)
         results = iter([emit(operator.getitem, launch, index) for index in range(len(reusable))])
         shares = [[next(results) for _ in part.slots] for part in self._parts]
         views = {

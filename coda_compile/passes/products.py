@@ -47,6 +47,8 @@ def factors(node: Node, worth_opening: Callable[[list[Factor]], bool] = lambda p
     """A product is opened up only if `worth_opening` likes what is inside."""
     product = nodes.origin(node)
     parts: list[Factor] = []
+    if is_op(product, aten.neg):
+        parts = [*factors(arg(product, 0), worth_opening), Factor(-1, "scalar")]
     is_product = is_op(product, aten.mul, aten.div) and not product.kwargs and SEALED not in product.meta
     if is_product and fake(product).dtype in nodes.FLOATS:
         for operand, power in zip(product.args, (1, -1 if is_op(product, aten.div) else 1)):

@@ -80,7 +80,9 @@ class Region:
 
     @property
     def outputs(self) -> list[Output]:
-        return [export.output for export in self.exports] + [out for sink in self.sinks for out in sink.outputs]
+        return [export.output for export in self.exports] + [
+            out for sink in self.sinks for out in sink.outputs
+        ]
 
     @property
     def operands(self) -> list[Operand]:
@@ -156,14 +158,18 @@ class Region:
             inputs = sum(costs[x][0] for x in node.all_input_nodes if x in traced)
             if node in self.roots and self._is_pass:
                 costs[node] = (0, False)
-            elif node not in self.roots and (frame.period or is_op(node, *nodes.VIEWS) or _is_odd_group(node, frame)):
+            elif node not in self.roots and (
+                frame.period or is_op(node, *nodes.VIEWS) or _is_odd_group(node, frame)
+            ):
                 costs[node] = (inputs, False)
             elif any(user not in inside and not _can_fuse_inputs(user) for user in nodes.consumers(node)):
                 costs[node] = (0, True)
             else:
                 own = fake(node).element_size() / (frame.group or 1)
                 others = [x for x in nodes.tensor_inputs(node) if x not in traced]
-                inputs += sum(fake(x).element_size() / 2 for x in others if same(nodes.numel(x), nodes.numel(node)))
+                inputs += sum(
+                    fake(x).element_size() / 2 for x in others if same(nodes.numel(x), nodes.numel(node))
+                )
                 stores = node in self.roots or not nodes.is_light(node) or own < inputs
                 costs[node] = (own, True) if stores else (inputs, False)
         return costs
@@ -194,7 +200,12 @@ class Region:
             read += [ops.operands[slot].node for slot in ops.reads(value)]
             candidates = [*self.adopted, node]
             waits = not nodes.ancestors_after(read, min(candidates)).isdisjoint(candidates)
-            if ops.tiles(value) <= tiles and len(ops.table) <= MOST_OPS and not waits and self._can_delay(node):
+            if (
+                ops.tiles(value) <= tiles
+                and len(ops.table) <= MOST_OPS
+                and not waits
+                and self._can_delay(node)
+            ):
                 self.adopted.append(node)
                 self.exports.append(_export(node, Traced(value, own)))
 
@@ -204,7 +215,9 @@ class Region:
 
             def follows(user: Node, tile: Node = tile) -> bool:
                 is_cheap = elementwise.is_known(user) or is_op(user, *nodes.VIEWS)
-                return is_cheap and user not in self.tracer.traced and same(nodes.numel(user), nodes.numel(tile))
+                return (
+                    is_cheap and user not in self.tracer.traced and same(nodes.numel(user), nodes.numel(tile))
+                )
 
             made: set[Node] = set()
             for user in nodes.users_through(tile, follows, made):
@@ -218,7 +231,9 @@ class Region:
 
 def _export(node: Node, traced: Traced) -> Export:
     frame = traced.frame
-    output = Output("group" if frame.group else "tile", traced.value, dtype_name(fake(node).dtype), frame.group)
+    output = Output(
+        "group" if frame.group else "tile", traced.value, dtype_name(fake(node).dtype), frame.group
+    )
     return Export(node, frame, output)
 
 
@@ -230,7 +245,9 @@ def _is_one_hot(node: Node) -> bool:
     if node.target is not aten.eq.Tensor or len(shape(node)) < 2:
         return False
     columns = shape(node)[-1]
-    return bool(compared_index(node, frames.of_matrix(nodes.numel(node) // columns, columns).reshape(shape(node))))
+    return bool(
+        compared_index(node, frames.of_matrix(nodes.numel(node) // columns, columns).reshape(shape(node)))
+    )
 
 
 def _can_fuse_inputs(user: Node) -> bool:

@@ -72,7 +72,7 @@ def _chain(start: Node, size: nodes.Size, forward: bool) -> list[Node] | None:
         node = heapq.heappop(frontier).node
         chain.append(node)
         if was_cut and not frontier and same(nodes.numel(node), size):
-            return sorted(chain + _rounded(node) if forward else chain)
+            return sorted(chain + _other_forms(node, forward))
         if not _is_linear(node) and not (forward and node is start):
             return None
         was_cut |= not same(nodes.numel(node), size)
@@ -86,10 +86,12 @@ def _chain(start: Node, size: nodes.Size, forward: bool) -> list[Node] | None:
     return None
 
 
-def _rounded(node: Node) -> list[Node]:
-    """A rotation that is done in float32 is kept after its cast."""
-    users = list(node.users)
-    return users if len(users) == 1 and nodes.is_float_cast(users[0]) else []
+def _other_forms(node: Node, forward: bool) -> list[Node]:
+    """A rotation that is done in pairs or in float32 is kept only after its reshape and cast."""
+    following = [user for user in node.users if not nodes.is_backward(user)] if forward else node.all_input_nodes[:1]
+    step = following[0] if forward and len(following) == 1 else node
+    is_same = (is_op(step, *nodes.RESHAPES) or nodes.is_float_cast(step)) and (step is not node) == forward
+    return [following[0], *_other_forms(following[0], forward)] if is_same else []
 
 
 def _carries_gradient(node: Node) -> bool:

@@ -18,8 +18,7 @@ from coda_compile.passes.nodes import arg, aten, fake, hint, is_backward, is_op
 def steer(graph: Graph, context: Context) -> None:
     forward = [gemm for gemm in gemms.eligible(graph, context) if not is_backward(gemm)]
     if forward:
-        with context.attempt(forward[0], "recompute"):
-            _Steering(graph, forward).run(context)
+        _Steering(graph, forward).run(context)
 
 
 def _is_view(node: Node) -> bool:

@@ -36,7 +36,7 @@ def move_scales(graph: Graph, context: Context) -> list[ScaledNorm]:
             by_input[nodes.origin(arg(gemm, 0)), fake(gemm).dtype].append(gemm)
     norms = []
     for siblings in by_input.values():
-        with context.attempt(siblings[0], "scale"):
+        with context.attempt(siblings[0]):
             parts = products.factors(arg(siblings[0], 0), lambda inner: any(map(_is_norm_scale, inner)))
             if any(map(_is_norm_scale, parts)):
                 norms.append(_move_scale(siblings, parts, context))

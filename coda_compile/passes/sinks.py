@@ -31,7 +31,11 @@ class Sink:
 
 def find(user: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
     source = arg(user, 0)
-    if not isinstance(source, Node) or source not in tracer.traced or not tracer.traced[source].frame.is_whole:
+    if (
+        not isinstance(source, Node)
+        or source not in tracer.traced
+        or not tracer.traced[source].frame.is_whole
+    ):
         return None
     if not nodes.is_tensor(user) or not {fake(user).dtype, fake(source).dtype} <= set(nodes.FLOATS):
         return None
@@ -89,7 +93,9 @@ def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
         # An index past the last column must fail the gather's bounds check, as it would have.
         beyond = emit.full([], shape(partials[0])[0], fake(columns).dtype)
         tiles = emit(aten.where.self, emit(aten.lt.Scalar, columns, source.frame.columns), tiles, beyond)
-        return emit.like(frames.from_matrix(emit, emit(aten.gather.default, partials[0], 0, tiles), kept), node)
+        return emit.like(
+            frames.from_matrix(emit, emit(aten.gather.default, partials[0], 0, tiles), kept), node
+        )
 
     return Sink(node, arg(node, 0), [Output("row_sum", value)], finish)
 
@@ -105,7 +111,11 @@ def _sum_of_exponentials(shifted: Node, tracer: Tracer, schedule: Schedule) -> S
     for power in (user for user in shifted.users if is_op(user, aten.exp)):
         for total in power.users:
             columns = set(source.frame.along("column"))
-            if is_op(total, aten.sum) and nodes.reduced_dims(total) == columns and fake(total).is_floating_point():
+            if (
+                is_op(total, aten.sum)
+                and nodes.reduced_dims(total) == columns
+                and fake(total).is_floating_point()
+            ):
                 schedule.check_reach(total)
 
                 def finish(emit: Emitter, partials: list[Node], width: int, total: Node = total) -> Node:

@@ -6,12 +6,14 @@ their results. As one of our passes, each writes its result and that statistic i
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 from torch.fx import Graph, Node
 
 from coda_compile.passes import elementwise, frames, nodes
 from coda_compile.passes.adjoint import STATISTIC
+from coda_compile.passes.context import Decline
 from coda_compile.passes.frames import Frame
 from coda_compile.passes.nodes import arg, aten, fake, shape
 from coda_compile.passes.tracer import frame_before
@@ -46,5 +48,26 @@ def _stored_sources(node: Node, frame: Frame, seen: set[Node]) -> Iterator[tuple
     elif elementwise.is_known(node):
         for operand in nodes.tensor_inputs(node):
             yield from _stored_sources(operand, frame.of_operand(shape(operand)), seen)
-    elif not (nodes.is_light(node) or nodes.is_op(node, *nodes.GENERATED)) and fake(node).dtype in nodes.FLOATS:
+    elif nodes.is_op(node, *nodes.JOINS):
+        # Any frame is right for a tile that is loaded; this one is likely to lead back here.
+        for whole in _before_slicing(node):
+            with contextlib.suppress(Decline):
+                yield from _stored_sources(whole, frame.reshape(shape(whole)), seen)
+    elif (
+        not (nodes.is_light(node) or nodes.is_op(node, *nodes.GENERATED)) and fake(node).dtype in nodes.FLOATS
+    ):
         yield node, frame
+
+
+def _before_slicing(join: Node) -> list[Node]:
+    """The tensors of a join's size whose slices it is made from."""
+    found, pending, seen = [], nodes.tensor_inputs(join), set()
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if nodes.same(nodes.numel(node), nodes.numel(join)):
+                found.append(node)
+            elif nodes.is_light(node):
+                pending += nodes.tensor_inputs(node)
+    return found

@@ -133,7 +133,11 @@ class Tracer:
     def _group_sum(self, node: Node) -> Traced:
         source, dims = self.traced[arg(node, 0)], nodes.reduced_dims(node)
         frame = source.frame
-        if not frame.is_whole or dims != set(frame.along("column")[-1:]) or fake(node).dtype not in nodes.FLOATS:
+        if (
+            not frame.is_whole
+            or dims != set(frame.along("column")[-1:])
+            or fake(node).dtype not in nodes.FLOATS
+        ):
             raise Decline("a sum runs over neither whole rows, whole columns nor groups of adjacent columns")
         (index,) = dims
         size = static(frame.dims[index].extent) or 1
@@ -199,7 +203,11 @@ def compared_index(node: Node, frame: Frame) -> tuple[Node, int] | None:
     """The index, and the first column's number, of `index == arange(first, first + N)`."""
     if node.target is aten.eq.Tensor and frame.along("column") == [len(frame.dims) - 1]:
         for index, columns in itertools.permutations(node.args):
-            if is_op(columns, prims.iota) and nodes.is_tensor(index) and same(nodes.numel(columns), frame.columns):  # type: ignore[arg-type]
+            if (
+                is_op(columns, prims.iota)
+                and nodes.is_tensor(index)
+                and same(nodes.numel(columns), frame.columns)
+            ):  # type: ignore[arg-type]
                 first, step = columns.kwargs["start"], columns.kwargs["step"]  # type: ignore[union-attr]
                 if step == 1 and isinstance(first, int) and first >= 0:
                     return index, first  # type: ignore[return-value]
@@ -216,7 +224,9 @@ def _viewed(node: Node, frame: Frame) -> Frame:
         frame = frame.slice(arg(node, 1, "dim", 0), *bounds)
     elif is_op(node, aten.select):
         position = arg(node, 2)
-        frame = frame.slice(arg(node, 1), position, position + 1 or None if isinstance(position, int) else None, 1)
+        frame = frame.slice(
+            arg(node, 1), position, position + 1 or None if isinstance(position, int) else None, 1
+        )
     return frame.reshape(shape(node))
 
 

@@ -79,6 +79,7 @@ class Tile:
 
     def finish(self, accumulator: Any) -> None:
         self._accumulator = accumulator
+        self._place.lane = self._staging.lane = ptx.lane()
         outputs = [
             (output, self._results[slot], self._outputs[slot])
             for slot, output in enumerate(self._section.outputs)
@@ -100,6 +101,7 @@ class Tile:
             self._staging.write(stores, block, column)
             for reduction in reductions:
                 reduction.visit(block, thread_columns(column, self._box))
+            ptx.end_block(self._place.rows)
 
     def _origin(self, block: int, column: int) -> tuple[Int32, Int32]:
         return self._place.first_row + 64 * block, self._place.first_column + column

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64
 
+from coda_compile.kernels.sm90 import ptx
 from coda_compile.program import ITEM_BYTES
 
 
-@dataclass(frozen=True)
+@dataclass
 class Place:
     rows: Int32  # M
     columns: Int32  # the section's N
@@ -21,10 +22,7 @@ class Place:
     column_tile: Int32
     band: Int32  # this warp's row among the column partials
     in_range: Boolean  # false for the tiles that only fill up a cluster
-
-    @property
-    def lane(self) -> Int32:
-        return cute.arch.lane_idx()
+    lane: Int32 = field(default_factory=ptx.lane)
 
     @property
     def first_column(self) -> Int32:

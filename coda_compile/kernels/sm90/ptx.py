@@ -103,3 +103,14 @@ def store_shared_pair(dtype: str, address: Int32, even: Any, odd: Any) -> None:
     else:
         bits = select(even, Int32(1), Int32(0)) | select(odd, Int32(256), Int32(0))
         asm("st.shared.u16 [$0], $1;", [], address, bits, ordered=True)
+
+
+def lane() -> Int32:
+    """The lane's number, read afresh: what follows from it is then not kept in registers from earlier."""
+    return asm("mov.u32 $0, %laneid;", [Int32], ordered=True)[0]
+
+
+def end_block(positive: Int32) -> None:
+    """A loop that never repeats. The assembler moves no work across it, which would cost registers."""
+    text = "{.reg .pred p; again: setp.lt.s32 p, $0, 0; @p nanosleep.u32 1; @p bra again;}"
+    asm(text, [], positive, ordered=True)

@@ -44,7 +44,7 @@ class Staging:
         self._stores = self._loads + self._load_slots * self._load_bytes
         self._barriers = barriers + warp * (8 * self._load_slots)
         self._phases = Variable(0)
-        self._lane = cute.arch.lane_idx()
+        self.lane = cute.arch.lane_idx()
         self._planned: Sequence[Box] = ()
         self._stored = 0
         if self._load_slots:
@@ -155,11 +155,11 @@ class Staging:
 
     def _matrix_offset(self, column: int) -> Int32:
         """The 16-byte row that this lane names when the warp moves the 16 x 16 piece at `column`."""
-        return self._swizzled(self._lane & 15, (self._lane >> 4) * 16, 2) ^ (2 * column)
+        return self._swizzled(self.lane & 15, (self.lane >> 4) * 16, 2) ^ (2 * column)
 
     def _pair_offset(self, dtype: str, half: int, column: int) -> Int32:
         item = ITEM_BYTES[dtype]
-        first = self._swizzled(self._lane >> 2, (self._lane & 3) * (2 * item), item)
+        first = self._swizzled(self.lane >> 2, (self.lane & 3) * (2 * item), item)
         return (first ^ (column * item)) + half * 8 * self._width * item
 
     def _swizzled(self, row: Int32, byte: Int32, item: int) -> Int32:

@@ -1,0 +1,118 @@
+"""The head and its loss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import Function, check, fusions, options_for, rules, saved_bytes, weight
+
+ROWS, WIDTH, VOCABULARY = 72, 64, 1000
+
+
+def with_z_loss(logits, labels):
+    return F.cross_entropy(logits, labels) + 1e-2 * logits.logsumexp(-1).square().mean()
+
+
+LOSSES = {
+    "mean": F.cross_entropy,
+    "sum over a count": lambda z, y: F.cross_entropy(z, y, reduction="sum") / (y >= 0).sum(),
+    "unreduced": lambda z, y: F.cross_entropy(z, y, reduction="none"),
+    "ignoring a real label": lambda z, y: F.cross_entropy(z, y.clamp(min=0), ignore_index=0),
+    "smoothed": lambda z, y: F.cross_entropy(z, y, label_smoothing=0.1),
+    "softcap": lambda z, y: F.cross_entropy(torch.tanh(z / 3) * 3, y),
+    "temperature": lambda z, y: F.cross_entropy(z / 0.7, y),
+    "z-loss": with_z_loss,
+    "log-probabilities": lambda z, y: z.log_softmax(-1).gather(-1, y.clamp(min=0)[:, None]),
+}
+
+
+def head(loss, vocabulary=VOCABULARY, returns_logits=False):
+    def function(gain, projection, x, labels):
+        logits = F.linear(F.rms_norm(x, (WIDTH,), gain, 1e-6), projection)
+        value = loss(logits.float(), labels)
+        return (value, logits) if returns_logits else value
+
+    return Function(function, torch.ones(WIDTH), weight(vocabulary, WIDTH) * 3)
+
+
+def inputs(vocabulary=VOCABULARY, ignored=slice(None, None, 4)):
+    labels = torch.randint(vocabulary, (ROWS,))
+    labels[1] = vocabulary - 1
+    labels[ignored] = -100
+    return torch.randn(ROWS, WIDTH, requires_grad=True), labels
+
+
+def assert_logits_are_swept_once(report, backward_passes=1):
+    (launch,) = fusions(report, "forward", "amax", "exp", "sum")
+    assert [output.dtype for output in launch.program.outputs if output.kind == "tile"] in ([], ["bfloat16"])
+    large = [leftover for leftover in report.leftovers if leftover.bytes >= 2 * ROWS * VOCABULARY]
+    assert [leftover.phase for leftover in large] == ["backward"] * backward_passes
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_losses(loss):
+    assert_logits_are_swept_once(check(head(LOSSES[loss]), *inputs()))
+
+
+@pytest.mark.parametrize("loss", ["mean", "smoothed", "softcap", "z-loss"])
+def test_low_memory_loss(loss):
+    report = check(head(LOSSES[loss]), *inputs(), low_memory_loss=True, min_rows=1)
+    assert_logits_are_swept_once(report, backward_passes=0)
+    assert not any(output.kind == "tile" for output in fusions(report, "forward")[0].program.outputs)
+
+
+@pytest.mark.parametrize("low_memory_loss", [False, True])
+def test_an_odd_vocabulary(low_memory_loss, device):
+    report = check(head(F.cross_entropy, 1003), *inputs(1003), device=device, low_memory_loss=low_memory_loss, min_rows=1)
+    assert_logits_are_swept_once(report, backward_passes=int(not low_memory_loss))
+
+
+@pytest.mark.parametrize("low_memory_loss", [False, True])
+def test_returned_logits_stay_differentiable(low_memory_loss):
+    report = check(head(F.cross_entropy, returns_logits=True), *inputs(), low_memory_loss=low_memory_loss)
+    assert_logits_are_swept_once(report)
+    assert any("returned" in declined.reason for declined in report.declined) == low_memory_loss
+
+
+def test_returned_logits_are_not_overwritten(device):
+    model = head(F.cross_entropy, returns_logits=True).to(device, torch.bfloat16)
+    x, labels = inputs()
+    compiled = torch.compile(model, backend="coda", options=options_for(device))
+    loss, logits = compiled(x.to(device, torch.bfloat16), labels.to(device))
+    before = logits.clone()
+    loss.backward()
+    assert torch.equal(logits, before)
+
+
+def test_the_gradient_takes_the_logits_buffer():
+    model = head(F.cross_entropy).bfloat16()
+    x, labels = inputs()
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    loss = compiled(x.bfloat16(), labels)
+    (logits,) = [saved for saved in loss.grad_fn.saved_tensors if saved.shape == (ROWS, VOCABULARY)]
+    assert logits.dtype == torch.bfloat16
+    loss.backward()
+    assert logits.float().sum(1).abs().max() < 1e-3  # a row of the softmax's gradient sums to zero
+
+
+def test_low_memory_loss_saves_no_logits():
+    model = head(F.cross_entropy).bfloat16()
+    x, labels = inputs()
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu", low_memory_loss=True))
+    assert saved_bytes(model, compiled, x.bfloat16(), labels) < ROWS * VOCABULARY / 4
+
+
+def test_tied_weights():
+    def function(table, gain, tokens):
+        hidden = F.rms_norm(F.embedding(tokens, table), (WIDTH,), gain, 1e-6)
+        return F.cross_entropy(F.linear(hidden, table).float(), tokens.roll(1))
+
+    model = Function(function, weight(VOCABULARY, WIDTH), torch.ones(WIDTH))
+    assert {"scale", "loss"} <= set(rules(check(model, torch.randint(VOCABULARY, (ROWS,)))))
+
+
+def test_inference_stores_no_logits():
+    with torch.no_grad():
+        report = check(head(F.cross_entropy), *inputs())
+    (launch,) = report.fusions
+    assert "gather" in launch.ops
+    assert not launch.program.sections[0].staged_outputs

@@ -1,0 +1,64 @@
+"""Stock Llama and Qwen3: what fuses, what is left, and what is saved."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from agreement import check, fusions, launched_kernels, options_for, saved_bytes
+from language_models import LAYERS, Loss, causal_model, tokens
+
+from coda_compile.options import Options
+
+FAMILIES = ["Llama", "Qwen3"]
+TEXT = """It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in
+want of a wife. However little known the feelings or views of such a man may be on his first entering a
+neighbourhood, this truth is so well fixed in the minds of the surrounding families, that he is considered
+the rightful property of some one or other of their daughters."""  # Jane Austen, Pride and Prejudice
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_the_embedding_rope_and_cross_entropy_are_left(family, device):
+    report = check(Loss(causal_model(family)), tokens(), device=device, min_rows=1)
+    for module, ops in {"q_proj": ["cat"], "o_proj": ["add", "mean"], "up_proj": ["exp"], "down_proj": ["add", "mean"]}.items():
+        assert len(fusions(report, "forward", *ops, module=module)) == LAYERS
+    for module in ("down_proj", "up_proj", "q_proj"):
+        assert len(fusions(report, "backward", "sum", module=module)) == LAYERS
+    left = Counter((leftover.phase, leftover.module.rpartition(".")[2]) for leftover in report.leftovers)
+    expected = {("forward", "embed_tokens"): 1, ("backward", "embed_tokens"): 1, ("backward", "lm_head"): 1}
+    assert left == expected | {("backward", "self_attn"): LAYERS}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_saves_less_than_inductor(family, device):
+    model = Loss(causal_model(family, num_hidden_layers=4)).to(device, torch.bfloat16)
+    batch = tokens().to(device)
+    ours = saved_bytes(model, torch.compile(model, backend="coda", options=options_for(device)), batch)
+    assert ours <= 0.85 * saved_bytes(model, torch.compile(model), batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_profiler_shows_the_plan(family):
+    """With the default options. Each kernel that Inductor made besides ours is small."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128, "num_attention_heads": 8}
+    model, batch = Loss(causal_model(family, **sizes, initializer_range=0.02)), tokens(8, 1024).cuda()
+    defaults = {"min_rows": Options().min_rows}
+    report = check(model, batch, device="cuda", **defaults)
+    compiled = torch.compile(model, backend="coda", options=options_for("cuda", **defaults))
+    compiled(batch).backward()
+    launched = launched_kernels(lambda: compiled(batch).backward())
+    planned = Counter(entry.kernel for entry in (*report.fusions, *report.leftovers) if entry.kernel)
+    assert {kernel: sum(kernel in name for name in launched) for kernel in planned} == planned
+    for module in ("o_proj", "up_proj", "down_proj"):
+        assert len(fusions(report, "forward", module=module)) == LAYERS
+    assert len(report.leftovers) == 3 + LAYERS
+
+
+@pytest.mark.download
+def test_a_pretrained_model_on_real_text():
+    name = "HuggingFaceTB/SmolLM2-135M"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, attn_implementation="unmasked")
+    batch = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    report = check(Loss(model.train()), batch, randomize=False)
+    assert len(fusions(report, "backward", "sum", module="up_proj")) == model.config.num_hidden_layers
