@@ -59,9 +59,9 @@ def _tune_under(lock: GpuLock) -> None:
     vars(benchmarker)["benchmark_gpu"] = lock.held()(benchmarker.benchmark_gpu)
 
 
-def compile_outside_turn(
-    function: Function, contender: str, device: str, lock: GpuLock, coda_options: dict[str, Any]
-) -> Function:
+def compiler_outside_turn(
+    contender: str, device: str, lock: GpuLock, coda_options: dict[str, Any]
+) -> Callable[[Function], Function]:
     """Compile forward and backward without the lock, and take it when the compiled code starts to run."""
     from torch._functorch import config
 
@@ -79,4 +79,4 @@ def compile_outside_turn(
 
         return run
 
-    return torch.compile(function, backend=locking_backend, dynamic=False)
+    return lambda function: torch.compile(function, backend=locking_backend, dynamic=False)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks import kernel_quack
-from benchmarks.compilers import compile_outside_turn
+from benchmarks.compilers import compiler_outside_turn
 from benchmarks.kernel_rows import ROWS, Size, Tensors
 from benchmarks.turns import GpuLock
 
@@ -106,8 +106,8 @@ class KernelRunner:
     def _compile_size(self, size: Size) -> None:
         inputs = self._row.draw_inputs(size, self._device)
         if self._contender == "inductor":
-            self._compiled[size] = compile_outside_turn(
-                self._row.function, "inductor", self._device, self._lock, {}
+            self._compiled[size] = compiler_outside_turn("inductor", self._device, self._lock, {})(
+                self._row.function
             )
         elif self._contender == "coda":
             from coda_compile.standalone import fuse

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class Workload:
     layers: int
     batch: int
     sequence: int
+    setup: str = "plain"
 
 
 def _decoder(
@@ -49,29 +51,43 @@ WORKLOADS = {
     # For trying the benchmark itself.
     "tiny": Workload("llama", _decoder(128, 256, 2, 1, 64, 512, tied=True), 2, 2, 64),
 }
+SETUPS = ("plain", "dense-mask", "autocast", "lora", "checkpointing", "per-layer")
 LIGER_FAMILIES = ("llama", "qwen3")
 
 
-def build_problem(workload: Workload, dense_mask: bool, contender: str, device: str) -> Problem:
+def build_model(workload: Workload) -> Any:
     from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if contender == "liger":
-        liger = importlib.import_module("liger_kernel.transformers")
-        getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
     AttentionInterface.register(_MASKLESS_ATTENTION, sdpa_attention_forward)
     config = AutoConfig.for_model(
         workload.family, num_hidden_layers=workload.layers, use_cache=False, **workload.config
     )
-    attention = "sdpa" if dense_mask else _MASKLESS_ATTENTION
-    ids = torch.randint(config.vocab_size, (workload.batch, workload.sequence)).to(device)
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+    attention = "sdpa" if workload.setup == "dense-mask" else _MASKLESS_ATTENTION
+    dtype = torch.float32 if workload.setup == "autocast" else torch.bfloat16
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
     # GPT-2's class name gives no loss type, and the warning about that would break the graph.
     model.loss_type = "ForCausalLM"
-    model.train()
+    if workload.setup == "checkpointing":
+        model.gradient_checkpointing_enable()
+    if workload.setup == "lora":
+        peft = importlib.import_module("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
+    return model.train()
+
+
+def build_problem(workload: Workload, contender: str, device: str) -> Problem:
+    if contender == "liger":
+        liger = importlib.import_module("liger_kernel.transformers")
+        getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
+    with torch.device(device):
+        model = build_model(workload)
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(model.config.vocab_size, (workload.batch, workload.sequence), generator=generator)
 
     def loss(ids: torch.Tensor) -> tuple[torch.Tensor]:
-        return (model(input_ids=ids, labels=ids).loss,)
+        with torch.autocast(device, torch.bfloat16) if workload.setup == "autocast" else nullcontext():
+            return (model(input_ids=ids, labels=ids).loss,)
 
-    return Problem(model, loss, (ids,))
+    blocks = tuple(model.model.layers) if workload.setup == "per-layer" else ()
+    return Problem(model, loss, (ids.to(device),), blocks=blocks)

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks import training
 from benchmarks.command import make_parser, positive_int, recording, render_stored
-from benchmarks.models import LIGER_FAMILIES, WORKLOADS, build_problem
+from benchmarks.models import LIGER_FAMILIES, SETUPS, WORKLOADS, build_problem
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--layers", type=positive_int, help="cut every model to at most this depth")
     parser.add_argument("--batch", type=positive_int, help="sequences per step, instead of the workload's")
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
-    parser.add_argument("--dense-mask", action="store_true", help="keep the mask that transformers builds")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
     training.add_arguments(parser, ["eager", "inductor", "liger", "coda", "coda-low-memory"])
     arguments = parser.parse_args()
     if arguments.render:
@@ -34,8 +34,11 @@ def main() -> None:
         )
         # A changed workload must not pass for the standard one in a table.
         changes = "" if workload == stock else f", {workload.layers}L, {workload.batch} x {workload.sequence}"
-        workloads[name + changes + (", dense mask" if arguments.dense_mask else "")] = workload
-    builders = {case: partial(build_problem, w, arguments.dense_mask) for case, w in workloads.items()}
+        for setup in arguments.setups:
+            workloads[name + changes + ("" if setup == "plain" else f", {setup}")] = replace(
+                workload, setup=setup
+            )
+    builders = {case: partial(build_problem, w) for case, w in workloads.items()}
     with recording("step", arguments, workloads) as results:
         for case, workload in workloads.items():
             if "liger" in results.runnable(case) and workload.family not in LIGER_FAMILIES:

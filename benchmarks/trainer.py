@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.compilers import COMPILED, compile_outside_turn
+from benchmarks.compilers import COMPILED, compiler_outside_turn
 from benchmarks.profiling import profile_step
 from benchmarks.turns import GpuLock
 
@@ -29,6 +29,7 @@ class Problem:
     forward: Callable[..., tuple[torch.Tensor, ...]]
     inputs: tuple[torch.Tensor, ...]
     output_gradients: tuple[torch.Tensor, ...] | None = None
+    blocks: tuple[torch.nn.Module, ...] = ()  # to compile one by one, instead of `forward`
 
 
 Builder = Callable[[str, str], Problem]  # (contender, device)
@@ -64,15 +65,21 @@ class Trainer:
         self._problem = problem = self._build(self._contender, self._device)
         self._weights = dict(sorted(problem.model.named_parameters()))
         self._shapes = {name: weight.shape for name, weight in self._weights.items()}
-        self._leaves = self._weights | {
+        self._leaves: dict[str, torch.Tensor] = {
+            name: x for name, x in self._weights.items() if x.requires_grad
+        }
+        self._leaves |= {
             f"input {index}": tensor for index, tensor in enumerate(problem.inputs) if tensor.requires_grad
         }
         with self._weights_drawn():
             started = time.perf_counter()
             if compiled:
-                problem.forward = compile_outside_turn(
-                    problem.forward, self._contender, self._device, self._lock, self._coda_options
+                compiler = compiler_outside_turn(
+                    self._contender, self._device, self._lock, self._coda_options
                 )
+                owners: tuple[Any, ...] = problem.blocks or (problem,)
+                for owner in owners:
+                    owner.forward = compiler(owner.forward)
             outputs = self._step()
             seconds = time.perf_counter() - started
             samples = {f"output {index}": _sample(output) for index, output in enumerate(outputs)}

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from coda_compile import backend, hooks
 from coda_compile.options import split_options
+from coda_compile.passes.nodes import hint
 from coda_compile.report import Declined, Report
 from coda_compile.torch_internals import (
     V,
@@ -32,6 +33,19 @@ def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) ->
     It calls `fn` once and plans both passes. It compiles no kernel, computes no gradient, and
     puts back the random state and any buffer that the call changes.
     """
+    return _explainer(fn, options, computes=True)
+
+
+def explain_without_running(
+    fn: Callable[..., Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Report]:
+    """Compiled graphs return uninitialised memory, so that a model of any size can be planned."""
+    return _explainer(fn, options, computes=False)
+
+
+def _explainer(
+    fn: Callable[..., Any], options: Mapping[str, Any] | None, computes: bool
+) -> Callable[..., Report]:
     ours, others = split_options(options)
     settings = backend.inductor_settings(None, others)
 
@@ -45,7 +59,7 @@ def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) ->
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
                     return graph.forward
                 patches = settings | hooks.hooks(resolved, settings, report)
-                return compile_fx(graph, inputs, _planner(undo), patches)
+                return compile_fx(graph, inputs, _planner(undo, computes), patches)
 
             undo.enter_context(_planning())
             torch.compile(_in_a_new_frame(fn), backend=plan)(*args, **kwargs)
@@ -75,7 +89,7 @@ def _planning() -> Iterator[None]:
         yield
 
 
-def _planner(undo: contextlib.ExitStack) -> Callable[..., Any]:
+def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
     def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **unused: Any) -> Any:
         view_to_reshape(graph)
         graph.recompile()
@@ -85,10 +99,13 @@ def _planner(undo: contextlib.ExitStack) -> Callable[..., Any]:
         mutated = [names.index(node.args[0].name) for node in copies if node.args[0].name in names]
         with torch.no_grad():
             fake_mode = fake_tensor_prop(graph, inputs)
+        results = [x.meta.get("val") if isinstance(x, Node) else x for x in graph.graph.output_node().args[0]]
         with V.set_fake_mode(fake_mode):
             inductor_config.post_grad_custom_pre_pass(graph.graph)  # type: ignore[misc,operator]
 
         def call(arguments: list[Any]) -> Any:
+            if not computes:
+                return list(map(_uninitialised, results))
             for index in mutated:
                 undo.callback(arguments[index].data.copy_, arguments[index].detach().clone())
             return unfused(*arguments)
@@ -97,3 +114,10 @@ def _planner(undo: contextlib.ExitStack) -> Callable[..., Any]:
         return call
 
     return plan_without_compiling
+
+
+def _uninitialised(like: Any) -> Any:
+    if not isinstance(like, torch.Tensor):
+        return hint(like)
+    sizes, strides = (list(map(hint, values)) for values in (like.shape, like.stride()))
+    return torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)

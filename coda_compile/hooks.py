@@ -12,13 +12,14 @@ from torch.fx import Graph, Node
 from coda_compile import journal, lowering
 from coda_compile.fingerprint import source_digest
 from coda_compile.options import Options
-from coda_compile.passes import algebra, fuse
+from coda_compile.passes import algebra, causal, fuse
 from coda_compile.passes.context import Context
 from coda_compile.report import Declined, Report
 from coda_compile.torch_internals import CustomGraphPass, inductor_config
 
 FUSE = "post_grad_custom_pre_pass"
 _PASSES: dict[str, Callable[[Graph, Context], None]] = {
+    "pre_grad_custom_pass": causal.drop_masks,
     "joint_custom_pre_pass": algebra.rewrite,
     "joint_custom_post_pass": algebra.reveal,
     FUSE: fuse.fuse,

@@ -54,7 +54,7 @@ class Op:
 
     - `accumulator(lane)`, `load(input)`, `constant(number)`;
     - `round(x; dtype)`: x as it reads back from memory;
-    - `is_column(index; first)`: whether this element's column, counted from `first`, is the row's index;
+    - `is_column(index)`: whether this element's column is the row's index;
     - `shift(x; delta, period)`: the element `delta` columns on, wrapping within a period;
     - `swap(x)`: the other element of an even-odd pair of columns;
     - `merge(x, y; mask, period)`: x where bit `n % period` of the mask is set, else y;

@@ -67,7 +67,11 @@ class Leftover(Entry):
     ops: tuple[str, ...]
     bytes: int  # read and written
     reason: str
-    kernel: str = ""  # ours, or empty where Inductor makes it
+    program: Program | None = field(default=None, repr=False)  # unless Inductor makes the kernel
+
+    @property
+    def kernel(self) -> str:
+        return self.program.name if self.program else ""
 
     def __str__(self) -> str:
         return f"{self.phase} {self.where}: {format_bytes(self.bytes)} left in {_listed(self.ops)}: {self.reason}"

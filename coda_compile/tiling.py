@@ -16,6 +16,7 @@ BARRIER_BYTES = 1024
 MAX_LOAD_SLOTS = 12
 _PASS_SHARED_BYTES = 56 * 1024  # four blocks per multiprocessor
 _MULTIPROCESSORS = 132
+_SPILLS_ABOVE = 230
 _BAND_BYTES = 12 * 2**20
 
 _Shape = tuple[int, int, Literal["pingpong", "cooperative", "pass"], tuple[int, int]]
@@ -133,21 +134,19 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
         slowdown *= 1.01 if tiling.schedule == "cooperative" else 1.15
     if tiling.rows * tiling.columns <= 128 * 128 and depth > 3500:
         slowdown *= 1.07  # small tiles then wait for L2
-    if _is_crowded(sections, tiling):
+    if any(_registers(section, tiling) > _SPILLS_ABOVE for section in sections):
         slowdown *= 1.25
     return waves * tiling.rows * tiling.columns * depth * slowdown * (1.005 if tiling.box == 32 else 1)
 
 
-def _is_crowded(sections: Sequence[Section], tiling: Tiling) -> bool:
-    """Whether the epilogue is likely to spill registers."""
-    if tiling.rows * tiling.columns // (32 * tiling.warps) <= 160:
-        return False
-    return any(
-        any(output.kind == "column_sum" for output in section.outputs)
-        or any(op.name == "group_sum" for op in section.ops)
-        or sum(ITEM_BYTES[operand.dtype] for operand in section.staged_inputs) * tiling.box > 256
-        for section in sections
-    )
+def _registers(section: Section, tiling: Tiling) -> int:
+    """Roughly how many a thread needs, apart from addresses and temporaries."""
+    blocks, width = tiling.rows // (BOX_ROWS * tiling.warps), tiling.columns // section.lanes
+    held = {"scalar": 1, "row": 2 * blocks, "column": width // 16, "group": 4 * blocks}
+    total = blocks * tiling.columns // 2
+    total += sum(held.get(x.kind) or ITEM_BYTES[x.dtype] * tiling.box // 8 for x in section.inputs)
+    total += sum(tiling.box // 2 for output in section.outputs if output.kind == "column_sum")
+    return total + max((op.period // 2 for op in section.ops if op.name == "group_sum"), default=0)
 
 
 def _can_run(section: Section, shape: Tiling) -> bool:

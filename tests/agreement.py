@@ -6,6 +6,7 @@ import logging
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from coda_compile import Report
@@ -83,6 +84,16 @@ def results(model, call, inputs, autocast=None):
     return found | {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
 
+class QuickMatmuls(TorchDispatchMode):
+    """Most CPUs multiply 16-bit matrices very slowly. This has the same float32 sum and one rounding."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_matmul = op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        if is_matmul and args[0].is_cpu and args[0].element_size() == 2:
+            return op(*(x.float() for x in args), **(kwargs or {})).to(args[0].dtype)
+        return op(*args, **(kwargs or {}))
+
+
 def assert_close_enough(actual, eager, exact):
     """At most 1.5 times as far from float32 as eager is, plus one bf16 rounding."""
     assert actual.keys() == eager.keys()
@@ -105,14 +116,27 @@ def cast(inputs, device, dtype):
     return tree_map(move, list(inputs))
 
 
-def check(model, *inputs, device="cpu", dtype=torch.bfloat16, autocast=False, compile=None, randomize=True, **options):
+def check(
+    model,
+    *inputs,
+    device="cpu",
+    dtype=torch.bfloat16,
+    autocast=False,
+    compile=None,
+    randomize=True,
+    **options,
+):
     """Asserts that the compiled model agrees, and returns the report of that compile."""
     stored = torch.float32 if autocast else dtype
-    model, inputs = (randomized(model) if randomize else model).to(device, stored), cast(inputs, device, stored)
+    model, inputs = (
+        (randomized(model) if randomize else model).to(device, stored),
+        cast(inputs, device, stored),
+    )
     wide = copy.deepcopy(model).float()
     exact = results(wide, wide, cast(inputs, device, torch.float32))
     narrow = dtype if autocast else None
-    eager = results(model, model, inputs, narrow)
+    with QuickMatmuls():
+        eager = results(model, model, inputs, narrow)
     compiled = torch.compile(model, backend="coda", options=options_for(device, **options), **(compile or {}))
     with recording() as report:
         actual = results(model, compiled, inputs, narrow)

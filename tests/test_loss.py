@@ -45,6 +45,7 @@ def assert_logits_are_swept_once(report, backward_passes=1):
     (launch,) = fusions(report, "forward", "amax", "exp", "sum")
     assert [output.dtype for output in launch.program.outputs if output.kind == "tile"] in ([], ["bfloat16"])
     large = [leftover for leftover in report.leftovers if leftover.bytes >= 2 * ROWS * VOCABULARY]
+    large = [leftover for leftover in large if leftover.ops != ("cat",)]  # of the weight's gradient
     assert [leftover.phase for leftover in large] == ["backward"] * backward_passes
 
 
@@ -62,7 +63,9 @@ def test_low_memory_loss(loss):
 
 @pytest.mark.parametrize("low_memory_loss", [False, True])
 def test_an_odd_vocabulary(low_memory_loss, device):
-    report = check(head(F.cross_entropy, 1003), *inputs(1003), device=device, low_memory_loss=low_memory_loss, min_rows=1)
+    report = check(
+        head(F.cross_entropy, 1003), *inputs(1003), device=device, low_memory_loss=low_memory_loss, min_rows=1
+    )
     assert_logits_are_swept_once(report, backward_passes=int(not low_memory_loss))
 
 

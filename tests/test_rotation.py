@@ -32,7 +32,9 @@ def pairs_in_float32(x, cos, sin):
 
 def partial(x, cos, sin):
     quarter = HEAD // 4
-    return torch.cat((half_split(x[..., : HEAD // 2], cos[..., :quarter], sin[..., :quarter]), x[..., HEAD // 2 :]), -1)
+    return torch.cat(
+        (half_split(x[..., : HEAD // 2], cos[..., :quarter], sin[..., :quarter]), x[..., HEAD // 2 :]), -1
+    )
 
 
 def attention(rotate, merged=False, bias=False, qk_norm=False):
@@ -42,8 +44,12 @@ def attention(rotate, merged=False, bias=False, qk_norm=False):
         *parameters, x, cos, sin = rest
         normed = F.rms_norm(x, (WIDTH,), gain, 1e-6)
         count = 1 if merged else 3
-        projected = [F.linear(normed, parameters[i], parameters[count + i] if bias else None) for i in range(count)]
-        q, k, v = (z.unflatten(2, (-1, HEAD)) for z in (projected[0].split(widths, 2) if merged else projected))
+        projected = [
+            F.linear(normed, parameters[i], parameters[count + i] if bias else None) for i in range(count)
+        ]
+        q, k, v = (
+            z.unflatten(2, (-1, HEAD)) for z in (projected[0].split(widths, 2) if merged else projected)
+        )
         if qk_norm:
             q, k = (F.rms_norm(z, (HEAD,), head_gain, 1e-6) for z in (q, k))
         q, k, v = rotate(q.transpose(1, 2), cos, sin), rotate(k.transpose(1, 2), cos, sin), v.transpose(1, 2)
@@ -77,7 +83,9 @@ def test_pairings(rotate, device):
     assert rules(report).count("rotation") == 2
 
 
-@pytest.mark.parametrize("form", [{"merged": True}, {"bias": True}, {"merged": True, "bias": True, "qk_norm": True}], ids=str)
+@pytest.mark.parametrize(
+    "form", [{"merged": True}, {"bias": True}, {"merged": True, "bias": True, "qk_norm": True}], ids=str
+)
 def test_projections(form, device):
     report = check(attention(half_split, **form), *inputs(per_sample=True), device=device, min_rows=1)
     assert_one_launch_and_one_pass(report)

@@ -17,10 +17,14 @@ SPELLINGS = {
     "gemma": lambda x, g: (x.float() * scale_of(x) * (1.0 + g.float())).type_as(x),
     "olmo": lambda x, g: (g * (x.float() * scale_of(x))).to(x.dtype),
     "t5": lambda x, g: g * (x * scale_of(x)).to(g.dtype),
-    "litgpt": lambda x, g: ((y := x.float()) * torch.rsqrt(torch.mean(y * y, -1, True) + 1e-5) * g.float()).to(x.dtype),
+    "litgpt": lambda x, g: (
+        (y := x.float()) * torch.rsqrt(torch.mean(y * y, -1, True) + 1e-5) * g.float()
+    ).to(x.dtype),
     "functional": lambda x, g: F.rms_norm(x, (WIDTH,), g, 1e-6),
     "no weight": lambda x, g: F.rms_norm(x, (WIDTH,)),
-    "division": lambda x, g: (x.float() / (x.float().square().sum(-1, True) / WIDTH + 1e-6).sqrt()).to(x.dtype) * g,
+    "division": lambda x, g: (
+        (x.float() / (x.float().square().sum(-1, True) / WIDTH + 1e-6).sqrt()).to(x.dtype) * g
+    ),
 }
 
 

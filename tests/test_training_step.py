@@ -20,7 +20,12 @@ the rightful property of some one or other of their daughters."""  # Jane Austen
 @pytest.mark.parametrize("family", FAMILIES)
 def test_only_the_embedding_rope_and_cross_entropy_are_left(family, device):
     report = check(Loss(causal_model(family)), tokens(), device=device, min_rows=1)
-    for module, ops in {"q_proj": ["cat"], "o_proj": ["add", "mean"], "up_proj": ["exp"], "down_proj": ["add", "mean"]}.items():
+    for module, ops in {
+        "q_proj": ["cat"],
+        "o_proj": ["add", "mean"],
+        "up_proj": ["exp"],
+        "down_proj": ["add", "mean"],
+    }.items():
         assert len(fusions(report, "forward", *ops, module=module)) == LAYERS
     for module in ("down_proj", "up_proj", "q_proj"):
         assert len(fusions(report, "backward", "sum", module=module)) == LAYERS
@@ -58,7 +63,9 @@ def test_the_profiler_shows_the_plan(family):
 @pytest.mark.download
 def test_a_pretrained_model_on_real_text():
     name = "HuggingFaceTB/SmolLM2-135M"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, attn_implementation="unmasked")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, use_cache=False, attn_implementation="unmasked"
+    )
     batch = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     report = check(Loss(model.train()), batch, randomize=False)
     assert len(fusions(report, "backward", "sum", module="up_proj")) == model.config.num_hidden_layers

@@ -76,7 +76,7 @@ def _apply(op: Op, args: list[Tensor], columns: Tensor) -> Tensor:
     if op.name == "round":
         return x.to(getattr(torch, op.attrs[0])).float()
     if op.name == "is_column":
-        return x == columns + op.attrs[0]
+        return x == columns
     if op.name == "swap":
         return x[:, columns ^ 1]
     if op.name == "shift":

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes import gemms, nodes, products, rotation
+from coda_compile.passes import gemms, nodes, products, rotation, shift
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, hint, is_op, shape
 from coda_compile.passes.products import Factor
-from coda_compile.passes.scale import ScaledNorm
+from coda_compile.passes.scale import Projection, ScaledNorm
 
 STATISTIC = "coda_statistic"  # tags the row sums that this rule makes
 # The pass that the rule removes moves four matrices of the norm's width.
@@ -28,7 +28,7 @@ _AFFORDABLE_READS = 4
 class _Term:
     gradient: Node
     result: Node  # with its bias, which is the form that the backward pass keeps
-    bias: Node | None
+    biases: list[Node]
     rotated: rotation.Rotated | None
 
 
@@ -36,16 +36,45 @@ def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> 
     by_factors = defaultdict(list)
     for norm in norms:
         by_factors[_signature(norm.unscaled)].append(norm)
-    for total in nodes.find(graph, aten.sum.dim_IntList):
-        if not nodes.is_backward(total) or not nodes.reduces_last(total, aten.sum):
-            continue
+    moved: dict[Node, Projection] = {}
+    totals = [
+        x
+        for x in nodes.find(graph, aten.sum.dim_IntList)
+        if nodes.is_backward(x) and nodes.reduces_last(x, aten.sum)
+    ]
+    for total in totals:
         with context.attempt(total):
             parts = products.factors(arg(total, 0))
             for index, part in enumerate(parts):
                 others = parts[:index] + parts[index + 1 :]
                 if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):
-                    _move_statistic(total, gemms.summands(part.value), others, found, context)
+                    moved |= _move_statistic(total, gemms.summands(part.value), others, found, context)
                     break
+    for total in totals:
+        if not total._erased:
+            _move_plain_sum(total, moved, context)
+
+
+def _move_plain_sum(total: Node, moved: dict[Node, Projection], context: Context) -> None:
+    """LayerNorm's other statistic: `rowsum((dz @ W.T) * g) = rowsum(dz * (g @ W))`."""
+    parts = products.factors(arg(total, 0))
+    matrices = [part for part in parts if part.kind == "full"]
+    if len(matrices) != 1 or matrices[0].power != 1:
+        return
+    dgrads = gemms.summands(matrices[0].value)
+    if not all(dgrad in moved for dgrad in dgrads):
+        return
+    emit, columns = Emitter(total), [part for part in parts if part.kind == "column"]
+    statistics = []
+    for dgrad in dgrads:
+        # Written as the forward pass writes it, so that the two are merged.
+        projected = shift.project(emit, moved[dgrad].weight, columns)
+        statistics.append(_tagged_sum(emit, emit(aten.mul.Tensor, emit.cast(arg(dgrad, 0)), projected)))
+    result = products.multiply(
+        emit, emit.total(statistics), [x for x in parts if x.kind in ("row", "scalar")]
+    )
+    context.rewrote(total, "shift", "the norm's mean gradient comes from its projections' gradients")
+    replace(total, emit.like(result, total))
 
 
 def _signature(parts: list[Factor]) -> frozenset[Any]:
@@ -64,10 +93,11 @@ def _weight_key(node: Node, transposed: bool = False) -> tuple[Any, ...]:
 
 def _move_statistic(
     total: Node, dgrads: list[Node], others: list[Factor], norms: list[ScaledNorm], context: Context
-) -> None:
+) -> dict[Node, Projection]:
+    """Returns the projection that each input gradient's GEMM belongs to."""
     wanted = [_weight_key(arg(node, 1), True) if node.target is gemms.MM else None for node in dgrads]
     for norm in norms:
-        results = {_weight_key(weight): result for weight, result in norm.projections}
+        results = {_weight_key(projection.weight): projection for projection in norm.projections}
         if all(key in results for key in wanted):
             break
     else:
@@ -90,6 +120,7 @@ def _move_statistic(
         if term.rotated:
             context.rewrote(node, "rotation", "the statistic is taken after the rotation")
     replace(total, emit.like(result, total))
+    return {node: results[key] for node, key in zip(dgrads, wanted) if key}
 
 
 def _is_positive(value: Any) -> bool:
@@ -110,8 +141,8 @@ def _is_positive(value: Any) -> bool:
     return unchanged and _is_positive(arg(value, 0))
 
 
-def _term(gradient: Node, result: Node, context: Context) -> _Term:
-    bias = None
+def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
+    result, biases = projection.result, [projection.offset] if projection.offset else []
     users = list(nodes.users_through(result, nodes.keeps_rows))
     if len(users) == 1 and users[0].target is aten.add.Tensor and not users[0].kwargs:
         (other,) = [
@@ -119,7 +150,7 @@ def _term(gradient: Node, result: Node, context: Context) -> _Term:
         ] or [None]
         factor = products.classify(other, shape(users[0]))
         if factor and factor.kind == "column":
-            result, bias = users[0], factor.value
+            result, biases = users[0], [*biases, factor.value]
         elif nodes.is_tensor(other) and context.thrifty:
             raise Decline("a projection's result is not kept on its own, and the statistic would need it")
     reaches = list(
@@ -130,7 +161,7 @@ def _term(gradient: Node, result: Node, context: Context) -> _Term:
             "the backward pass does not keep a projection's result, and the statistic would need it"
         )
     rotated = rotation.find(result, gradient) if context.enabled("rotation") else None
-    return _Term(gradient, result, bias, rotated)
+    return _Term(gradient, result, biases, rotated)
 
 
 def _extra_reads(term: _Term) -> int:
@@ -139,7 +170,8 @@ def _extra_reads(term: _Term) -> int:
     while is_op(source, *nodes.VIEWS) or nodes.keeps_rows(source):
         source = arg(source, 0)
     matrices = 2 if not nodes.is_light(source) else 1 if term.rotated else 0
-    return matrices * hint(shape(term.gradient)[1])
+    # A bias's own gradient reads the result's gradient anyway.
+    return (matrices - bool(term.biases and matrices)) * hint(shape(term.gradient)[1])
 
 
 def _statistic(term: _Term, dgrad: Node) -> Node:
@@ -149,10 +181,13 @@ def _statistic(term: _Term, dgrad: Node) -> Node:
         product = emit(aten.mul.Tensor, *map(emit.cast, term.rotated.matrices(emit)))
     else:
         product = emit(aten.mul.Tensor, gradient, emit.cast(emit.matrix(term.result)))
-    if term.bias:
-        product = emit(
-            aten.sub.Tensor, product, emit(aten.mul.Tensor, gradient, emit.cast(emit.matrix(term.bias)))
-        )
+    if term.biases:
+        bias = emit.total([emit.cast(emit.matrix(bias)) for bias in term.biases])
+        product = emit(aten.sub.Tensor, product, emit(aten.mul.Tensor, gradient, bias))
+    return _tagged_sum(emit, product)
+
+
+def _tagged_sum(emit: Emitter, product: Node) -> Node:
     statistic = emit.row_sum(product)
     statistic.meta[STATISTIC] = True
     return statistic

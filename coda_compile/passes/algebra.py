@@ -27,6 +27,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         if context.enabled("adjoint"):
             adjoint.move_statistics(graph, norms, context)
     graph.eliminate_dead_code()
+    cleanup.merge_duplicates(graph)
     if context.options.low_memory_loss:
         chunked_loss.chunk_losses(graph, context)
     if context.enabled("recompute"):

@@ -100,13 +100,16 @@ class _Chunk:
         emit = Emitter(
             self._before, node, partitioner_tag="is_backward", recompute=CheckpointPolicy.MUST_RECOMPUTE
         )
+        emit.tags[gemms.KEEP_APART] = True
         emit.tags.pop("ac_graph_id", None)
         sizes = (*shape(node)[:-1], self._stop - self._start)
         if node is self._head:
             return emit(gemms.MM, arg(node, 0), emit.slice(arg(node, 1), 1, self._start, self._stop))
-        if is_op(node, nodes.prims.iota):
-            first = node.kwargs["start"] + self._start * node.kwargs["step"]  # type: ignore[operator]
-            return emit(node.target, sizes[0], **{**node.kwargs, "start": first})
+        columns = arg(node, 1) if node.target is aten.eq.Tensor else None
+        if is_op(columns, nodes.prims.iota) and not nodes.same(nodes.numel(arg(node, 0)), nodes.numel(node)):
+            # The labels move instead of the columns, so that all chunks share one kernel.
+            labels = emit(aten.sub.Tensor, self.of(arg(node, 0)), self._start * columns.kwargs["step"])
+            return emit(node.target, labels, emit(columns.target, sizes[-1], **columns.kwargs))
         if is_op(node, aten.expand):
             return emit.expand(self.of(arg(node, 0)), sizes)
         if is_op(node, *nodes.RESHAPES) and nodes.keeps_rows(node):

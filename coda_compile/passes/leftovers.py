@@ -9,8 +9,7 @@ from torch.fx import Graph, Node
 from coda_compile import lowering
 from coda_compile.passes import gemms, nodes
 from coda_compile.passes.context import Context
-from coda_compile.passes.nodes import arg, aten, hint, is_op
-from coda_compile.passes.plan import GLUE
+from coda_compile.passes.nodes import GLUE, arg, aten, hint, is_op
 from coda_compile.program import Program
 from coda_compile.report import Leftover
 
@@ -41,8 +40,8 @@ def report(graph: Graph, context: Context, smallest: int) -> None:
     for node in graph.nodes:
         if PASS_OPS in node.meta:
             moved = _bytes(arg(node, 0)) + _bytes(node.users)
-            kernel = Program.from_json(arg(node, 1)).name
-            context.record(Leftover(*context.locate(node), node.meta[PASS_OPS], moved, _NO_GEMM, kernel))
+            program = Program.from_json(arg(node, 1))
+            context.record(Leftover(*context.locate(node), node.meta[PASS_OPS], moved, _NO_GEMM, program))
         elif node not in seen and sweeps(node):
             group, pending = {node}, [node]
             while pending:

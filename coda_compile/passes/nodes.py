@@ -29,6 +29,7 @@ GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._gr
 # Inductor makes these inside their users' loops, so they may never be in memory.
 GENERATED = (*CONSTANTS, prims.iota, inductor_prims.random.overloadpacket, aten.constant_pad_nd)
 STRIDE_READERS = (aten.as_strided, aten.as_strided_scatter)
+GLUE = "coda_glue"  # tags the small nodes that prepare a launch's operands or finish its partials
 
 
 def is_op(node: Any, *packets: Any) -> bool:

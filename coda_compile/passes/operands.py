@@ -26,12 +26,15 @@ class Operand:
     spec: Input
 
     @property
+    def source(self) -> tuple[Any, ...]:
+        """Equal for two operands that read one tensor as the same matrix."""
+        return self.node, (*self.frame.along("row"), *self.frame.along("column")), *_row_keys(self.frame)
+
+    @property
     def key(self) -> tuple[Any, ...]:
         """Equal for two operands that hold the same elements."""
-        frame = self.frame
-        order = (*frame.along("row"), *frame.along("column"))
-        gathered = self.spec.period and self.spec.kind != "group"
-        return self.node, self.spec, order, *_row_keys(frame), *(self._indices() if gathered else frame.key)
+        is_gathered = self.spec.period and self.spec.kind != "group"
+        return *self.source, self.spec, *(self.indices() if is_gathered else self.frame.key)
 
     def materialize(self, emit: Emitter) -> Node:
         """The tensor to pass to the kernel."""
@@ -67,11 +70,11 @@ class Operand:
             index = index * hint(dim.extent) + digit % hint(dim.extent)
         return index
 
-    def _indices(self) -> list[int]:
+    def indices(self) -> list[int]:
         return list(map(self._index, range(self.spec.period)))
 
     def _repeat_columns(self, emit: Emitter, matrix: Node) -> Node:
-        if self._indices() == list(range(hint(nodes.shape(matrix)[1]))):
+        if self.indices() == list(range(hint(nodes.shape(matrix)[1]))):
             return matrix
         placed = {"dtype": torch.int64, "device": emit.device, "requires_grad": False}
         columns = emit(prims.iota.default, self.spec.period, start=0, step=1, **placed)

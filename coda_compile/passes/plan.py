@@ -15,13 +15,11 @@ from coda_compile.passes import frames, gemms, nodes
 from coda_compile.passes.anchors import Anchor
 from coda_compile.passes.context import Decline
 from coda_compile.passes.emit import Emitter, erase_if_dead, refresh_views
-from coda_compile.passes.nodes import fake, hint, static
+from coda_compile.passes.nodes import GLUE, fake, hint, static
 from coda_compile.passes.operands import Operand
 from coda_compile.passes.region import Export, Region
 from coda_compile.passes.schedule import Schedule
 from coda_compile.program import Output, Program, Section
-
-GLUE = "coda_glue"  # tags the small nodes that prepare a launch's operands or finish its partials
 
 
 @dataclass

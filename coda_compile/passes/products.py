@@ -24,7 +24,20 @@ class Factor:
 
     @property
     def identity(self) -> tuple[Any, str, int]:
-        return nodes.origin(self.value) if is_tensor(self.value) else self.value, self.kind, self.power
+        """Equal for factors with the same value, however they are cast."""
+        value = as_centred(self) or (nodes.origin(self.value) if is_tensor(self.value) else self.value)
+        return value, self.kind, self.power
+
+
+def as_centred(factor: Factor) -> tuple[Node, Node] | None:
+    """The matrix and the row values of a factor that is the one less the other."""
+    node = nodes.origin(factor.value) if factor.kind == "full" else None
+    if node is None or node.target is not aten.sub.Tensor or node.kwargs:
+        return None
+    matrix, rows = (classify(operand, shape(node)) for operand in node.args)
+    if matrix and rows and (matrix.kind, rows.kind) == ("full", "row"):
+        return nodes.origin(matrix.value), nodes.origin(rows.value)
+    return None
 
 
 def classify(operand: Any, sizes: Sequence[nodes.Size]) -> Factor | None:

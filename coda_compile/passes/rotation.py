@@ -88,7 +88,9 @@ def _chain(start: Node, size: nodes.Size, forward: bool) -> list[Node] | None:
 
 def _other_forms(node: Node, forward: bool) -> list[Node]:
     """A rotation that is done in pairs or in float32 is kept only after its reshape and cast."""
-    following = [user for user in node.users if not nodes.is_backward(user)] if forward else node.all_input_nodes[:1]
+    following = (
+        [user for user in node.users if not nodes.is_backward(user)] if forward else node.all_input_nodes[:1]
+    )
     step = following[0] if forward and len(following) == 1 else node
     is_same = (is_op(step, *nodes.RESHAPES) or nodes.is_float_cast(step)) and (step is not node) == forward
     return [following[0], *_other_forms(following[0], forward)] if is_same else []
@@ -138,10 +140,11 @@ def _identity_holds(rotate: tuple[Tracer, Node], unrotate: tuple[Tracer, Node], 
                 operand.kind not in ("table", "column") for operand in section.inputs
             ):
                 return False
-            inputs = [
-                sample(operand.key, *[_TRIAL_ROWS] * (spec.kind == "table"), spec.period or columns)
-                for spec, operand in zip(section.inputs, operands)
-            ]
+            inputs = []
+            for operand in operands:
+                sizes = [_TRIAL_ROWS] * (operand.spec.kind == "table") + [hint(operand.frame.count("column"))]
+                elements = sample(operand.source, *sizes)
+                inputs.append(elements[..., operand.indices()] if operand.spec.period else elements)
             values = interpreter.evaluate(
                 section, [sample(name, _TRIAL_ROWS, columns)], inputs, (_TRIAL_ROWS, columns)
             )

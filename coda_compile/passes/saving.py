@@ -30,14 +30,22 @@ def _stored_result(gemm: Node) -> Node:
     node = best = gemm
     while len(node.users) == 1:
         (node,) = node.users
-        large = [x for x in nodes.tensor_inputs(node) if nodes.same(nodes.numel(x), nodes.numel(gemm))]
+        large = [x for x in nodes.tensor_inputs(node) if _is_dense(x, gemm)]
         if is_backward(node) or not (
-            nodes.keeps_rows(node) or (is_op(node, aten.add, aten.mul) and len(large) == 1)
+            nodes.keeps_rows(node) or (is_op(node, aten.add, aten.sub, aten.mul) and len(large) == 1)
         ):
             break
         if not _is_view(node) and fake(node).element_size() <= fake(best).element_size():
             best = node
     return best
+
+
+def _is_dense(node: Node, gemm: Node) -> bool:
+    """Whether a node is as large as a GEMM's result, and not just a row vector times a column vector."""
+    sizes = (
+        [nodes.numel(x) for x in nodes.tensor_inputs(node)] if is_op(node, aten.mul) else [nodes.numel(node)]
+    )
+    return any(nodes.same(size, nodes.numel(gemm)) for size in sizes)
 
 
 class _Steering:

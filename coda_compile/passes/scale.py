@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_compile.passes import gemms, nodes, products
+from coda_compile.passes import gemms, nodes, products, shift
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, fake
@@ -21,31 +21,49 @@ from coda_compile.passes.products import Factor
 
 
 @dataclass
-class ScaledNorm:
-    """Each projection's result is `scales * (unscaled @ weight)`."""
+class Projection:
+    """`result = scales * (unscaled @ weight) + offset`, for its norm's factors."""
 
+    weight: Node
+    result: Node
+    offset: Node | None = None
+
+
+@dataclass
+class ScaledNorm:
     scales: list[Factor]
     unscaled: list[Factor]
-    projections: list[tuple[Node, Node]]  # weight, result
+    projections: list[Projection]
 
 
 def move_scales(graph: Graph, context: Context) -> list[ScaledNorm]:
     by_input: dict[tuple[Node, torch.dtype], list[Node]] = defaultdict(list)
     for gemm in gemms.eligible(graph, context):
-        if not nodes.is_backward(gemm):
+        if not nodes.is_backward(gemm) and gemm.target is gemms.MM:
             by_input[nodes.origin(arg(gemm, 0)), fake(gemm).dtype].append(gemm)
-    norms = []
+    norms, centring = [], shift.Centring()
     for siblings in by_input.values():
         with context.attempt(siblings[0]):
-            parts = products.factors(arg(siblings[0], 0), lambda inner: any(map(_is_norm_scale, inner)))
-            if any(map(_is_norm_scale, parts)):
-                norms.append(_move_scale(siblings, parts, context))
+            parts, offset = _open(arg(siblings[0], 0))
+            is_shifted = offset or any(map(products.as_centred, parts))
+            if any(map(_is_norm_scale, parts)) and (context.enabled("shift") or not is_shifted):
+                _check(siblings, [part for part in parts if not _is_norm_scale(part)], context)
+                for part in parts:
+                    centring.split(part)
+                norms.append(_move_scale(siblings, centring, context))
     return norms
+
+
+def _open(operand: Node) -> tuple[list[Factor], Node | None]:
+    product, offset = shift.without_offset(operand)
+    return products.factors(product, lambda inner: any(map(_is_norm_scale, inner))), offset
 
 
 def _statistic(node: Node) -> Node | None:
     """The row reduction that a per-row value is computed from."""
-    if nodes.is_op(node, *nodes.REDUCTIONS) or nodes.is_getitem(node):
+    if nodes.is_getitem(node):
+        return node if shift.is_row_moments(arg(node, 0)) else None
+    if nodes.is_op(node, *nodes.REDUCTIONS):
         return node if nodes.reduces_last(node, aten.sum, aten.mean) else None
     if not nodes.is_light(node):
         return None
@@ -68,15 +86,16 @@ def _check(siblings: list[Node], unscaled: list[Factor], context: Context) -> No
         raise Decline("the norm's output has users other than these GEMMs, so it is computed anyway")
 
 
-def _move_scale(siblings: list[Node], parts: list[Factor], context: Context) -> ScaledNorm:
+def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context) -> ScaledNorm:
+    parts, offset = _open(arg(siblings[0], 0))
     scales = list(filter(_is_norm_scale, parts))
     unscaled = [part for part in parts if not _is_norm_scale(part)]
-    _check(siblings, unscaled, context)
     first = next(part for part in unscaled if part.kind == "full" and part.power == 1)
     rest = list(unscaled)
     rest.remove(first)
+    centred = centring.of(first) if all(part.kind in ("column", "scalar") for part in rest) else None
     emit = inner_emitter(siblings[0])
-    operand = emit.matrix(first.value)
+    operand = emit.matrix(centred.values if centred else first.value)
     operand = products.multiply(emit, emit.cast(operand), rest) if rest else operand
     operand = emit.cast(operand, fake(siblings[0]).dtype)
     norm = ScaledNorm(scales, [], [])
@@ -85,14 +104,35 @@ def _move_scale(siblings: list[Node], parts: list[Factor], context: Context) -> 
         norm.unscaled += [Factor(factor.value, factor.kind, factor.power * part.power) for factor in inner]
     for gemm in siblings:
         emit, weight = inner_emitter(gemm), arg(gemm, 1)
-        scaled = products.multiply(emit, emit.cast(emit(gemms.MM, operand, weight)), scales)
-        scaled.meta[products.SEALED] = True
-        result = emit.cast(scaled, fake(gemm).dtype)
+        value = emit.cast(emit(gemms.MM, operand, weight))
+        if centred:
+            drift = emit(aten.mul.Tensor, emit.matrix(centred.remainder), shift.project(emit, weight, rest))
+            value = emit(aten.sub.Tensor, value, drift)
+        value = products.multiply(emit, value, scales)
+        moved = shift.project(emit, weight, [Factor(offset, "column")]) if offset else None
+        replaced = gemm
+        if moved:
+            # The projection's own bias joins in, so that the epilogue reads one vector for both.
+            (user, *others) = gemm.users
+            if not others and (bias := _bias_of(user, gemm)):
+                replaced, moved = user, emit(aten.add.Tensor, moved, emit.cast(bias))
+            value = emit(aten.add.Tensor, value, moved)
+        value.meta[products.SEALED] = True
+        result = emit.cast(value, fake(replaced).dtype)
         result.meta.update(Emitter(gemm).tags)
         context.rewrote(gemm, "scale", "the norm's row scale is applied after the GEMM")
-        replace(gemm, result)
-        norm.projections.append((weight, result))
+        if centred or offset:
+            context.rewrote(gemm, "shift", "the norm's mean and bias are applied after the GEMM")
+        replace(replaced, result)
+        norm.projections.append(Projection(weight, result, moved))
     return norm
+
+
+def _bias_of(user: Node, gemm: Node) -> Node | None:
+    if user.target is not aten.add.Tensor or not nodes.same_shape(nodes.shape(user), nodes.shape(gemm)):
+        return None
+    bias = shift.without_offset(user)[1]
+    return bias if bias and bias < gemm else None
 
 
 def inner_emitter(gemm: Node) -> Emitter:

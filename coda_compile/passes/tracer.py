@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -79,12 +80,12 @@ class Tracer:
     def recomputed(self, node: Node, frame: Frame, user: Frame | None = None) -> int:
         return elementwise.translate(self.ops, node, lambda x: self.value(x, frame, user))
 
-    def is_column(self, index: Node, frame: Frame, user: Frame, first: int = 0) -> int:
-        """Whether an element's column, counted from `first`, is the one that its row's index names."""
+    def is_column(self, index: Node, frame: Frame, user: Frame) -> int:
+        """Whether an element's column is the one that its row's index names."""
         own = frame.of_operand(shape(index))
         if own.along("column") or fake(index).dtype not in (torch.int32, torch.int64):
             raise Decline("an index is not one integer for each row")
-        return self.ops("is_column", self._load(index, own, user, is_index=True), attrs=(first,))
+        return self.ops("is_column", self._load(index, own, user, is_index=True))
 
     def _constant(self, number: float, argument: Any) -> int:
         if not nodes.is_tensor(argument):
@@ -100,12 +101,13 @@ class Tracer:
                 return self.value(arg(node, 0), own, user)
             if (before := frame_before(node, own)) and operands.lines_up(before, user):
                 return self.value(arg(node, 0), before, user)
-            if own.is_whole and (match := compared_index(node, own)):
-                return self.is_column(match[0], own, user, match[1])
+            if own.is_whole and (index := compared_index(node, own)):
+                return self.is_column(index, own, user)
             # Arithmetic on group operands is nearly free here, and a pass of its own in Inductor.
             is_cheap = operands.is_per_group(own) and elementwise.is_known(node)
             if is_cheap or (own.is_whole and self.recomputes(node)):
-                return self.recomputed(node, own, user)
+                with contextlib.suppress(Decline):
+                    return self.recomputed(node, own, user)
         return self._load(node, own, user)
 
     def _load(self, node: Node, own: Frame, user: Frame, is_index: bool = False) -> int:
@@ -184,7 +186,8 @@ class Tracer:
             covered = len(joined.residues(frame.period))
             # No two elements may share a column, and none may leave its period.
             is_distinct = same(covered * frame.columns, frame.period * joined.count("column"))
-            if is_distinct and start + step * (extent - 1) < frame.period:
+            fills_periods = start < step and step * extent % frame.period == 0
+            if is_distinct and (fills_periods or start + step * (extent - 1) < frame.period):
                 return joined
         raise Decline(f"{nodes.op_name(node)} makes something other than the GEMM's columns in a new order")
 
@@ -199,18 +202,16 @@ def frame_before(node: Node, frame: Frame) -> Frame | None:
         return None
 
 
-def compared_index(node: Node, frame: Frame) -> tuple[Node, int] | None:
-    """The index, and the first column's number, of `index == arange(first, first + N)`."""
+def compared_index(node: Node, frame: Frame) -> Node | None:
+    """The index of `index == arange(N)`."""
     if node.target is aten.eq.Tensor and frame.along("column") == [len(frame.dims) - 1]:
-        for index, columns in itertools.permutations(node.args):
-            if (
-                is_op(columns, prims.iota)
-                and nodes.is_tensor(index)
-                and same(nodes.numel(columns), frame.columns)
-            ):  # type: ignore[arg-type]
-                first, step = columns.kwargs["start"], columns.kwargs["step"]  # type: ignore[union-attr]
-                if step == 1 and isinstance(first, int) and first >= 0:
-                    return index, first  # type: ignore[return-value]
+        for index, columns in itertools.permutations(nodes.tensor_inputs(node), 2):
+            counts = is_op(columns, prims.iota) and (columns.kwargs["start"], columns.kwargs["step"]) == (
+                0,
+                1,
+            )
+            if counts and same(nodes.numel(columns), frame.columns):
+                return index
     return None
 
 

@@ -68,9 +68,9 @@ class Tile:
             return self._load_staged(slot)
         return self._load_column(slot) if operand.kind == "column" else self._load_per_row(slot)
 
-    def is_column(self, index: Value, first: int) -> Value:
+    def is_column(self, index: Value) -> Value:
         return Value(
-            lambda row, column, wanted: wanted - (self._place.thread_column + first) == column,
+            lambda row, column, wanted: wanted - self._place.thread_column == column,
             lambda column: [(index, column)],
         )
 
