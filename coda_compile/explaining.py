@@ -12,9 +12,10 @@ from torch.fx import GraphModule, Node
 
 from coda_compile import backend, hooks
 from coda_compile.options import split_options
-from coda_compile.passes.nodes import hint
+from coda_compile.passes.nodes import fake, hint, is_tensor
 from coda_compile.report import Declined, Report
 from coda_compile.torch_internals import (
+    TracingContext,
     V,
     compile_fx,
     dynamo_config,
@@ -102,6 +103,7 @@ def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
         results = [x.meta.get("val") if isinstance(x, Node) else x for x in graph.graph.output_node().args[0]]
         with V.set_fake_mode(fake_mode):
             inductor_config.post_grad_custom_pre_pass(graph.graph)  # type: ignore[misc,operator]
+        _report_strides(graph)
 
         def call(arguments: list[Any]) -> Any:
             if not computes:
@@ -114,6 +116,14 @@ def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
         return call
 
     return plan_without_compiling
+
+
+def _report_strides(graph: GraphModule) -> None:
+    """As Inductor does: the backward pass is planned for the strides that saved tensors really have."""
+    reported = TracingContext.get().output_strides
+    if reported is not None:
+        for node in graph.graph.output_node().args[0]:
+            reported.append(tuple(map(hint, fake(node).stride())) if is_tensor(node) else None)
 
 
 def _uninitialised(like: Any) -> Any:

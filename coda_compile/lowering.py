@@ -34,9 +34,12 @@ _library = torch.library.Library("coda", "DEF")
 _library.define(
     "run(Tensor[] operands, str program, str target, int band, int[] reusable, str description) -> Tensor[]"
 )
-run = torch.ops.coda.run.default
+# A conditional program. Nothing may read `previous` afterwards, since the results take its buffers.
+_library.define("rerun(Tensor[] operands, str program, str target, int band, Tensor[] previous) -> Tensor[]")
+run, rerun = torch.ops.coda.run.default, torch.ops.coda.rerun.default
 
 
+@torch.library.register_fake("coda::rerun", lib=_library)
 @torch.library.register_fake("coda::run", lib=_library)
 def _outputs(operands: Sequence[Tensor], program: str, *settings: Any) -> list[Tensor]:
     return allocate_outputs(Program.from_json(program), operands)
@@ -48,12 +51,21 @@ def _run(operands: Sequence[Tensor], program: str, target: str, band: int, *unus
     return outputs
 
 
+def _rerun(
+    operands: Sequence[Tensor], program: str, target: str, band: int, previous: Sequence[Tensor]
+) -> list[Tensor]:
+    outputs = [output.copy_(old) for output, old in zip(_outputs(operands, program), previous)]
+    launcher(program, target, band)(*operands, *outputs)
+    return outputs
+
+
 _library.impl("run", _run, "CompositeExplicitAutograd")
+_library.impl("rerun", _rerun, "CompositeExplicitAutograd")
 
 
 def wait_for_kernels(graph: Graph) -> None:
     """Raises `KernelCompileError` unless every kernel that the graph launches can be built."""
-    launches = graph.find_nodes(op="call_function", target=run)
+    launches = [node for op in (run, rerun) for node in graph.find_nodes(op="call_function", target=op)]
     programs = [Program.from_json(node.args[1]) for node in launches if node.args[2] == "sm90"]
     for pending in [cache.request(program) for program in programs]:
         pending.result()
@@ -96,7 +108,7 @@ class _Launch(ir.ExternKernel):
         super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
         self.launcher_name = f"{program.name}_{band}"
         self.definition = f"{self.launcher_name} = coda_load({program.to_json()!r}, {target!r}, {band})"
-        self.description = description
+        self.operands, self.description = operands, description
         self.written: list[Any] = []
         self.results: list[Any] = []
         self.name = V.graph.register_buffer(self)
@@ -167,15 +179,12 @@ def _is_donated(operand: Any, layout: Any) -> bool:
 def _lower(
     operands: list[Any], text: str, target: str, band: int, reusable: Sequence[int], description: str
 ) -> list[Any]:
-    program = Program.from_json(text)
-    if target == "sm90":
-        cache.request(program)
     if V.graph.cpp_wrapper:
         return fallback_handler(run, add_to_fallback_set=False)(
             operands, text, target, band, reusable, description
         )
-    operands = list(map(_realize, operands, program.contiguous_axes()))
-    launch = _Launch(operands, program, target, band, description)
+    launch = _launch(operands, text, target, band, description)
+    operands = launch.operands
     fakes = V.graph.current_node.meta["val"]
     results = []
     for fake, index in zip(fakes, reusable):
@@ -186,6 +195,23 @@ def _lower(
         else:
             results.append(launch.allocate(layout))
     return results
+
+
+@register_lowering(rerun, type_promotion_kind=None)
+def _lower_rerun(operands: list[Any], text: str, target: str, band: int, previous: list[Any]) -> list[Any]:
+    if V.graph.cpp_wrapper:
+        return fallback_handler(rerun, add_to_fallback_set=False)(operands, text, target, band, previous)
+    launch = _launch(operands, text, target, band, "")
+    return [launch.overwrite(output) for output in previous]
+
+
+def _launch(operands: list[Any], text: str, target: str, band: int, description: str) -> _Launch:
+    program = Program.from_json(text)
+    if target == "sm90":
+        cache.request(program)
+    return _Launch(
+        list(map(_realize, operands, program.contiguous_axes())), program, target, band, description
+    )
 
 
 def _layout_of(fake: Tensor) -> tuple[list[Any], list[Any]]:

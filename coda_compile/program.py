@@ -129,7 +129,8 @@ class Program:
     """Each lane of each section accumulates `sum(a[t] @ b[t] for t in range(terms))`.
 
     With no terms there is no GEMM, and the program is one memory-bound pass over its tile inputs.
-    The operands are every `a`, then for each section its weights and its inputs.
+    The operands are every `a`, then for each section its weights and its inputs. A conditional
+    GEMM has a flag as its last operand, and leaves its outputs as they are unless that is set.
     """
 
     dtype: str
@@ -138,6 +139,7 @@ class Program:
     tiling: Tiling
     a_major: Literal["k", "m"] = "k"
     b_major: Literal["k", "n"] = "k"
+    is_conditional: bool = False
 
     @property
     def outputs(self) -> list[Output]:
@@ -170,7 +172,7 @@ class Program:
         for section in self.sections:
             axes += [int(self.b_major == "n")] * (section.lanes * self.terms)
             axes += [1 if operand in section.staged_inputs else None for operand in section.inputs]
-        return axes
+        return axes + [None] * self.is_conditional
 
     def extents(self, shapes: Sequence[Sequence[T]]) -> tuple[T, list[T]]:
         """M and each section's N, from the operands' shapes."""
@@ -226,7 +228,7 @@ class Program:
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def from_json(text: str) -> Program:
-        dtype, terms, sections, tiling, *majors = _as_tuples(json.loads(text))
+        dtype, terms, sections, tiling, *rest = _as_tuples(json.loads(text))
         parsed = tuple(
             Section(
                 lanes,
@@ -236,7 +238,7 @@ class Program:
             )
             for lanes, inputs, ops, outputs in sections
         )
-        return Program(dtype, terms, parsed, Tiling(*tiling), *majors)
+        return Program(dtype, terms, parsed, Tiling(*tiling), *rest)
 
 
 def ceil_div(size: Any, divisor: Any) -> Any:

@@ -130,6 +130,8 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
     slowdown = _SHAPES[tiling.rows, tiling.columns, tiling.schedule, tiling.cluster]
     if tiling.schedule == "cooperative":
         depth += 64 if tiling.box == 64 else 96  # the epilogue, which no mainloop hides
+    if tiling.box == 32 and depth < 1000 and any(section.staged_inputs for section in sections):
+        slowdown *= 1.08  # the mainloop is too short to hide so many transfers
     if tiling.stages < 4:
         slowdown *= 1.01 if tiling.schedule == "cooperative" else 1.15
     if tiling.rows * tiling.columns <= 128 * 128 and depth > 3500:

@@ -3,7 +3,7 @@
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._functorch import config as functorch_config
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._inductor import inductor_prims, ir, list_mode_options
 from torch._inductor.async_compile import get_compile_threads
@@ -25,6 +25,7 @@ __all__ = [
     "CustomGraphPass",
     "FakeTensorMode",
     "OpOverload",
+    "TracingContext",
     "V",
     "LambdaFuture",
     "get_compile_threads",

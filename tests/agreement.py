@@ -94,14 +94,18 @@ class QuickMatmuls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def assert_close_enough(actual, eager, exact):
+def is_close_enough(our_error, eager_error, size):
     """At most 1.5 times as far from float32 as eager is, plus one bf16 rounding."""
+    return our_error <= 1.5 * eager_error + BF16_ROUNDING * size
+
+
+def assert_close_enough(actual, eager, exact):
     assert actual.keys() == eager.keys()
     failures = []
     for name, truth in exact.items():
         assert (actual[name].dtype, actual[name].shape) == (eager[name].dtype, eager[name].shape), name
         ours, theirs = ((x[name].double() - truth.double()).norm().item() for x in (actual, eager))
-        if not ours <= 1.5 * theirs + BF16_ROUNDING * truth.double().norm().item():
+        if not is_close_enough(ours, theirs, truth.double().norm().item()):
             failures.append(f"{name}: off by {ours:.3g}, eager by {theirs:.3g}, of {truth.norm().item():.3g}")
     assert not failures, "\n".join(failures)
 
@@ -123,13 +127,12 @@ def check(
     dtype=torch.bfloat16,
     autocast=False,
     compile=None,
-    randomize=True,
     **options,
 ):
     """Asserts that the compiled model agrees, and returns the report of that compile."""
     stored = torch.float32 if autocast else dtype
     model, inputs = (
-        (randomized(model) if randomize else model).to(device, stored),
+        randomized(model).to(device, stored),
         cast(inputs, device, stored),
     )
     wide = copy.deepcopy(model).float()

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import Function, check, fusions, options_for, rules, saved_bytes, weight
+from torch._inductor.utils import run_and_get_code
 
 ROWS, WIDTH, VOCABULARY = 72, 64, 1000
 
@@ -51,7 +52,45 @@ def assert_logits_are_swept_once(report, backward_passes=1):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_losses(loss):
-    assert_logits_are_swept_once(check(head(LOSSES[loss]), *inputs()))
+    report = check(head(LOSSES[loss]), *inputs())
+    is_plain = loss in ("mean", "sum over a count", "unreduced", "ignoring a real label", "log-probabilities")
+    assert ("exponent" in rules(report)) == is_plain
+    assert_logits_are_swept_once(report, backward_passes=int(not is_plain))
+
+
+def test_without_the_exponent_rule(device):
+    assert_logits_are_swept_once(check(head(F.cross_entropy), *inputs(), device=device, disable=["exponent"]))
+
+
+def extreme_logits(kind):
+    """A head with a bias, so that the bias can move the logits. It is frozen, and needs no gradient."""
+    model, (x, labels) = head(F.cross_entropy), inputs()
+    bias = torch.zeros(VOCABULARY)
+    if kind == "far below zero":
+        bias -= 120
+    elif kind == "masked":
+        bias[500:900], labels = -torch.inf, labels.where(labels < 0, labels % 500)
+    elif kind == "one label far below its row":
+        bias[labels[1]] = -300
+    elif kind == "huge":
+        model.weights[1].data *= 60
+    elif kind == "confident":
+        model.weights[1].data[labels[labels >= 0]] = x[labels >= 0].detach() * 0.25
+
+    def function(gain, projection, x, labels, bias):
+        return F.cross_entropy(F.linear(F.rms_norm(x, (WIDTH,), gain, 1e-6), projection, bias).float(), labels)
+
+    model.function = function
+    return model, x, labels, bias
+
+
+@pytest.mark.parametrize("kind", ["far below zero", "masked", "one label far below its row", "huge", "confident"])
+def test_stored_exponentials_hold_for_any_logits(kind, device):
+    assert "exponent" in rules(check(*extreme_logits(kind), device=device))
+
+
+def test_masked_logits_without_the_exponent_rule():
+    assert "adjoint" in rules(check(*extreme_logits("masked"), disable=["exponent"]))
 
 
 @pytest.mark.parametrize("loss", ["mean", "smoothed", "softcap", "z-loss"])
@@ -66,7 +105,7 @@ def test_an_odd_vocabulary(low_memory_loss, device):
     report = check(
         head(F.cross_entropy, 1003), *inputs(1003), device=device, low_memory_loss=low_memory_loss, min_rows=1
     )
-    assert_logits_are_swept_once(report, backward_passes=int(not low_memory_loss))
+    assert_logits_are_swept_once(report, backward_passes=0)
 
 
 @pytest.mark.parametrize("low_memory_loss", [False, True])
@@ -89,12 +128,20 @@ def test_returned_logits_are_not_overwritten(device):
 def test_the_gradient_takes_the_logits_buffer():
     model = head(F.cross_entropy).bfloat16()
     x, labels = inputs()
-    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu", disable=["exponent"]))
     loss = compiled(x.bfloat16(), labels)
     (logits,) = [saved for saved in loss.grad_fn.saved_tensors if saved.shape == (ROWS, VOCABULARY)]
     assert logits.dtype == torch.bfloat16
     loss.backward()
     assert logits.float().sum(1).abs().max() < 1e-3  # a row of the softmax's gradient sums to zero
+
+
+def test_the_label_is_written_into_the_stored_exponentials_in_place():
+    model = head(F.cross_entropy, 1003).bfloat16()
+    x, labels = inputs(1003)
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    _, codes = run_and_get_code(lambda: compiled(x.bfloat16(), labels).backward())
+    assert [code.count(f"empty_strided_cpu(({ROWS}, 1003), ") for code in codes] == [1, 0]
 
 
 def test_low_memory_loss_saves_no_logits():

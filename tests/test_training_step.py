@@ -1,24 +1,23 @@
 """Stock Llama and Qwen3: what fuses, what is left, and what is saved."""
 
-from collections import Counter
+import copy
+from collections import Counter, defaultdict
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
-from agreement import check, fusions, launched_kernels, options_for, saved_bytes
+from agreement import QuickMatmuls, check, fusions, is_close_enough, recording, results, launched_kernels, options_for, saved_bytes
 from language_models import LAYERS, Loss, causal_model, tokens
 
 from coda_compile.options import Options
 
 FAMILIES = ["Llama", "Qwen3"]
-TEXT = """It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in
-want of a wife. However little known the feelings or views of such a man may be on his first entering a
-neighbourhood, this truth is so well fixed in the minds of the surrounding families, that he is considered
-the rightful property of some one or other of their daughters."""  # Jane Austen, Pride and Prejudice
+TEXTS = 32  # out of Python's own manual
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_only_the_embedding_rope_and_cross_entropy_are_left(family, device):
+def test_only_the_embedding_and_rope_backward_are_left(family, device):
     report = check(Loss(causal_model(family)), tokens(), device=device, min_rows=1)
     for module, ops in {
         "q_proj": ["cat"],
@@ -30,7 +29,7 @@ def test_only_the_embedding_rope_and_cross_entropy_are_left(family, device):
     for module in ("down_proj", "up_proj", "q_proj"):
         assert len(fusions(report, "backward", "sum", module=module)) == LAYERS
     left = Counter((leftover.phase, leftover.module.rpartition(".")[2]) for leftover in report.leftovers)
-    expected = {("forward", "embed_tokens"): 1, ("backward", "embed_tokens"): 1, ("backward", "lm_head"): 1}
+    expected = {("forward", "embed_tokens"): 1, ("backward", "embed_tokens"): 1}
     assert left == expected | {("backward", "self_attn"): LAYERS}
 
 
@@ -57,15 +56,31 @@ def test_the_profiler_shows_the_plan(family):
     assert {kernel: sum(kernel in name for name in launched) for kernel in planned} == planned
     for module in ("o_proj", "up_proj", "down_proj"):
         assert len(fusions(report, "forward", module=module)) == LAYERS
-    assert len(report.leftovers) == 3 + LAYERS
+    assert len(report.leftovers) == 2 + LAYERS
 
 
 @pytest.mark.download
 def test_a_pretrained_model_on_real_text():
+    """Its residual stream reaches 2e4 at one element, whose rounding decides some gradients' error.
+
+    On a single text, that error is one random draw for eager and another for any compiler, Inductor
+    included. So each gradient's error is taken over many texts together.
+    """
     name = "HuggingFaceTB/SmolLM2-135M"
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, use_cache=False, attn_implementation="unmasked"
-    )
-    batch = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    report = check(Loss(model.train()), batch, randomize=False)
-    assert len(fusions(report, "backward", "sum", module="up_proj")) == model.config.num_hidden_layers
+    settings = {"use_cache": False, "attn_implementation": "unmasked", "dtype": torch.bfloat16}
+    model = Loss(transformers.AutoModelForCausalLM.from_pretrained(name, **settings).train())
+    wide = copy.deepcopy(model).float()
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    squares = defaultdict(lambda: torch.zeros(3))
+    with recording() as report:
+        for text in sorted(topics.values(), key=len)[-TEXTS:]:
+            batch = [tokenizer(" ".join(text[:900].split()), return_tensors="pt").input_ids[:, :32]]
+            exact, actual = results(wide, wide, batch), results(model, compiled, batch)
+            with QuickMatmuls():
+                eager = results(model, model, batch)
+            for key, truth in exact.items():
+                squares[key] += torch.stack([x.norm() for x in (actual[key] - truth, eager[key] - truth, truth)]) ** 2
+    norms = {key: total.sqrt().tolist() for key, total in squares.items()}
+    assert not {key: sizes for key, sizes in norms.items() if not is_close_enough(*sizes)}
+    assert len(fusions(report, "backward", "sum", module="up_proj")) == model.model.config.num_hidden_layers

@@ -22,6 +22,8 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 
 def run(program: Program, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Fill `outputs`, which have the program's output layouts."""
+    if program.is_conditional and not operands[-1].item():
+        return
     rows, widths = program.extents([operand.shape for operand in operands])
     left, shares = program.split(operands, outputs)
     device = operands[0].device

@@ -18,7 +18,7 @@ def operand_names(program: Program) -> list[str]:
     for index, section in enumerate(program.sections):
         names += [f"b{index}_{lane}_{term}" for lane in range(section.lanes) for term in range(program.terms)]
         names += [f"{operand.kind}{index}_{slot}" for slot, operand in enumerate(section.inputs)]
-    return names
+    return names + ["flag"] * program.is_conditional
 
 
 def epilogue_source(program: Program) -> str:

@@ -6,13 +6,14 @@ norm's backward fits that GEMM's epilogue. The identity holds for any `dz`.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes import gemms, nodes, products, rotation, shift
+from coda_compile.passes import gemms, loss, nodes, products, rotation, shift
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, hint, is_op, shape
@@ -30,6 +31,7 @@ class _Term:
     result: Node  # with its bias, which is the form that the backward pass keeps
     biases: list[Node]
     rotated: rotation.Rotated | None
+    may_be_masked: bool
 
 
 def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> None:
@@ -161,7 +163,7 @@ def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
             "the backward pass does not keep a projection's result, and the statistic would need it"
         )
     rotated = rotation.find(result, gradient) if context.enabled("rotation") else None
-    return _Term(gradient, result, biases, rotated)
+    return _Term(gradient, result, biases, rotated, loss.feeds_softmax(result))
 
 
 def _extra_reads(term: _Term) -> int:
@@ -177,14 +179,19 @@ def _extra_reads(term: _Term) -> int:
 def _statistic(term: _Term, dgrad: Node) -> Node:
     emit = Emitter(dgrad)
     gradient = emit.cast(term.gradient)
+    bias = emit.total([emit.cast(emit.matrix(bias)) for bias in term.biases]) if term.biases else None
     if term.rotated:
         product = emit(aten.mul.Tensor, *map(emit.cast, term.rotated.matrices(emit)))
-    else:
-        product = emit(aten.mul.Tensor, gradient, emit.cast(emit.matrix(term.result)))
-    if term.biases:
-        bias = emit.total([emit.cast(emit.matrix(bias)) for bias in term.biases])
-        product = emit(aten.sub.Tensor, product, emit(aten.mul.Tensor, gradient, bias))
-    return _tagged_sum(emit, product)
+        return _tagged_sum(
+            emit, emit(aten.sub.Tensor, product, emit(aten.mul.Tensor, gradient, bias)) if bias else product
+        )
+    result = emit.cast(emit.matrix(term.result))
+    if bias:
+        result = emit(aten.sub.Tensor, result, bias)
+    if bias and term.may_be_masked:
+        # A bias of -inf hides a column from a softmax. Its gradient is zero, and must not make NaN.
+        result = emit(aten.where.self, emit(aten.gt.Scalar, bias, -math.inf), result, emit.full([], 0))
+    return _tagged_sum(emit, emit(aten.mul.Tensor, gradient, result))
 
 
 def _tagged_sum(emit: Emitter, product: Node) -> Node:

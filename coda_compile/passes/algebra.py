@@ -5,7 +5,18 @@ from __future__ import annotations
 from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_compile.passes import adjoint, chunked_loss, cleanup, gemms, loss, merged, nodes, saving, scale
+from coda_compile.passes import (
+    adjoint,
+    chunked_loss,
+    cleanup,
+    exponent,
+    gemms,
+    loss,
+    merged,
+    nodes,
+    saving,
+    scale,
+)
 from coda_compile.passes.context import Context
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten
@@ -27,9 +38,12 @@ def rewrite(graph: Graph, context: Context) -> None:
         if context.enabled("adjoint"):
             adjoint.move_statistics(graph, norms, context)
     graph.eliminate_dead_code()
-    cleanup.merge_duplicates(graph)
     if context.options.low_memory_loss:
         chunked_loss.chunk_losses(graph, context)
+    elif context.enabled("exponent"):
+        exponent.store_exponentials(graph, context)
+        graph.eliminate_dead_code()
+    cleanup.merge_duplicates(graph)
     if context.enabled("recompute"):
         saving.steer(graph, context)
     _disguise(graph, context)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes import anchors, cleanup, frames, gemms, leftovers, nodes, statistics
+from coda_compile.passes import anchors, cleanup, frames, gemms, leftovers, nodes, speculation, statistics
 from coda_compile.passes.anchors import Anchor
 from coda_compile.passes.context import Context, Decline, module_of
+from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.frames import Frame
-from coda_compile.passes.nodes import aten, is_op, shape
+from coda_compile.passes.nodes import GLUE, arg, aten, is_op, shape
 from coda_compile.passes.plan import Plan
 from coda_compile.passes.region import MOST_OPS, Region
 from coda_compile.passes.schedule import Schedule
@@ -26,15 +27,24 @@ def fuse(graph: Graph, context: Context) -> None:
     everything = nodes.find(graph, gemms.MM, aten.addmm.default)
     if not everything or not context.enabled("fuse"):
         return
-    smallest = leftovers.smallest_activation(everything)
+    smallest = leftovers.smallest_activation(gemms.eligible(graph, context) or everything)
     if gemms.eligible(graph, context):
         cleanup.clean(graph)
         cleanup.detach_sizes(graph)
     _Fuser(graph, context).run()
     cleanup.merge_duplicates(graph)
     graph.eliminate_dead_code()
+    _patch_results_in_place(graph)
     if context.is_watched:
         leftovers.report(graph, context, smallest)
+
+
+def _patch_results_in_place(graph: Graph) -> None:
+    """Inductor would do so too, but would then copy a result whose rows are padded."""
+    for node in nodes.find(graph, aten.index_put.default):
+        matrix = arg(node, 0)
+        if GLUE in node.meta and GLUE in matrix.meta and nodes.is_getitem(matrix) and len(matrix.users) == 1:
+            replace(node, Emitter(node, **{GLUE: True})(aten.index_put_.default, *node.args))
 
 
 class _Fuser:
@@ -50,7 +60,7 @@ class _Fuser:
         everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
         for gemm in sorted(everything, key=gemms.is_weight_gradient):
             if gemm not in done and not gemm._erased:
-                with self._context.attempt(gemm):
+                with self._context.attempt(gemm), speculation.guessing(gemm):
                     self._fuse_gemm(gemm, done)
         for roots in statistics.roots(self._graph):
             with self._context.attempt(roots[0][0]):

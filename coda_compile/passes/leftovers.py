@@ -71,7 +71,9 @@ def _is_free(node: Node) -> bool:
 
 
 def _is_compute_bound(node: Node) -> bool:
-    return node.target is lowering.run or is_op(node, *nodes.GEMMS) or nodes.is_attention(node)
+    return (
+        node.target in (lowering.run, lowering.rerun) or is_op(node, *nodes.GEMMS) or nodes.is_attention(node)
+    )
 
 
 def _neighbours(node: Node) -> list[Node]:

@@ -16,17 +16,19 @@ from coda_compile.passes.context import Context
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, fake, is_op, prims, same_shape, shape
 
-_ONE_HOT = "coda_one_hot"
+ONE_HOT = "coda_one_hot"  # tags `where(labels == columns, value, 0)`
+ROW_SUM_OF = "coda_row_sum_of"  # on a sum in closed form: the name of the matrix that it is the sum of
 
 
 def heads(graph: Graph, context: Context) -> list[Node]:
     """The GEMMs whose result goes into a softmax over its columns."""
     return [
-        gemm
-        for gemm in gemms.eligible(graph, context)
-        if not nodes.is_backward(gemm)
-        and any(_is_softmax_peak(user, gemm) for user in nodes.users_through(gemm, _is_same_size(gemm)))
+        gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm) and feeds_softmax(gemm)
     ]
+
+
+def feeds_softmax(node: Node) -> bool:
+    return any(_is_softmax_peak(user, node) for user in nodes.users_through(node, _is_same_size(node)))
 
 
 def _is_same_size(gemm: Node) -> Any:
@@ -40,7 +42,7 @@ def _is_same_size(gemm: Node) -> Any:
 
 
 def _is_softmax_peak(user: Node, gemm: Node) -> bool:
-    return nodes.reduces_last(user, aten.amax) and nodes.same(shape(arg(user, 0))[-1], shape(gemm)[1])
+    return nodes.reduces_last(user, aten.amax) and nodes.same(shape(arg(user, 0))[-1], shape(gemm)[-1])
 
 
 def simplify_losses(graph: Graph, context: Context) -> None:
@@ -76,7 +78,7 @@ def picks_one_column(node: Node) -> bool:
     return arg(node, 1) % len(sizes) == len(sizes) - 1 and same_shape(shape(arg(node, 2)), (*sizes[:-1], 1))
 
 
-def _unshifted(node: Node) -> tuple[Node, list[Node]]:
+def unshifted(node: Node) -> tuple[Node, list[Node]]:
     """A matrix as another less some per-row values."""
     shifts = []
     while (inner := nodes.origin(node)).target is aten.sub.Tensor and not inner.kwargs:
@@ -92,7 +94,7 @@ def _before_shifts(emit: Emitter, node: Node) -> Node | None:
     is_gather = is_op(node, aten.gather)
     if not (picks_one_column(node) if is_gather else nodes.reduces_last(node, aten.sum, aten.mean)):
         return None
-    logits, shifts = _unshifted(arg(node, 0))
+    logits, shifts = unshifted(arg(node, 0))
     if not shifts:
         return None
     logits = emit.cast(emit.matrix(logits))
@@ -126,7 +128,7 @@ def _as_comparison(emit: Emitter, node: Node) -> Node | None:
     )
     hot = value if nodes.is_tensor(value) else emit.full([], value, dtype)
     result = emit(aten.where.self, emit(aten.eq.Tensor, arg(node, 2), columns), hot, emit.full([], 0, dtype))
-    result.meta[_ONE_HOT] = True
+    result.meta[ONE_HOT] = True
     return result
 
 
@@ -136,7 +138,9 @@ def _closed_sum(emit: Emitter, node: Node) -> Node | None:
     ):
         return None
     rows = nodes.numel(arg(node, 0)) // shape(arg(node, 0))[-1]
-    return emit.like(emit.expand(total, [rows, 1]), node)
+    result = emit.like(emit(aten.mul.Tensor, emit.expand(total, [rows, 1]), 1), node)
+    result.meta[ROW_SUM_OF] = arg(node, 0).name
+    return result
 
 
 def _small(emit: Emitter, value: Any) -> Node:
@@ -153,7 +157,7 @@ def _row_sum(emit: Emitter, operand: Any, sizes: tuple[nodes.Size, ...]) -> Node
     if factor.kind != "full":
         return emit(aten.mul.Tensor, _small(emit, factor.value), sizes[-1])
     node = nodes.origin(factor.value)
-    if node.meta.get(_ONE_HOT):
+    if node.meta.get(ONE_HOT):
         return _small(emit, arg(node, 1))
     if is_op(node, aten.expand):
         return _row_sum(emit, node, shape(node))

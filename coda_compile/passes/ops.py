@@ -50,8 +50,13 @@ class Ops:
         return {slot for slot in self.reads(*values) if self.operands[slot].spec.kind == "tile"}
 
     def section(self, lanes: int, outputs: Sequence[Output]) -> tuple[Section, list[Operand]]:
-        """What the outputs need. As in Inductor, a value is rounded to 16 bits only if it is stored so."""
-        stored = {output.value for output in outputs if output.kind == "tile"}
+        """What the outputs need. As in Inductor, values are not rounded between ops.
+
+        A softmax's sums and a pass's statistics do see stored values as they read back, since the
+        backward pass relies on their cancelling exactly.
+        """
+        reads_back = not lanes or any(output.kind == "row_max" for output in outputs)
+        stored = {output.value for output in outputs if output.kind == "tile" and reads_back}
         plain, renamed = Ops(), {}
         for number in self._live([output.value for output in outputs]):
             op = self.table[number]

@@ -53,6 +53,7 @@ def _fake_arguments(program: Program) -> list[Any]:
         ]
         operands += [_fake(operand, rows, width) for operand in section.inputs]
         outputs += [_fake(output, rows, width) for output in section.outputs]
+    operands += [_fake(Input("scalar", "bool"), rows, None)] if program.is_conditional else []
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     return [*operands, *outputs, cutlass.Int32(1), cutlass.Int32(1), stream]
 

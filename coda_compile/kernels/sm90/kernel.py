@@ -44,6 +44,7 @@ class Kernel:
             described += [self.describe_weight(b, section.lanes) for lane in share.weights for b in lane]
             described += map(self._describe, section.inputs, share.inputs)
             results += map(self._describe, section.outputs, share.outputs)
+        described += operands[-1:] if program.is_conditional else []
         depths = [Int32(a.shape[1]) for a in left]
         arguments = Arguments(described, results, Int32(rows), [Int32(n) for n in widths], depths, band)
         entry(arguments).launch(**self.launch_options(arguments, processors), stream=stream, use_pdl=True)

@@ -36,10 +36,6 @@ def _near_zero(x: Float32, series: Float32, elsewhere: Float32) -> Float32:
     return ptx.select(_abs(x) < 0.03, series, elsewhere)
 
 
-def _tanh(x: Float32) -> Float32:
-    return _near_zero(x, x * (x * x * (-1 / 3) + 1.0), _reciprocal(scalar_exp(x + x) + 1.0) * -2.0 + 1.0)
-
-
 def _erf(x: Float32) -> Float32:
     # Abramowitz and Stegun 7.1.26: the absolute error is below 1.5e-7.
     t = _reciprocal(_abs(x) * 0.3275911 + 1.0)
@@ -71,7 +67,7 @@ exp = elementwise(scalar_exp)
 expm1 = elementwise(lambda x: _near_zero(x, x * (1.0 + x * (0.5 + x * (1 / 6))), scalar_exp(x) - 1.0))
 log = elementwise(_log)
 log1p = elementwise(lambda x: _near_zero(x, x * (1.0 + x * (-0.5 + x * (1 / 3))), _log(x + 1.0)))
-tanh = elementwise(_tanh)
+tanh = elementwise(_instruction("tanh.approx"))  # off by at most a quarter of a bfloat16 rounding
 erf = elementwise(_erf)
 sin = elementwise(_sin)
 cos = elementwise(lambda x: ptx.float_op("cos.approx", _within_one_turn(x)))

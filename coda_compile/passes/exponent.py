@@ -1,0 +1,243 @@
+"""The exponent rule: the head stores `exp(z - s)` instead of the logits `z`.
+
+Cross-entropy's gradient is that matrix, with one element of each row replaced, times a row scale.
+The scale moves past both backward GEMMs, so the backward pass makes no sweep over the logits.
+
+The shift `s` must be known before the GEMM, and near enough to the row's maximum for bfloat16's
+range. It is taken from the label's logit. If any row's maximum is far above that, `s` is the maxima
+instead, and the head runs a second time (see `speculation`).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.passes import gemms, loss, nodes, products, speculation
+from coda_compile.passes.adjoint import STATISTIC
+from coda_compile.passes.context import Context, Decline
+from coda_compile.passes.emit import Emitter, replace
+from coda_compile.passes.nodes import GLUE, arg, aten, fake, is_op, same, shape
+
+# Stored values then lie between exp(-25) and exp(39) at a row's maximum.
+_HEADROOM, _WIDEST_GAP = 25.0, 64.0
+
+
+@dataclass(frozen=True)
+class _Match:
+    """`gradient = weight * (one_hot - softmax(logits))`, and `total = sum(exp(logits - peak))`."""
+
+    logits: Node
+    peak: Node
+    total: Node
+    one_hot: Node
+    weight: Node
+    gradient: Node
+
+
+def store_exponentials(graph: Graph, context: Context) -> None:
+    heads = loss.heads(graph, context)
+    for node in nodes.find(graph, aten.sub.Tensor) if heads else ():
+        if not node._erased and nodes.is_backward(node) and (match := _match(node)):
+            head = next((head for head in heads if _is_affine_in(match.logits, head)), None)
+            uses = _uses(match) if head else None
+            if head and uses and fake(head).dtype != torch.float16 and "recompute" not in match.logits.meta:
+                with context.attempt(head):
+                    _rewrite(match, head, uses)
+                    context.rewrote(
+                        head, "exponent", "exp(logits) is stored, so their gradient takes no pass"
+                    )
+
+
+def _match(gradient: Node) -> _Match | None:
+    hot, soft = arg(gradient, 0), arg(gradient, 1)
+    if gradient.kwargs or not nodes.is_tensor(hot) or not is_op(soft, aten.mul):
+        return None
+    power, weight = arg(soft, 0), arg(soft, 1)  # type: ignore[arg-type]
+    if (
+        not is_op(power, aten.exp)
+        or not nodes.is_tensor(weight)
+        or weight.meta.get(loss.ROW_SUM_OF) != hot.name
+    ):
+        return None
+    matrices = [part for part in products.factors(hot) if part.kind in ("full", "column")]  # type: ignore[arg-type]
+    if (
+        len(matrices) != 1
+        or matrices[0].power != 1
+        or loss.ONE_HOT not in nodes.origin(matrices[0].value).meta
+    ):
+        return None
+    logits, shifts = loss.unshifted(arg(power, 0))
+    if len(shifts) != 2 or not is_op(logarithm := nodes.origin(shifts[1]), aten.log):
+        return None
+    total, peak = nodes.origin(arg(logarithm, 0)), nodes.origin(shifts[0])
+    if not nodes.reduces_last(total, aten.sum) or not is_op(arg(total, 0), aten.exp):
+        return None
+    summed, its_shifts = loss.unshifted(arg(arg(total, 0), 0))
+    is_peak = nodes.reduces_last(peak, aten.amax) and nodes.origin(arg(peak, 0)) is nodes.origin(logits)
+    if (
+        not is_peak
+        or nodes.origin(summed) is not nodes.origin(logits)
+        or list(map(nodes.origin, its_shifts)) != [peak]
+    ):
+        return None
+    return _Match(logits, peak, total, arg(nodes.origin(matrices[0].value), 0), weight, gradient)
+
+
+def _is_affine_in(node: Node, head: Node) -> bool:
+    node = nodes.origin(node)
+    if node is head or not is_op(node, aten.add, aten.sub, aten.mul):
+        return node is head
+    return any(_is_affine_in(x, head) for x in nodes.tensor_inputs(node)[:1])
+
+
+def _uses(match: _Match) -> list[Node] | None:
+    """The gradient's GEMMs and statistics, if it has no other use, and the logits are not needed whole."""
+    uses = []
+    for use in nodes.users_through(match.gradient, lambda x: nodes.keeps_rows(x) or gemms.is_transpose(x)):
+        if use.target is gemms.MM and _gemm_side(use, match.gradient) is not None:
+            uses.append(use)
+        elif is_op(use, aten.mul) and all(STATISTIC in user.meta for user in use.users):
+            uses += use.users
+        else:
+            return None
+    ends = nodes.users_through(nodes.origin(match.logits), _is_forward_step)
+    is_small = (aten.amax, aten.sum, aten.gather)
+    return uses if all(nodes.is_backward(end) or is_op(end, *is_small) for end in ends) else None
+
+
+def _is_forward_step(node: Node) -> bool:
+    return not nodes.is_backward(node) and (nodes.is_pointwise(node) or nodes.keeps_rows(node))
+
+
+def _gemm_side(gemm: Node, gradient: Node) -> str | None:
+    """Whether a GEMM keeps the gradient's rows, or sums over them with it on the left or the right."""
+    left, right = (nodes.origin(operand) for operand in gemm.all_input_nodes[:1] + [arg(gemm, 1)])
+    transposed = gemms.is_transpose(left) and nodes.origin(arg(left, 0)) is gradient
+    sides = {"rows": left is gradient, "left": transposed, "right": right is gradient}
+    found = [side for side, holds in sides.items() if holds]
+    return found[0] if len(found) == 1 else None
+
+
+def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
+    emit = Emitter(match.peak.next, match.peak)
+    forward = _Forward(emit)
+    labels = emit.matrix(forward.of(arg(match.one_hot, 0)))
+    at_label = _AtColumn(emit, head, labels)
+    picked, peak = at_label.of(match.logits), emit.cast(emit.matrix(match.peak))
+    is_near = emit(aten.le.Scalar, emit(aten.sub.Tensor, peak, picked), _WIDEST_GAP)
+    is_any_far = emit(aten.any.dims, emit(aten.logical_not.default, is_near))
+    shift = emit(aten.where.self, is_any_far, peak, emit(aten.add.Tensor, picked, _HEADROOM))
+    shift.meta[speculation.LIKELY_FALSE] = head.meta[speculation.LIKELY_FALSE] = True
+
+    powers = emit(aten.exp.default, emit(aten.sub.Tensor, emit.cast(emit.matrix(match.logits)), shift))
+    is_label = emit(aten.eq.Tensor, labels, forward.of(arg(match.one_hot, 1)))
+    others = emit(aten.where.self, is_label, emit.full([], 0), powers)
+    stored = emit.cast(others, fake(head).dtype)
+    rest = emit.row_sum(others)
+    total = emit(aten.add.Tensor, rest, emit(aten.exp.default, emit(aten.sub.Tensor, picked, shift)))
+    # `powers` less `total` at the label, with nothing left to cancel.
+    correction = emit.cast(emit(aten.neg.default, rest), fake(head).dtype)
+    statistics = {}
+    for use in (use for use in uses if use.target is not gemms.MM):
+        factor = forward.of(arg(arg(use, 0), 1))
+        own = emit(aten.mul.Tensor, emit.cast(correction), at_label.of(factor))
+        statistics[use] = emit(
+            aten.add.Tensor, emit.row_sum(emit(aten.mul.Tensor, emit.cast(stored), factor)), own
+        )
+    rows = emit(nodes.prims.iota.default, shape(head)[0], **arg(match.one_hot, 1).kwargs)
+    indices = [rows, emit.reshape(labels, [shape(head)[0]])]
+    matrix = emit(aten.index_put.default, stored, indices, emit.reshape(correction, [shape(head)[0]]))
+    matrix.meta[GLUE] = True  # these few elements are written in place
+
+    replacements = {
+        match.total: emit(aten.mul.Tensor, total, emit(aten.exp.default, emit(aten.sub.Tensor, shift, peak)))
+    }
+    for user in nodes.users_through(nodes.origin(match.logits), nodes.keeps_rows):
+        if is_op(user, aten.gather) and loss.picks_one_column(user):
+            later = Emitter(user)
+            replacements[user] = _AtColumn(later, head, later.matrix(arg(user, 2))).of(match.logits)
+    for use in uses:
+        later = Emitter(use)
+        scale = later(aten.div.Tensor, later(aten.neg.default, later.cast(later.matrix(match.weight))), total)
+        is_gemm = use.target is gemms.MM
+        replacements[use] = (
+            _scaled_gemm(later, use, match, matrix, scale)
+            if is_gemm
+            else later(aten.mul.Tensor, statistics[use], scale)
+        )
+    for old, new in replacements.items():
+        replace(old, Emitter(old).like(new, old))
+
+
+def _scaled_gemm(emit: Emitter, gemm: Node, match: _Match, matrix: Node, scale: Node) -> Node:
+    def scaled(operand: Node) -> Node:
+        return emit.cast(emit(aten.mul.Tensor, emit.cast(operand), scale), fake(gemm).dtype)
+
+    left, right = arg(gemm, 0), arg(gemm, 1)
+    side = _gemm_side(gemm, match.gradient)
+    if side == "rows":
+        return scaled(emit(gemms.MM, matrix, right))
+    if side == "left":
+        return emit(gemms.MM, emit.permute(matrix, [1, 0]), scaled(right))
+    rows = arg(left, 0) if gemms.is_transpose(left) else emit.permute(left, [1, 0])
+    return emit(gemms.MM, emit.permute(scaled(rows), [1, 0]), matrix)
+
+
+class _Forward:
+    """Copies, at one point of the forward pass, of later nodes that need no gradient."""
+
+    def __init__(self, emit: Emitter) -> None:
+        self._emit = emit
+        self._copies: dict[Node, Node] = {}
+
+    def of(self, node: Node) -> Node:
+        if node.op == "placeholder" and node.name.startswith("tangents"):
+            raise Decline("the labels depend on a gradient")
+        if node < self._emit.before:
+            return node
+        if node not in self._copies:
+            if nodes.is_impure(node) or is_op(node, *nodes.GEMMS):
+                raise Decline("the labels are computed after the logits")
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.of)  # type: ignore[misc]
+            self._copies[node] = self._emit(node.target, *args, **kwargs)  # type: ignore[misc,arg-type]
+            self._copies[node].meta |= {GLUE: True} if GLUE in node.meta else {}
+        return self._copies[node]
+
+
+class _AtColumn:
+    """One element in each row of what follows from the head, in float32 and without its GEMM."""
+
+    def __init__(self, emit: Emitter, head: Node, columns: Node) -> None:
+        self._emit = Emitter(emit.before, head, **(emit.tags | {GLUE: True}))
+        self._head, self._columns = head, self._emit.reshape(columns, [shape(head)[0]])
+        self._picked: dict[Node, Node] = {}
+
+    def of(self, node: Any) -> Any:
+        if not nodes.is_tensor(node):
+            return node
+        if node not in self._picked:
+            self._picked[node] = self._pick(node)
+        return self._picked[node]
+
+    def _pick(self, node: Node) -> Node:
+        emit, head = self._emit, self._head
+        if not shape(node) or not same(shape(node)[-1], shape(head)[1]):
+            return self._widened(emit.matrix(node) if shape(node) else node)
+        if node is head:
+            weights = emit(aten.embedding.default, emit.permute(arg(head, 1), [1, 0]), self._columns)
+            return emit.row_sum(emit(aten.mul.Tensor, emit.cast(arg(head, 0)), emit.cast(weights)))
+        if same(nodes.numel(node), shape(head)[1]):
+            vector = emit.reshape(node, [shape(head)[1], 1])
+            return self._widened(emit(aten.index.Tensor, vector, [self._columns]))
+        if nodes.keeps_rows(node):
+            return self.of(arg(node, 0))
+        if not nodes.is_pointwise(node) or not same(nodes.numel(node), nodes.numel(head)):
+            raise Decline(f"the label's logit cannot be had without {nodes.op_name(node)}")
+        return emit(node.target, *map(self.of, node.args), **node.kwargs)
+
+    def _widened(self, node: Node) -> Node:
+        return self._emit.cast(node) if fake(node).is_floating_point() else node
