@@ -6,19 +6,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from coda_compile.epilogues import EpilogueError, gemm_epilogue
     from coda_compile.explaining import explain
     from coda_compile.integration import disable, enable, inductor_options
+    from coda_compile.patterns import register_pattern
+    from coda_compile.proofs import PatternError
     from coda_compile.report import Report
 
-__all__ = ["Report", "disable", "enable", "explain", "inductor_options"]
+__all__ = [
+    "EpilogueError",
+    "PatternError",
+    "Report",
+    "disable",
+    "enable",
+    "explain",
+    "gemm_epilogue",
+    "inductor_options",
+    "register_pattern",
+]
 
 # Resolved on first use: kernel compile workers import this package and must not pay for torch.
 _HOMES = {
+    "EpilogueError": "epilogues",
+    "PatternError": "proofs",
     "Report": "report",
     "disable": "integration",
     "enable": "integration",
     "explain": "explaining",
+    "gemm_epilogue": "epilogues",
     "inductor_options": "integration",
+    "register_pattern": "patterns",
 }
 
 

@@ -63,13 +63,13 @@ def _explainer(
                 return compile_fx(graph, inputs, _planner(undo, computes), patches)
 
             undo.enter_context(_planning())
-            torch.compile(_in_a_new_frame(fn), backend=plan)(*args, **kwargs)
+            torch.compile(in_a_new_frame(fn), backend=plan)(*args, **kwargs)
         return report
 
     return run
 
 
-def _in_a_new_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
+def in_a_new_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo counts compiles for each code object, and ours must not use up the function's own limit."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -90,6 +90,17 @@ def _planning() -> Iterator[None]:
         yield
 
 
+def run_fusion_pass(graph: GraphModule, inputs: Sequence[Any]) -> None:
+    """What Inductor does to a partitioned graph, up to and including our hook."""
+    view_to_reshape(graph)
+    with torch.no_grad():
+        fake_mode = fake_tensor_prop(graph, inputs)
+    with V.set_fake_mode(fake_mode):
+        getattr(inductor_config, hooks.FUSE)(graph.graph)
+    _report_strides(graph)
+    graph.recompile()
+
+
 def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
     def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **unused: Any) -> Any:
         view_to_reshape(graph)
@@ -98,12 +109,8 @@ def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         mutated = [names.index(node.args[0].name) for node in copies if node.args[0].name in names]
-        with torch.no_grad():
-            fake_mode = fake_tensor_prop(graph, inputs)
+        run_fusion_pass(graph, inputs)
         results = [x.meta.get("val") if isinstance(x, Node) else x for x in graph.graph.output_node().args[0]]
-        with V.set_fake_mode(fake_mode):
-            inductor_config.post_grad_custom_pre_pass(graph.graph)  # type: ignore[misc,operator]
-        _report_strides(graph)
 
         def call(arguments: list[Any]) -> Any:
             if not computes:

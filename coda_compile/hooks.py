@@ -9,17 +9,24 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from coda_compile import journal, lowering
+from coda_compile import journal, lowering, patterns
 from coda_compile.fingerprint import source_digest
 from coda_compile.options import Options
-from coda_compile.passes import algebra, causal, fuse
+from coda_compile.passes import algebra, causal, fuse, replacement
 from coda_compile.passes.context import Context
 from coda_compile.report import Declined, Report
 from coda_compile.torch_internals import CustomGraphPass, inductor_config
 
 FUSE = "post_grad_custom_pre_pass"
+
+
+def _prepare(graph: Graph, context: Context) -> None:
+    replacement.apply_patterns(graph, context)
+    causal.drop_masks(graph, context)
+
+
 _PASSES: dict[str, Callable[[Graph, Context], None]] = {
-    "pre_grad_custom_pass": causal.drop_masks,
+    "pre_grad_custom_pass": _prepare,
     "joint_custom_pre_pass": algebra.rewrite,
     "joint_custom_post_pass": algebra.reveal,
     FUSE: fuse.fuse,
@@ -76,7 +83,12 @@ class Hook(CustomGraphPass):
             if snapshot is None:
                 raise
             snapshot.restore()
-            give_up(error, f"the {_PASSES[self.name].__name__} pass", context.phase or "forward", self.report)
+            give_up(
+                error,
+                f"the {_PASSES[self.name].__name__.strip('_')} pass",
+                context.phase or "forward",
+                self.report,
+            )
         else:
             journal.publish(context.entries, self.report)
 
@@ -84,7 +96,7 @@ class Hook(CustomGraphPass):
         earlier = [hook.uuid() if isinstance(hook, CustomGraphPass) else None for hook in self.earlier]
         if None in earlier:
             return None
-        return repr((source_digest("**/*.py"), self.name, self.options, earlier))
+        return repr((source_digest("**/*.py"), self.name, self.options, earlier, patterns.fingerprint()))
 
     def __deepcopy__(self, memo: Any) -> Hook:
         # Inductor copies its configuration; entries must still reach the one report.

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-import re
+import dataclasses
+import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from coda_compile.kernels.source import epilogue_source
+from coda_compile import page
+from coda_compile.formats import folded, format_bytes, listed
+from coda_compile.kernels.source import epilogue_source, formula
 from coda_compile.program import Program
 
 
@@ -38,6 +43,7 @@ class Fusion(Entry):
     modules: tuple[str, ...]  # of every GEMM in the launch
     ops: tuple[str, ...]  # the graph's operations that the epilogue took over
     program: Program = field(repr=False)
+    removed_bytes: int = 0  # of memory traffic, against cuBLAS and one pass after it
 
     @property
     def kernel(self) -> str:
@@ -45,11 +51,15 @@ class Fusion(Entry):
         return self.program.name
 
     @property
+    def formula(self) -> str:
+        return formula(self.program)
+
+    @property
     def code(self) -> str:
         return epilogue_source(self.program)
 
     def __str__(self) -> str:
-        return f"{self.phase} {_siblings(self)}: fused {_listed(self.ops)} as {self.kernel}"
+        return f"{self.phase} {_siblings(self)}: fused {listed(self.ops)} as {self.kernel}"
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,7 @@ class Leftover(Entry):
     ops: tuple[str, ...]
     bytes: int  # read and written
     reason: str
+    stopped_at: str = ""  # the operation that an epilogue could not take
     program: Program | None = field(default=None, repr=False)  # unless Inductor makes the kernel
 
     @property
@@ -74,7 +85,9 @@ class Leftover(Entry):
         return self.program.name if self.program else ""
 
     def __str__(self) -> str:
-        return f"{self.phase} {self.where}: {format_bytes(self.bytes)} left in {_listed(self.ops)}: {self.reason}"
+        return (
+            f"{self.phase} {self.where}: {format_bytes(self.bytes)} left in {listed(self.ops)}: {self.reason}"
+        )
 
 
 @dataclass
@@ -93,26 +106,48 @@ class Report:
         }
         lists[type(entry)].append(entry)
 
+    @property
+    def summary(self) -> str:
+        removed = format_bytes(sum(fusion.removed_bytes for fusion in self.fusions))
+        left = format_bytes(sum(leftover.bytes for leftover in self.leftovers))
+        return (
+            f"{len(self.fusions)} fused launches, {len(self.rewrites)} rewrites, {len(self.declined)} declined. "
+            f"Memory traffic outside GEMMs and attention: {removed} removed, {left} left."
+        )
+
+    def to_dict(self) -> dict[str, list[dict[str, Any]]]:
+        """Only lists, dicts, strings and numbers, so that it is valid as JSON."""
+        return {x.name: list(map(_as_dict, getattr(self, x.name))) for x in dataclasses.fields(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page. It replaces an earlier report, but no other file."""
+        target = Path(path)
+        if target.exists() and page.MARK.encode() not in target.read_bytes()[:100]:
+            raise FileExistsError(f"{target} exists and is not a coda report; choose another name")
+        target.write_text(page.render(self), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
+
     def __str__(self) -> str:
         tables = [
-            _table("Rewrites", ("rule", "what"), [(e, e.where, e.rule, e.detail) for e in self.rewrites]),
-            _table("Fusions", ("epilogue",), [(e, _siblings(e), _listed(e.ops)) for e in self.fusions]),
-            _table("Declined", ("reason",), [(e, e.where, e.reason) for e in self.declined]),
+            self.summary,
+            _table("Fusions", ("epilogue",), [(e, _siblings(e), listed(e.ops)) for e in self.fusions]),
+            _table("Declined", ("line", "reason"), [(e, e.where, e.source, e.reason) for e in self.declined]),
             _table(
                 "Leftovers",
                 ("bytes", "ops", "reason"),
-                [(e, e.where, format_bytes(e.bytes), _listed(e.ops, 4), e.reason) for e in self.leftovers],
+                [(e, e.where, format_bytes(e.bytes), listed(e.ops, 4), e.reason) for e in self.leftovers],
             ),
+            _table("Rewrites", ("rule", "what"), [(e, e.where, e.rule, e.detail) for e in self.rewrites]),
         ]
         return "\n\n".join(tables)
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}"
-        count /= 1024
-    return f"{count:.1f} GiB"
+def _as_dict(entry: Entry) -> dict[str, Any]:
+    names = [x.name for x in dataclasses.fields(entry) if x.name != "program"]
+    names += [name for name in ("kernel", "formula", "code") if hasattr(entry, name)]
+    return {name: list(x) if isinstance(x := getattr(entry, name), tuple) else x for name in names}
 
 
 def _siblings(fusion: Fusion) -> str:
@@ -120,18 +155,11 @@ def _siblings(fusion: Fusion) -> str:
     return " + ".join([fusion.where, *dict.fromkeys(others)])
 
 
-def _listed(ops: Iterable[str], most: int = 9) -> str:
-    names = list(dict.fromkeys(ops))
-    return ", ".join(names[:most] + ["..."] * (len(names) > most)) or "none"
-
-
 def _table(title: str, headings: Sequence[str], entries: Sequence[tuple]) -> str:
     if not entries:
         return f"{title}: none"
     # Layers that differ only in their number share a row.
-    counts = Counter(
-        (entry.phase, re.sub(r"\.\d+(?=\.| |$)", ".*", where), *cells) for entry, where, *cells in entries
-    )
+    counts = Counter((entry.phase, folded(where), *cells) for entry, where, *cells in entries)
     rows = [("count", "phase", "where", *headings), *((str(count), *row) for row, count in counts.items())]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]

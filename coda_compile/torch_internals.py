@@ -19,18 +19,18 @@ from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "CustomGraphPass",
     "FakeTensorMode",
+    "LambdaFuture",
     "OpOverload",
+    "TorchDispatchMode",
     "TracingContext",
     "V",
-    "LambdaFuture",
-    "get_compile_threads",
-    "trace_log",
-    "trace_structured",
     "compile_fx",
     "compile_fx_inner",
     "detect_fake_mode",
@@ -40,6 +40,7 @@ __all__ = [
     "fake_tensor_prop",
     "fallback_handler",
     "functorch_config",
+    "get_compile_threads",
     "inductor_config",
     "inductor_prims",
     "ir",
@@ -48,5 +49,9 @@ __all__ = [
     "remove_noop_ops",
     "reset_cudagraph_trees",
     "select_decomp_table",
+    "trace_log",
+    "trace_structured",
+    "tree_leaves",
+    "tree_map",
     "view_to_reshape",
 ]

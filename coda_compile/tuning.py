@@ -31,7 +31,7 @@ def fastest(program: Program, problem: Problem, device: torch.device) -> Program
         return variants[json.loads(stored)]
     with torch.cuda.device(device):
         launches = _launches(program, variants, problem, device)
-        times = [min(row) for row in zip(*([_sustained_ms(x) for x in launches] for _ in range(_ROUNDS)))]
+        times = [min(row) for row in zip(*([sustained_ms(x) for x in launches] for _ in range(_ROUNDS)))]
     winner = times.index(min(times))
     cache.remember(question, json.dumps(winner))
     return variants[winner]
@@ -70,7 +70,7 @@ def _unfused(program: Program, problem: Problem, operands: list[torch.Tensor]) -
     return run
 
 
-def _sustained_ms(launch: Callable[[], None]) -> float:
+def sustained_ms(launch: Callable[[], object], seconds: float = _SECONDS) -> float:
     def elapsed(untimed: int, timed: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         for index in range(untimed + timed):
@@ -81,5 +81,5 @@ def _sustained_ms(launch: Callable[[], None]) -> float:
         end.synchronize()
         return start.elapsed_time(end) / timed
 
-    count = math.ceil(_SECONDS * 1e3 / elapsed(1, 2))
+    count = math.ceil(seconds * 1e3 / elapsed(1, 2))
     return elapsed(count, count)

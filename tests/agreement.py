@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+from collections import defaultdict
 
 import torch
 from torch import nn
@@ -94,20 +95,37 @@ class QuickMatmuls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def is_close_enough(our_error, eager_error, size):
-    """At most 1.5 times as far from float32 as eager is, plus one bf16 rounding."""
-    return our_error <= 1.5 * eager_error + BF16_ROUNDING * size
+class Errors:
+    """Each result's distance from a float32 run, in L2 norm over all the runs that are added.
+
+    One rounding can decide the error of a scalar's or a bias's gradient. A single run then compares
+    one random number with another, so such tests add several.
+    """
+
+    def __init__(self):
+        self._squares = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
+
+    def add(self, actual, eager, exact):
+        assert actual.keys() == eager.keys()
+        for name, truth in exact.items():
+            assert (actual[name].dtype, actual[name].shape) == (eager[name].dtype, eager[name].shape), name
+            parts = actual[name].float() - truth, eager[name].float() - truth, truth
+            self._squares[name] += torch.stack([part.double().square().sum() for part in parts]).cpu()
+
+    def assert_close_enough(self):
+        """At most 1.5 times as far as eager is, plus one bf16 rounding."""
+        failures = []
+        for name, squares in self._squares.items():
+            ours, theirs, size = squares.sqrt().tolist()
+            if not ours <= 1.5 * theirs + BF16_ROUNDING * size:
+                failures.append(f"{name}: off by {ours:.3g}, eager by {theirs:.3g}, of {size:.3g}")
+        assert not failures, "\n".join(failures)
 
 
 def assert_close_enough(actual, eager, exact):
-    assert actual.keys() == eager.keys()
-    failures = []
-    for name, truth in exact.items():
-        assert (actual[name].dtype, actual[name].shape) == (eager[name].dtype, eager[name].shape), name
-        ours, theirs = ((x[name].double() - truth.double()).norm().item() for x in (actual, eager))
-        if not is_close_enough(ours, theirs, truth.double().norm().item()):
-            failures.append(f"{name}: off by {ours:.3g}, eager by {theirs:.3g}, of {truth.norm().item():.3g}")
-    assert not failures, "\n".join(failures)
+    errors = Errors()
+    errors.add(actual, eager, exact)
+    errors.assert_close_enough()
 
 
 def cast(inputs, device, dtype):
@@ -121,29 +139,26 @@ def cast(inputs, device, dtype):
 
 
 def check(
-    model,
-    *inputs,
-    device="cpu",
-    dtype=torch.bfloat16,
-    autocast=False,
-    compile=None,
-    **options,
+    model, *inputs, device="cpu", dtype=torch.bfloat16, autocast=False, draws=1, compile=None, **options
 ):
-    """Asserts that the compiled model agrees, and returns the report of that compile."""
-    stored = torch.float32 if autocast else dtype
-    model, inputs = (
-        randomized(model).to(device, stored),
-        cast(inputs, device, stored),
-    )
-    wide = copy.deepcopy(model).float()
-    exact = results(wide, wide, cast(inputs, device, torch.float32))
-    narrow = dtype if autocast else None
-    with QuickMatmuls():
-        eager = results(model, model, inputs, narrow)
+    """Asserts that the compiled model agrees, and returns the report of that compile.
+
+    Each draw has other norm weights and biases.
+    """
+    stored, narrow = (torch.float32, dtype) if autocast else (dtype, None)
+    model, inputs = model.to(device, stored), cast(inputs, device, stored)
+    initial = copy.deepcopy(model.state_dict())
     compiled = torch.compile(model, backend="coda", options=options_for(device, **options), **(compile or {}))
+    errors = Errors()
     with recording() as report:
-        actual = results(model, compiled, inputs, narrow)
-    assert_close_enough(actual, eager, exact)
+        for _ in range(draws):
+            model.load_state_dict(initial)
+            wide = copy.deepcopy(randomized(model)).float()
+            exact = results(wide, wide, cast(inputs, device, torch.float32))
+            with QuickMatmuls():
+                eager = results(model, model, inputs, narrow)
+            errors.add(results(model, compiled, inputs, narrow), eager, exact)
+    errors.assert_close_enough()
     return report
 
 

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from coda_compile import backend
+from coda_compile.explaining import run_fusion_pass
 from coda_compile.target import why_no_hopper
 
 
@@ -15,6 +17,26 @@ def pytest_collection_modifyitems(items):
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_codegen(request, monkeypatch):
+    """On the CPU, what the passes leave runs eagerly: building Inductor's C++ takes most of a test's time."""
+
+    def interpret(graph, inputs, **unused):
+        run_fusion_pass(graph, inputs)
+
+        def call(arguments):
+            with torch.autocast("cpu", enabled=False):
+                return graph(*arguments)
+
+        call._boxed_call = True
+        return call
+
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(backend, "compile_fx_inner", interpret)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -3,8 +3,17 @@
 import pytest
 import torch
 from agreement import assert_close_enough
-from epilogues import CASES, norm_backward, plain, problem_for, program_of, qk_norm_rope, residual_rms
-from epilogues import swiglu_backward, tilings_of
+from epilogues import (
+    CASES,
+    norm_backward,
+    plain,
+    problem_for,
+    program_of,
+    qk_norm_rope,
+    residual_rms,
+    swiglu_backward,
+    tilings_of,
+)
 from torch.utils._pytree import tree_leaves
 
 from coda_compile import standalone

@@ -78,13 +78,17 @@ def extreme_logits(kind):
         model.weights[1].data[labels[labels >= 0]] = x[labels >= 0].detach() * 0.25
 
     def function(gain, projection, x, labels, bias):
-        return F.cross_entropy(F.linear(F.rms_norm(x, (WIDTH,), gain, 1e-6), projection, bias).float(), labels)
+        return F.cross_entropy(
+            F.linear(F.rms_norm(x, (WIDTH,), gain, 1e-6), projection, bias).float(), labels
+        )
 
     model.function = function
     return model, x, labels, bias
 
 
-@pytest.mark.parametrize("kind", ["far below zero", "masked", "one label far below its row", "huge", "confident"])
+@pytest.mark.parametrize(
+    "kind", ["far below zero", "masked", "one label far below its row", "huge", "confident"]
+)
 def test_stored_exponentials_hold_for_any_logits(kind, device):
     assert "exponent" in rules(check(*extreme_logits(kind), device=device))
 

@@ -1,13 +1,23 @@
 """Stock Llama and Qwen3: what fuses, what is left, and what is saved."""
 
 import copy
-from collections import Counter, defaultdict
+from collections import Counter
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
-from agreement import QuickMatmuls, check, fusions, is_close_enough, recording, results, launched_kernels, options_for, saved_bytes
+from agreement import (
+    Errors,
+    QuickMatmuls,
+    check,
+    fusions,
+    launched_kernels,
+    options_for,
+    recording,
+    results,
+    saved_bytes,
+)
 from language_models import LAYERS, Loss, causal_model, tokens
 
 from coda_compile.options import Options
@@ -60,7 +70,7 @@ def test_the_profiler_shows_the_plan(family):
 
 
 @pytest.mark.download
-def test_a_pretrained_model_on_real_text():
+def test_a_pretrained_model_on_real_text(without_codegen):
     """Its residual stream reaches 2e4 at one element, whose rounding decides some gradients' error.
 
     On a single text, that error is one random draw for eager and another for any compiler, Inductor
@@ -72,15 +82,13 @@ def test_a_pretrained_model_on_real_text():
     wide = copy.deepcopy(model).float()
     compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    squares = defaultdict(lambda: torch.zeros(3))
+    errors = Errors()
     with recording() as report:
         for text in sorted(topics.values(), key=len)[-TEXTS:]:
-            batch = [tokenizer(" ".join(text[:900].split()), return_tensors="pt").input_ids[:, :32]]
+            batch = [tokenizer(" ".join(text[:4000].split()), return_tensors="pt").input_ids[:, :32]]
             exact, actual = results(wide, wide, batch), results(model, compiled, batch)
             with QuickMatmuls():
                 eager = results(model, model, batch)
-            for key, truth in exact.items():
-                squares[key] += torch.stack([x.norm() for x in (actual[key] - truth, eager[key] - truth, truth)]) ** 2
-    norms = {key: total.sqrt().tolist() for key, total in squares.items()}
-    assert not {key: sizes for key, sizes in norms.items() if not is_close_enough(*sizes)}
+            errors.add(actual, eager, exact)
+    errors.assert_close_enough()
     assert len(fusions(report, "backward", "sum", module="up_proj")) == model.model.config.num_hidden_layers

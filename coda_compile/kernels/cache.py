@@ -41,6 +41,17 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "coda_compile"
 
 
+def why_untrusted(path: Path) -> str | None:
+    """The cache holds code, so nobody else may be able to write to it."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    if status.st_uid not in (os.getuid(), 0):
+        return f"{path} belongs to another user"
+    return f"other users can write to {path}" if status.st_mode & 0o022 else None
+
+
 def entry_path(program: Program) -> Path:
     return _path(program.to_json(), ".o")
 
@@ -82,12 +93,22 @@ def build(program: Program, workspace: Path) -> None:
         "CUDA_VISIBLE_DEVICES": "",
     }
     command = [sys.executable, "-m", "coda_compile.kernels.worker", str(workspace)]
+    lifeline, held = os.pipe()
     try:
         worker = subprocess.run(
-            command, cwd=workspace, env=environment, capture_output=True, text=True, timeout=_BUILD_SECONDS
+            command,
+            cwd=workspace,
+            env=environment,
+            stdin=lifeline,
+            capture_output=True,
+            text=True,
+            timeout=_BUILD_SECONDS,
         )
     except subprocess.TimeoutExpired as error:
         raise KernelCompileError(f"compiling {program.name} took over {_BUILD_SECONDS} s") from error
+    finally:
+        os.close(lifeline)
+        os.close(held)
     if worker.returncode:
         raise KernelCompileError(
             f"compiling {program.name} failed ({worker.returncode}):\n{worker.stderr[-4000:]}"
@@ -103,10 +124,13 @@ def _obtain(program: Program, path: Path) -> Path:
     try:
         return _publish(path, code)
     except OSError as error:
-        warnings.warn(
-            f"coda: cannot write to {path.parent} ({error.strerror}); set CODA_CACHE_DIR", stacklevel=1
-        )
+        _warn_once(f"cannot use the kernel cache ({error}); set CODA_CACHE_DIR to a folder of your own")
         return _publish(_scratch() / path.name, code)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"coda: {message}", stacklevel=1)
 
 
 def _seal(path: Path, code: bytes) -> bytes:
@@ -114,6 +138,8 @@ def _seal(path: Path, code: bytes) -> bytes:
 
 
 def _is_intact(path: Path) -> bool:
+    if why_untrusted(path.parent) or why_untrusted(path):
+        return False
     try:
         stored = path.read_bytes()
     except OSError:
@@ -123,6 +149,8 @@ def _is_intact(path: Path) -> bool:
 
 def _publish(path: Path, code: bytes) -> Path:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if problem := why_untrusted(path.parent):
+        raise PermissionError(problem)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".part")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -143,7 +171,10 @@ def _toolchain() -> str:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "coda-compile")
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "coda-compile")
+    # Python would otherwise run every waiting build before it exits, also after Ctrl-C.
+    threading._register_atexit(pool.shutdown, wait=False, cancel_futures=True)  # type: ignore[attr-defined]
+    return pool
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import textwrap
 from collections import Counter
 
 from coda_compile.program import ITEM_BYTES, Op, Program, Section
@@ -23,6 +25,16 @@ def operand_names(program: Program) -> list[str]:
 
 def epilogue_source(program: Program) -> str:
     return "\n\n\n".join(_epilogue(index, section) for index, section in enumerate(program.sections))
+
+
+def formula(program: Program) -> str:
+    """The epilogues without their plumbing. `acc` is a GEMM's result; other names give an operand's kind."""
+    text = re.sub(
+        r"(?m)^.* = tile\.(accumulator|load)\(\d+\)\n|maps\.|^def .*\n", "", epilogue_source(program)
+    )
+    text = re.sub(r"tile\.output\((\d+), (.*)\)  # tile, (\w+)", r"out\1 = \3(\2)", text)
+    text = re.sub(r"tile\.output\((\d+), (.*)\)  # (\w+), \w+", r"out\1 = \3(\2)", text)
+    return textwrap.dedent(text.replace("tile.", "").replace("\n\n\n", "\n\n"))
 
 
 def module_source(program: Program) -> str:

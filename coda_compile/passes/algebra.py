@@ -9,6 +9,7 @@ from coda_compile.passes import (
     adjoint,
     chunked_loss,
     cleanup,
+    complex_numbers,
     exponent,
     gemms,
     loss,
@@ -27,6 +28,7 @@ _HIDDEN = "coda_hidden"
 def rewrite(graph: Graph, context: Context) -> None:
     if not gemms.eligible(graph, context):
         return
+    complex_numbers.as_real_pairs(graph)
     cleanup.clean(graph)
     if context.enabled("merged"):
         merged.split_merged(graph, context)

@@ -57,7 +57,14 @@ def _is_mergeable(node: Node) -> bool:
         return False
     if isinstance(node.meta.get("val"), torch.SymInt):
         return bool(node.users) and "unbacked_bindings" not in node.meta
-    simple = (*nodes.REDUCTIONS, *nodes.CONSTANTS, nodes.prims.iota, aten.constant_pad_nd, aten.index)
+    simple = (
+        *nodes.REDUCTIONS,
+        *nodes.CONSTANTS,
+        nodes.prims.iota,
+        aten.constant_pad_nd,
+        aten.index,
+        aten.view_as_real,
+    )
     return is_tensor(node) and (nodes.is_light(node) or is_op(node, *simple))
 
 

@@ -97,19 +97,27 @@ class _Fuser:
         done.update(member.node for member in members)
         assert plan.program
         modules = tuple(module_of(term) for member in members for term in member.terms)
-        fusion = Fusion(*context.locate(gemm), modules, names, plan.program)
+        fusion = Fusion(
+            *context.locate(gemm), modules, names, plan.program, plan.removed_bytes if names else 0
+        )
         plan.apply(context.options.target, str(fusion))
         context.record(fusion)
 
     def _fuse_pass(self, roots: Roots) -> None:
-        point = statistics.first_use(roots)
-        schedule = Schedule([], self._mutations, point)
-        plan = self._plan(schedule, [[root] for root in roots], [[] for _ in roots])
-        if all(region.sinks for region in plan.regions):
-            names = _taken_over(plan)
-            if self._tunes(plan):
-                plan.tune()
-            plan.apply(self._context.options.target).meta[leftovers.PASS_OPS] = names
+        # A pass has no place of its own: it goes where the first node that it replaces is.
+        anywhere = Schedule([self._graph.output_node()], [])
+        plan = self._plan(anywhere, [[root] for root in roots], [[] for _ in roots])
+        replaced = [end.node for region in plan.regions for end in (*region.exports, *region.sinks)]  # type: ignore[attr-defined]
+        has_gain = any(region.exports or region.roots[0].op != "placeholder" for region in plan.regions)
+        if not has_gain or not all(region.sinks for region in plan.regions):
+            return
+        plan.schedule = Schedule(replaced, self._mutations)
+        plan.schedule.check_reach(max(replaced))
+        plan.schedule.check_ready(operand.node for region in plan.regions for operand in region.operands)
+        if self._tunes(plan):
+            plan.tune()
+        names = _taken_over(plan)
+        plan.apply(self._context.options.target).meta[leftovers.PASS_OPS] = names
 
     def _tunes(self, plan: Plan) -> bool:
         is_asked = inductor_config.max_autotune or inductor_config.max_autotune_gemm

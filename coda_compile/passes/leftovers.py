@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterable
 
 from torch.fx import Graph, Node
@@ -21,7 +22,9 @@ _NO_GEMM = "it follows no GEMM"
 def smallest_activation(all_gemms: Iterable[Node]) -> int:
     """The fewest elements in an input or a result of a GEMM over the tokens."""
     sides = [x for gemm in all_gemms if not gemms.is_weight_gradient(gemm) for x in (gemm, arg(gemm, -2))]
-    return min((hint(nodes.numel(side)) for side in sides), default=0)
+    sizes = [hint(nodes.numel(side)) for side in sides] or [0]
+    # An adapter's low rank does not count.
+    return min(size for size in sizes if 8 * size >= statistics.median_low(sizes))
 
 
 def report(graph: Graph, context: Context, smallest: int) -> None:
@@ -41,7 +44,9 @@ def report(graph: Graph, context: Context, smallest: int) -> None:
         if PASS_OPS in node.meta:
             moved = _bytes(arg(node, 0)) + _bytes(node.users)
             program = Program.from_json(arg(node, 1))
-            context.record(Leftover(*context.locate(node), node.meta[PASS_OPS], moved, _NO_GEMM, program))
+            context.record(
+                Leftover(*context.locate(node), node.meta[PASS_OPS], moved, _NO_GEMM, program=program)
+            )
         elif node not in seen and sweeps(node):
             group, pending = {node}, [node]
             while pending:
@@ -91,11 +96,8 @@ def _describe(group: list[Node], context: Context) -> Leftover:
     read = {nodes.without_views(x) for node in group for x in node.all_input_nodes} - members
     written = [node for node in group if any(user not in members for user in nodes.consumers(node))]
     moved = _bytes(x for x in read if not is_op(x, *nodes.CONSTANTS)) + _bytes(written)
-    return Leftover(*context.locate(group[0]), tuple(map(nodes.op_name, group)), moved, _reason(group, read))
-
-
-def _reason(group: list[Node], read: set[Node]) -> str:
-    for node in (*group, *(x for node in group for x in node.all_input_nodes if is_op(x, *nodes.VIEWS))):
-        if REASON in node.meta:
-            return str(node.meta[REASON])
-    return "its GEMM stays with Inductor" if any(is_op(x, *nodes.GEMMS) for x in read) else _NO_GEMM
+    views = [x for node in group for x in node.all_input_nodes if is_op(x, *nodes.VIEWS)]
+    refused = next((node for node in (*group, *views) if REASON in node.meta), group[0])
+    unfused = "its GEMM stays with Inductor" if any(is_op(x, *nodes.GEMMS) for x in read) else _NO_GEMM
+    ops, reason = tuple(map(nodes.op_name, group)), refused.meta.get(REASON, unfused)
+    return Leftover(*context.locate(refused), ops, moved, reason, nodes.op_name(refused))

@@ -41,7 +41,7 @@ class Plan:
         anchors: Sequence[Sequence[Anchor]],
         returned: set[Any],
     ) -> None:
-        self._schedule, self._returned = schedule, returned
+        self.schedule, self._returned = schedule, returned
         self._parts = [self._part(region, lanes) for region, lanes in zip(regions, anchors)]
         self.regions = regions
         self.device = fake(regions[0].roots[0]).device
@@ -78,6 +78,12 @@ class Plan:
         b_major = "n" if gemms.contiguous_axis(weight) else "k"
         return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, a_major, b_major)  # type: ignore[arg-type]
 
+    @property
+    def removed_bytes(self) -> int:
+        """Unfused, each GEMM's result is read back, and is written even if nothing else needs it."""
+        stored = {export.node for region in self.regions for export in region.exports}
+        return sum(nodes.byte_size(x.node) * (2 * len(x.terms) - (x.node in stored)) for x in self.anchors)
+
     def tune(self) -> None:
         assert self.program
         with nodes.real_tensors():
@@ -89,10 +95,10 @@ class Plan:
         """Emit the launch, hand its results to their users, and drop what it replaces."""
         assert self.program
         weights = [weight for anchor in self.anchors for weight in anchor.weights]
-        self._schedule.hoist(
+        self.schedule.hoist(
             [*self._lefts, *weights, *(x.node for part in self._parts for x in part.operands)]
         )
-        emit = Emitter(self._schedule.point, self.regions[0].roots[0], **{GLUE: True})
+        emit = Emitter(self.schedule.point, self.regions[0].roots[0], **{GLUE: True})
         operands, reusable = list(self._lefts), []
         for part in self._parts:
             operands += [weight for anchor in part.lanes for weight in anchor.weights]
@@ -107,7 +113,7 @@ class Plan:
             for part, share in zip(self._parts, shares)
             for export in part.region.exports
         }
-        last = self._schedule.point.prev
+        last = self.schedule.point.prev
         for part, share in zip(self._parts, shares):
             for sink in part.region.sinks:
                 partials = [share[part.slots[output]] for output in sink.outputs]

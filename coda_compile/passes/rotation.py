@@ -97,7 +97,7 @@ def _other_forms(node: Node, forward: bool) -> list[Node]:
 
 
 def _carries_gradient(node: Node) -> bool:
-    if nodes.constant_of(node) is not None or not nodes.is_backward(node) and node.op != "placeholder":
+    if nodes.constant_of(node) is not None or (not nodes.is_backward(node) and node.op != "placeholder"):
         return False
     if node.op == "placeholder":
         return node.name.startswith("tangents")

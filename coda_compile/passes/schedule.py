@@ -17,9 +17,9 @@ _MOST_OVERTAKERS = 3
 class Schedule:
     """The launch takes the place of its first root. What it reads from further on moves ahead of it."""
 
-    def __init__(self, roots: Sequence[Node], mutations: Sequence[Node], point: Node | None = None) -> None:
+    def __init__(self, roots: Sequence[Node], mutations: Sequence[Node]) -> None:
         self.roots = set(roots)
-        self.point = point or min(roots)
+        self.point = min(roots)
         self._fence = next((node for node in mutations if self.point < node), None)
         self._ready: set[Node] = set()
 

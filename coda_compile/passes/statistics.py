@@ -7,7 +7,7 @@ their results. As one of our passes, each writes its result and that statistic i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
@@ -31,12 +31,6 @@ def roots(graph: Graph) -> list[list[tuple[Node, Frame]]]:
                 root, frame = found
                 groups.setdefault(arg(root, 0) if nodes.is_getitem(root) else root, {})[root] = frame
     return [sorted(group.items()) for group in groups.values()]
-
-
-def first_use(sources: Sequence[tuple[Node, Frame]]) -> Node:
-    """Where the pass goes: as late as it can, but after all of its roots."""
-    users = [user for root, _ in sources for user in root.users]
-    return max(min(users), max(root for root, _ in sources).next)
 
 
 def _stored_sources(node: Node, frame: Frame, seen: set[Node]) -> Iterator[tuple[Node, Frame]]:

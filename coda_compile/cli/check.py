@@ -1,0 +1,63 @@
+"""`check file.py:name`: an epilogue's accuracy, its registers and, on an H100, its speed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from coda_compile.cli.loading import UsageError, load
+from coda_compile.epilogues import EpilogueError, GemmEpilogue
+from coda_compile.kernels import binary
+from coda_compile.target import why_no_hopper
+from coda_compile.torch_internals import tree_leaves, tree_map
+from coda_compile.tuning import sustained_ms
+
+_GPU_SIZE, _CPU_SIZE = (16384, 2048, 2048), (256, 256, 128)
+
+
+def run(reference: str, size: Sequence[int] | None, as_json: bool) -> bool:
+    epilogue = load(reference)
+    if not isinstance(epilogue, GemmEpilogue) or not epilogue.example:
+        raise UsageError(f"{reference} must be decorated with @coda_compile.gemm_epilogue(example=...)")
+    try:
+        findings = measure(epilogue, size)
+    except EpilogueError as error:
+        raise UsageError(str(error)) from error
+    print(
+        json.dumps(findings) if as_json else "\n".join(f"{key:15}{value}" for key, value in findings.items())
+    )
+    return bool(findings["agrees"])
+
+
+def measure(epilogue: GemmEpilogue, size: Sequence[int] | None = None) -> dict[str, Any]:
+    assert epilogue.example
+    device = "cpu" if why_no_hopper() else "cuda"
+    size = size or (_CPU_SIZE if device == "cpu" else _GPU_SIZE)
+    with torch.device(device):
+        arguments = epilogue.example(*size)
+    wide = tree_map(lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x, arguments)
+    program = epilogue.plan(*arguments).program
+    exact = tree_leaves(epilogue.unfused(*wide))
+    ours, eager = (
+        [
+            ((x.float() - y.float()).norm() / y.float().norm()).item()
+            for x, y in zip(tree_leaves(call(*arguments)), exact)
+        ]
+        for call in (epilogue, epilogue.unfused)
+    )
+    built = binary.inspect(program)
+    findings = {
+        "kernel": program.name,
+        "size": list(size),
+        "error": ours,
+        "eager_error": eager,
+        "agrees": all(x <= 1.5 * y + 2**-8 for x, y in zip(ours, eager)),
+        "registers": built.registers,
+        "spilled_bytes": built.spilled_bytes,
+    }
+    for key, call in {"ms": epilogue, "inductor_ms": torch.compile(epilogue.unfused)}.items():
+        findings[key] = sustained_ms(lambda call=call: call(*arguments), 0.3) if device == "cuda" else None  # type: ignore[misc]
+    return findings

@@ -1,0 +1,67 @@
+"""A function's calls to torch, as a graph at the level at which Dynamo writes its own."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+
+from coda_compile.torch_internals import tree_leaves
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self._nodes: dict[int, Node] = {}
+
+    def add(self, node: Node, value: Any) -> None:
+        node.meta["example_value"] = value  # which also keeps its id from being reused
+        self._nodes[id(value)] = node
+
+    def node_of(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and id(value) not in self._nodes:
+            raise ValueError("uses a tensor that is not one of its inputs")
+        return self._nodes[id(value)] if isinstance(value, Tensor) else value
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            if function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__", "__setitem__"):
+                raise ValueError(f"reads or writes a tensor's values with {function.__name__}")
+            return result
+        name = function.__name__
+        if name.endswith("_") and not name.endswith("__"):
+            raise ValueError(f"changes a tensor in place with {name}")
+        args, kwargs = map_aggregate((args, kwargs or {}), self.node_of)  # type: ignore[misc]
+        if name == "__get__":
+            node = self.graph.call_function(getattr, (args[0], function.__self__.__name__))
+        elif getattr(Tensor, name, None) is function:
+            node = self.graph.call_method(name, args, kwargs)
+        else:
+            node = self.graph.call_function(function, args, kwargs)
+        self.add(node, result)
+        for index, part in enumerate(result if isinstance(result, (tuple, list)) else ()):
+            self.add(self.graph.call_function(operator.getitem, (node, index)), part)
+        return result
+
+
+def record(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Graph:
+    """Raises `ValueError`, with the end of a sentence about the function, if it cannot be recorded."""
+    recorder = _Recorder()
+    # Aliases, so that one tensor given twice makes two inputs.
+    distinct = [torch.detach(value) for value in inputs]
+    for index, value in enumerate(distinct):
+        recorder.add(recorder.graph.placeholder(f"input_{index}"), value)
+    with recorder:
+        result = function(*distinct)
+    if not isinstance(result, Tensor):
+        raise ValueError("must return one tensor")
+    recorder.graph.output(recorder.node_of(result))
+    return recorder.graph

@@ -1,0 +1,151 @@
+"""Users' patterns, applied to Dynamo's graph, so that autograd differentiates the replacement."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from coda_compile import patterns
+from coda_compile.passes import nodes
+from coda_compile.passes.context import Context, Decline
+from coda_compile.passes.recording import record
+from coda_compile.patterns import Pattern
+
+Binding = dict[Node, Node]  # from a pattern's nodes to the graph's
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "negative": "neg"}
+_COMMUTATIVE = ("add", "mul")
+_IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow", "iand", "ior")
+
+
+def apply_patterns(graph: Graph, context: Context) -> None:
+    for pattern in patterns.registered:
+        for node in list(graph.nodes):
+            # Numbers may follow from the sizes, so the outline is matched without them.
+            if binding := next(_bindings(_root(pattern.outlines[0]), node, {}, exact=False), None):
+                with context.attempt(node):
+                    inputs = [binding[x] for x in pattern.outlines[0].find_nodes(op="placeholder")]
+                    _replace(pattern, node, inputs, context)
+
+
+def _root(outline: Graph) -> Node:
+    return outline.output_node().all_input_nodes[0]
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context) -> None:
+    examples = list(map(_example, inputs))
+    try:
+        with examples[0].fake_mode, torch.no_grad():
+            search, replacement = record(pattern.search, examples), record(pattern.replace, examples)
+    except (RuntimeError, ValueError, IndexError):
+        return  # the pattern is not about tensors of these shapes
+    known = dict(zip(search.find_nodes(op="placeholder"), inputs))
+    binding = next(_bindings(_root(search), root, known, exact=True), None)
+    if not binding:
+        return
+    old, new = (_example(_root(side)) for side in (search, replacement))
+    if old.dtype != new.dtype or not nodes.same_shape(old.shape, new.shape):
+        raise Decline(f"the sides of the pattern {pattern.name} differ in shape or type for these inputs")
+    step = min(node for own, node in binding.items() if own not in known)
+    while step is not root:
+        if _changes_state(step := step.next):
+            raise Decline(f"{step.name} changes state in the middle of the pattern {pattern.name}")
+    if any(_changes_state(user) for user in root.users) and _root(replacement).op == "placeholder":
+        raise Decline(f"the result of the pattern {pattern.name} is changed in place")
+    context.rewrote(root, pattern.name, f"a registered pattern, {pattern.evidence}")
+    root.replace_all_uses_with(_insert(replacement, inputs, root))
+    for node in sorted({node for own, node in binding.items() if own not in known}, reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
+    root.graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
+def _changes_state(node: Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    is_in_place = (
+        name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace")
+    )
+    return node.op.startswith("call") and bool(is_in_place or "out" in node.kwargs or _example(node) is None)
+
+
+def _insert(replacement: Graph, inputs: list[Node], before: Node) -> Node:
+    graph, copies = before.graph, dict(zip(replacement.find_nodes(op="placeholder"), inputs))
+
+    def translated(value: Any) -> Any:
+        if not isinstance(value, torch.SymInt):
+            return copies[value] if isinstance(value, Node) else value
+        for source in inputs:
+            for dim, size in enumerate(_example(source).shape):
+                if nodes.same(size, value):
+                    return graph.call_method("size", (source, dim))
+        raise Decline("the replacement needs a changing size that none of its inputs has")
+
+    with graph.inserting_before(before):
+        for node in (node for node in replacement.nodes if node.op.startswith("call")):
+            args, kwargs = map_aggregate((node.args, node.kwargs), translated)  # type: ignore[misc]
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs)  # type: ignore[arg-type]
+            copies[node].meta = before.meta | node.meta
+    return copies[_root(replacement)]
+
+
+def _spelling(node: Node) -> tuple[str, tuple[Any, ...]]:
+    """The same for `x * y`, `x.mul(y)` and `torch.mul(x, y)`."""
+    packet = getattr(node.target, "overloadpacket", node.target)
+    if qualified := getattr(packet, "_qualified_op_name", None):
+        return qualified.removeprefix("aten::"), node.args
+    name = getattr(node.target, "__name__", str(node.target))
+    if name.startswith("__r") and name not in ("__repr__", "__rshift__"):
+        return _SYNONYMS.get(name[3:-2], name[3:-2]), node.args[::-1]
+    is_torch = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(
+        ("torch", "_operator")
+    )
+    name = name.removeprefix("__").removesuffix("__")
+    return _SYNONYMS.get(name, name) if is_torch else f"{name} {id(node.target)}", node.args
+
+
+def _bindings(own: Any, other: Any, binding: Binding, exact: bool) -> Iterator[Binding]:
+    """Each way to extend a binding so that a part of the pattern matches a part of the graph."""
+    if isinstance(own, Node):
+        yield from _node_bindings(own, other, binding, exact) if isinstance(other, Node) else ()
+    elif isinstance(own, slice) and isinstance(other, slice):
+        yield from _bindings(
+            (own.start, own.stop, own.step), (other.start, other.stop, other.step), binding, exact
+        )
+    elif isinstance(own, (tuple, list)):
+        if isinstance(other, (tuple, list)) and len(own) == len(other):
+            for first in _bindings(own[0], other[0], binding, exact) if own else ():
+                yield from _bindings(own[1:], other[1:], first, exact)
+            yield from () if own else [binding]
+    else:
+        value = _example(other) if isinstance(other, Node) else other
+        if not isinstance(value, torch.Tensor) and (not exact or _is_same_literal(own, value)):
+            yield binding
+
+
+def _node_bindings(own: Node, other: Node, binding: Binding, exact: bool) -> Iterator[Binding]:
+    if own in binding:
+        yield from [binding] if binding[own] is other else ()
+    elif own.op == "placeholder":
+        yield from [binding | {own: other}] if isinstance(_example(other), torch.Tensor) else ()
+    elif other.op in ("call_function", "call_method") and not other._erased:
+        (name, args), (other_name, other_args) = _spelling(own), _spelling(other)
+        if name == other_name and own.kwargs.keys() == other.kwargs.keys():
+            keywords = [[node.kwargs[key] for key in own.kwargs] for node in (own, other)]
+            for order in (args, args[::-1]) if name in _COMMUTATIVE and not own.kwargs else (args,):
+                yield from _bindings(
+                    (order, keywords[0]), (other_args, keywords[1]), binding | {own: other}, exact
+                )
+
+
+def _is_same_literal(own: Any, other: Any) -> bool:
+    is_symbolic = any(isinstance(x, (torch.SymInt, torch.SymFloat)) for x in (own, other))
+    if is_symbolic and all(isinstance(x, (int, float, torch.SymInt, torch.SymFloat)) for x in (own, other)):
+        return nodes.same(own, other)
+    return not is_symbolic and bool(own == other)

@@ -1,0 +1,63 @@
+"""The registry of users' patterns. `passes.replacement` applies them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from coda_compile.passes.recording import record
+from coda_compile.proofs import Evidence, PatternError, prove
+
+registered: list[Pattern] = []
+
+
+@dataclass(eq=False)
+class Pattern:
+    name: str
+    evidence: Evidence
+    search: Callable[..., Tensor]
+    replace: Callable[..., Tensor]
+    outlines: tuple[Graph, Graph] = field(repr=False)  # of both sides, at the examples' sizes
+
+    def remove(self) -> None:
+        """Later compiles no longer apply this pattern."""
+        if self in registered:
+            registered.remove(self)
+
+
+def register_pattern(
+    search: Callable[..., Tensor],
+    replace: Callable[..., Tensor],
+    example_inputs: Sequence[Tensor],
+    *,
+    name: str | None = None,
+) -> Pattern:
+    """In every later compile, run `replace` wherever a model makes the calls that `search` makes.
+
+    Both take the same tensors and return one tensor. Raises `PatternError` if they differ.
+    """
+    examples: list[Any] = list(example_inputs)
+    if isinstance(example_inputs, Tensor) or not all(isinstance(example, Tensor) for example in examples):
+        raise PatternError("example_inputs must be a list of tensors; write any number into both functions")
+    examples = [example.detach() for example in examples]
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            outlines = record(search, examples), record(replace, examples)
+    except ValueError as error:
+        raise PatternError(f"a pattern {error}") from error
+    if any(not node.users for node in outlines[0].find_nodes(op="placeholder")):
+        raise PatternError("search must use each of its inputs, or a match could not tell what they are")
+    if outlines[0].output_node().all_input_nodes[0].op == "placeholder":
+        raise PatternError("search must compute something")
+    name = name or getattr(search, "__name__", "pattern")
+    registered.append(Pattern(name, prove(search, replace, examples), search, replace, outlines))
+    return registered[-1]
+
+
+def fingerprint() -> list[str]:
+    return [f"{pattern.name} {pattern.outlines[0]} {pattern.outlines[1]}" for pattern in registered]

@@ -1,0 +1,95 @@
+"""Options, targets, and what importing the package does."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import options_for, recording
+
+import coda_compile
+from coda_compile.target import why_no_hopper
+
+without_a_gpu = pytest.mark.skipif(not why_no_hopper(), reason="this machine has a Hopper GPU")
+
+
+def function(x, w):
+    return F.silu(x @ w)
+
+
+def operands(rows=32):
+    return torch.randn(rows, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"coda.taget": "auto"}, "coda.target, coda.min_rows"),
+        ({"coda.target": "sm100"}, "'auto', 'sm90', 'reference'"),
+        ({"coda.min_rows": -1}, "an integer, 0 or more"),
+        ({"coda.low_memory_loss": "yes"}, "True or False"),
+        ({"coda.disable": ["scales"]}, "'scale'"),
+        ({"max_autotun": True}, "not Inductor's"),
+    ],
+)
+def test_a_bad_option_names_the_valid_ones(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(function, backend="coda", options=options)(*operands())
+
+
+@without_a_gpu
+def test_auto_without_a_gpu_is_inductor_with_one_warning():
+    compiled, inputs = torch.compile(function, backend="coda", dynamic=False), [operands(32), operands(48)]
+    with warnings.catch_warnings(record=True) as caught, recording() as report:
+        warnings.simplefilter("always")
+        for x, w in inputs:
+            assert torch.equal(compiled(x, w), torch.compile(function)(x, w))
+    (message,) = [str(warning.message) for warning in caught if "coda" in str(warning.message)]
+    assert "Hopper" in message
+    assert not report.fusions
+
+
+@without_a_gpu
+def test_sm90_without_a_gpu_is_an_error():
+    with pytest.raises(Exception, match="Hopper"):
+        torch.compile(function, backend="coda", options={"coda.target": "sm90"})(*operands())
+
+
+def test_few_rows_stay_with_inductor():
+    report = coda_compile.explain(function, {"coda.target": "reference"})(*operands())
+    assert not report.fusions
+    assert "coda.min_rows" in report.declined[0].reason
+
+
+def test_a_hook_of_the_user_still_runs():
+    seen = []
+    options = options_for("cpu") | {"post_grad_custom_pre_pass": lambda graph: seen.append(len(graph.nodes))}
+    assert coda_compile.explain(function, options)(*operands()).fusions
+    assert seen
+
+
+def test_importing_neither_imports_cutlass_nor_starts_cuda():
+    code = """
+import sys, torch, coda_compile
+coda_compile.explain, coda_compile.gemm_epilogue
+assert "coda" in torch.compiler.list_backends()
+assert "cutlass" not in sys.modules and not torch.cuda.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.gpu
+def test_max_autotune_times_once_and_remembers(tmp_path, monkeypatch):
+    from coda_compile import tuning
+
+    monkeypatch.setenv("CODA_CACHE_DIR", str(tmp_path))
+    x, w = (torch.randn(size, 1024, device="cuda").bfloat16() / 4 for size in (8192, 1024))
+    options = {"coda.strict": True, "max_autotune": True}
+    first = coda_compile.explain(function, options)(x, w)
+    monkeypatch.setattr(tuning, "sustained_ms", None)
+    with recording() as second:
+        result = torch.compile(function, backend="coda", options=options)(x, w)
+    assert [fusion.kernel for fusion in second.fusions] == [first.fusions[0].kernel]
+    torch.testing.assert_close(result, function(x.float(), w.float()).bfloat16())

@@ -1,0 +1,129 @@
+"""Registered patterns, and their proofs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import Function, check, fusions, options_for, rules, weight
+from torch import Tensor
+
+import coda_compile
+from coda_compile import hooks, patterns, proofs
+from coda_compile.options import Options
+
+pytestmark = pytest.mark.usefixtures("without_codegen")
+
+
+@pytest.fixture(autouse=True)
+def no_patterns_left():
+    yield
+    patterns.registered.clear()
+
+
+def rms_norm(x, gain):
+    return F.rms_norm(x, x.shape[-1:], gain, 1e-6)
+
+
+@torch.library.custom_op("test_patterns::norm", mutates_args=())
+def opaque_norm(x: Tensor, gain: Tensor) -> Tensor:
+    return rms_norm(x, gain)
+
+
+opaque_norm.register_fake(lambda x, gain: torch.empty_like(x))
+opaque_norm.register_autograd(
+    lambda ctx, gradient: torch.func.vjp(rms_norm, *ctx.saved_tensors)[1](gradient),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def mlp(norm):
+    model = Function(lambda gain, up, x: F.silu(F.linear(norm(x, gain), up)), torch.ones(64), weight(96, 64))
+    return model, torch.randn(2, 20, 64, requires_grad=True)
+
+
+def open_the_norm():
+    examples = [torch.randn(5, 16), torch.randn(16)]
+    return coda_compile.register_pattern(
+        lambda x, gain: opaque_norm(x, gain), rms_norm, examples, name="my norm"
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_opaque_op_is_opened_to_fusion_at_any_size(dynamic):
+    assert open_the_norm().evidence == "tested in float64"
+    report = check(*mlp(opaque_norm), compile={"dynamic": dynamic})
+    assert {"my norm", "scale", "adjoint"} <= set(rules(report))
+    assert "tested in float64" in report.rewrites[0].detail
+
+
+def test_a_removed_pattern_no_longer_applies_or_keys_the_cache():
+    def key():
+        return hooks.hooks(Options(), {})[hooks.FUSE].uuid()
+
+    before, handle = key(), open_the_norm()
+    assert key() != before
+    handle.remove()
+    assert key() == before
+    model, x = mlp(opaque_norm)
+    with torch.no_grad():
+        assert not coda_compile.explain(model, options_for("cpu"))(x).rewrites
+
+
+def hyperbolic(x):
+    return torch.sinh(x) / torch.cosh(x) * 3
+
+
+@pytest.mark.parametrize(
+    ("used", "matches"),
+    [
+        (lambda z: 3 * torch.div(z.sinh(), z.cosh()), True),
+        (lambda z: z.sinh() / z.cosh() * 2, False),
+        (lambda z: z.sinh() / (z + 1).cosh() * 3, False),
+    ],
+    ids=["another spelling", "another number", "another operand"],
+)
+def test_only_the_same_calls_match(used, matches):
+    coda_compile.register_pattern(hyperbolic, lambda x: torch.tanh(x) * 3, [torch.randn(4)])
+    report = check(Function(lambda w, x: used(F.linear(x, w)), weight(64, 64)), torch.randn(20, 64))
+    assert ("hyperbolic" in rules(report)) == matches
+    assert bool(fusions(report, "forward", "tanh")) == matches
+
+
+def test_sympy_proves_what_it_can():
+    examples = [torch.randn(10, 1), torch.randn(10, 20), torch.randn(20, 30)]
+    handle = coda_compile.register_pattern(lambda r, x, w: (r * x) @ w, lambda r, x, w: r * (x @ w), examples)
+    assert handle.evidence == "proved with sympy"
+
+
+def test_a_proof_that_runs_out_of_time_falls_back():
+    pair = (lambda x: (x + 1) ** 2, lambda x: x * x + 2 * x + 1)
+    assert proofs.prove(*pair, [torch.randn(3)]) == "proved with sympy"
+    assert proofs.prove(*pair, [torch.randn(3)], seconds=0) == "tested in float64"
+
+
+@pytest.mark.parametrize(
+    ("replace", "message"),
+    [
+        (lambda x: x * torch.sigmoid(1.001 * x), "differ in output 0"),
+        (lambda x: x.clamp(max=6) * torch.sigmoid(x), "differ in output 0"),
+        (lambda x: x * torch.sigmoid(x).detach(), "differ in the gradient of input 0"),
+        (lambda x: F.silu(x).sum(), "different shapes"),
+    ],
+)
+def test_a_false_pattern_is_refused_with_a_counterexample(replace, message):
+    with pytest.raises(coda_compile.PatternError, match=message) as caught:
+        coda_compile.register_pattern(lambda x: F.silu(x), replace, [torch.randn(4, 4)])
+    assert caught.value.counterexample[0].shape == (4, 4)
+    assert not patterns.registered
+
+
+@pytest.mark.parametrize(
+    ("search", "message"),
+    [
+        (lambda x, y: x * 2, "each of its inputs"),
+        (lambda x, y: x.clone().mul_(y), "in place"),
+        (lambda x, y: (x, y), "one tensor"),
+    ],
+)
+def test_a_pattern_that_cannot_be_matched_is_refused(search, message):
+    with pytest.raises(coda_compile.PatternError, match=message):
+        coda_compile.register_pattern(search, search, [torch.randn(4), torch.randn(4)])

@@ -1,0 +1,190 @@
+"""Ways to train and run a model, none of which the user changes for us."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import (
+    Function,
+    assert_close_enough,
+    check,
+    fusions,
+    options_for,
+    randomized,
+    recording,
+    results,
+    rules,
+    saved_bytes,
+    weight,
+)
+from language_models import LAYERS, Loss, causal_model, tokens
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+
+def runs(model, compiled, *inputs):
+    """The compiled, eager and float32 results."""
+    wide = copy.deepcopy(model).float()
+    actual = {name: x.clone() for name, x in results(model, compiled, inputs).items()}
+    return actual, results(model, model, inputs), results(wide, wide, inputs)
+
+
+def llama(device, **changes):
+    return randomized(Loss(causal_model("Llama", **changes))).to(device, torch.bfloat16)
+
+
+def test_llama_under_autocast(device):
+    report = check(Loss(causal_model("Llama")), tokens(), device=device, autocast=True, min_rows=1)
+    assert {"scale", "adjoint", "rotation", "exponent"} <= set(rules(report))
+    assert len(fusions(report, "forward", "cat", module="q_proj")) == LAYERS
+
+
+def test_a_model_that_returns_its_logits_and_its_cache(device):
+    report = check(Loss(causal_model("Llama", use_cache=True), with_logits=True), tokens(), device=device)
+    assert fusions(report, "forward", "amax", module="lm_head")
+
+
+def save_every_gemm(context, op, *args, **kwargs):
+    return (
+        CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.mm.default else CheckpointPolicy.PREFER_RECOMPUTE
+    )
+
+
+@pytest.mark.parametrize("selective", [False, True])
+def test_checkpointing_is_respected(selective, device):
+    model = Loss(causal_model("Llama"))
+    policy = (
+        {"context_fn": lambda: create_selective_checkpoint_contexts(save_every_gemm)} if selective else {}
+    )
+    model.model.gradient_checkpointing_enable({"use_reentrant": False, **policy})
+    model.model.disable_input_require_grads()
+    batch = tokens().to(device)
+    report = check(model.train(), batch, device=device, min_rows=1)
+    assert len(fusions(report, "forward", "exp", module="up_proj")) == LAYERS
+    # Only a GEMM that is not saved runs again.
+    assert len(fusions(report, "backward", "exp", module="up_proj")) == (0 if selective else LAYERS)
+    compiled = torch.compile(model, backend="coda", options=options_for(device, min_rows=1))
+    assert saved_bytes(model, compiled, batch) <= 1.01 * saved_bytes(model, torch.compile(model), batch)
+
+
+def test_gradient_accumulation(device):
+    model, batches = llama(device), [tokens().to(device) for _ in range(2)]
+    wide = copy.deepcopy(model).float()
+    compiled = torch.compile(model, backend="coda", options=options_for(device))
+
+    def accumulated(owner, call):
+        owner.zero_grad()
+        for batch in batches:
+            call(batch).backward()
+        return {name: x.grad for name, x in owner.named_parameters()}
+
+    with recording() as report:
+        assert_close_enough(accumulated(model, compiled), accumulated(model, model), accumulated(wide, wide))
+    assert report.fusions
+
+
+def test_changing_sizes_compile_no_new_kernel(device):
+    model = llama(device)
+    compiled = torch.compile(model, backend="coda", options=options_for(device, min_rows=1), dynamic=True)
+    with recording() as report:
+        assert_close_enough(*runs(model, compiled, tokens(3, 72).to(device)))
+    assert {"scale", "adjoint", "rotation"} <= set(rules(report))
+    assert len(report.leftovers) == 2 + LAYERS
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in ((2, 129), (5, 33)):
+            assert_close_enough(*runs(model, compiled, tokens(*size).to(device)))
+
+
+def test_compiling_each_layer(device):
+    model = llama(device)
+    compiled = copy.deepcopy(model)
+    for layer in compiled.model.model.layers:
+        layer.compile(backend="coda", options=options_for(device, min_rows=1))
+    batch = [tokens().to(device)]
+    with recording() as report:
+        actual = results(compiled, compiled, batch)
+    assert_close_enough(actual, *runs(model, model, *batch)[1:])
+    assert [len(fusions(report, phase)) for phase in ("forward", "backward")] == [4, 3]
+
+
+@pytest.mark.gpu
+def test_cuda_graphs():
+    model = llama("cuda")
+    compiled = torch.compile(model, backend="coda", options=options_for("cuda") | {"triton.cudagraphs": True})
+    with recording() as report:
+        for _ in range(4):
+            assert_close_enough(*runs(model, compiled, tokens().cuda()))
+    assert report.fusions
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_prefill_and_generate(device, without_codegen):
+    model = randomized(causal_model("Llama", use_cache=True, attn_implementation="sdpa")).to(
+        device, torch.bfloat16
+    )
+    prompt = tokens(2, 40).to(device)
+    settings = {
+        "max_new_tokens": 3,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "pad_token_id": 0,
+    }
+    # The same tokens are forced in every run, so that a close call cannot send two runs apart.
+    settings["prefix_allowed_tokens_fn"] = lambda batch, so_far: [len(so_far)]
+
+    def logits(owner):
+        return dict(enumerate(owner.eval().generate(prompt, **settings).logits))
+
+    eager, exact = logits(model), logits(copy.deepcopy(model).float())
+    model.forward = torch.compile(model.forward, backend="coda", options=options_for(device, min_rows=16))
+    with recording() as report:
+        assert_close_enough(logits(model), eager, exact)
+    assert len(fusions(report, "forward", "exp", module="up_proj")) == LAYERS
+    assert any("coda.min_rows" in declined.reason for declined in report.declined)
+
+
+def test_lora_fuses_the_base_gemms_and_costs_them_no_weight_gradient(device):
+    config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+    report = check(Loss(peft.get_peft_model(causal_model("Llama"), config)), tokens(), device=device)
+    assert len(fusions(report, "forward", "exp", module="up_proj")) == LAYERS
+    assert len(fusions(report, "forward", "cat", module="q_proj.base_layer")) == LAYERS
+    weight_gradients = [fusion for fusion in report.fusions if fusion.program.a_major == "m"]
+    assert weight_gradients
+    assert all("lora" in fusion.module for fusion in weight_gradients)
+
+
+def test_dropout_before_a_residual_has_one_mask_both_ways(device):
+    model = Function(lambda w, x, residual: residual + F.dropout(F.linear(x, w), 0.25), torch.eye(64))
+    model = model.to(device, torch.bfloat16)
+    x = torch.ones(512, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    compiled = torch.compile(model, backend="coda", options=options_for(device))
+    with recording() as report:
+        first = compiled(x, torch.zeros_like(x))
+        first.sum().backward()
+    assert fusions(report, "forward", "mul", "add")
+    assert first.unique().tolist() == [0, torch.tensor(4 / 3).bfloat16().item()]
+    assert abs((first == 0).float().mean().item() - 0.25) < 0.015
+    assert torch.equal(x.grad, first)
+    assert not torch.equal(compiled(x, torch.zeros_like(x)), first)
+
+
+@pytest.mark.parametrize("where", ["residual", "bias"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_layer_norm_of_rows_with_a_large_mean(where, autocast):
+    def function(o, bias, gain, beta, up, attended, residual):
+        return F.gelu(F.linear(F.layer_norm(residual + F.linear(attended, o, bias), (64,), gain, beta), up))
+
+    bias = torch.zeros(64) + 100 * (where == "bias")
+    model = Function(function, weight(64, 64), bias, torch.ones(64), torch.zeros(64), weight(96, 64))
+    residual = torch.randn(48, 64) + 300 * (where == "residual") * torch.randn(48, 1)
+    report = check(model, torch.randn(48, 64), residual.requires_grad_(), autocast=autocast)
+    assert rules(report).count("shift") == 2
+
+
+@pytest.mark.gpu
+def test_float32_gemms_go_to_inductor():
+    model = Function(lambda w, x: F.silu(F.linear(x, w)), weight(64, 64))
+    report = check(model, torch.randn(48, 64), device="cuda", dtype=torch.float32)
+    assert not report.fusions
+    assert "float32" in report.declined[0].reason
