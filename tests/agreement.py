@@ -143,16 +143,17 @@ def check(
 ):
     """Asserts that the compiled model agrees, and returns the report of that compile.
 
-    Each draw has other norm weights and biases.
+    Each draw has other norm weights and biases, and other inputs where those are given as functions.
     """
     stored, narrow = (torch.float32, dtype) if autocast else (dtype, None)
-    model, inputs = model.to(device, stored), cast(inputs, device, stored)
+    model, given = model.to(device, stored), inputs
     initial = copy.deepcopy(model.state_dict())
     compiled = torch.compile(model, backend="coda", options=options_for(device, **options), **(compile or {}))
     errors = Errors()
     with recording() as report:
         for _ in range(draws):
             model.load_state_dict(initial)
+            inputs = cast([x() if callable(x) else x for x in given], device, stored)
             wide = copy.deepcopy(randomized(model)).float()
             exact = results(wide, wide, cast(inputs, device, torch.float32))
             with QuickMatmuls():

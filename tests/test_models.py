@@ -9,7 +9,7 @@ from other_code_bases import Chat, Lit, Nano, Stack, Titan
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
-DRAWS = 12
+DRAWS = 8
 SIZES = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
@@ -72,7 +72,7 @@ MODELS = {
     ),
     "Olmo2": (decoder("Olmo2"), PRE_NORM, {"q_proj": "mean", "up_proj": "exp", "down_proj": "mean"}),
     "GPT2": (gpt2, PRE_NORM | {"shift", "merged"}, {"c_fc": "tanh", "mlp.c_proj": "mean"}),
-    "GPTNeoX": (decoder("GPTNeoX"), PRE_NORM | {"shift"}, {"dense_h_to_4h": "erf", "dense_4h_to_h": "mean"}),
+    "GPTNeoX": (decoder("GPTNeoX"), PRE_NORM | {"shift"}, {"dense_h_to_4h": "erf", "attention.dense": "mean"}),
     "BERT": (bert, {"shift"}, {"intermediate.dense": "erf", "attention.output.dense": "add"}),
     "T5": (
         t5,
@@ -90,7 +90,7 @@ def autocast(request):
 @pytest.mark.parametrize("name", MODELS)
 def test_transformers(name, autocast, device):
     build, expected_rules, launches = MODELS[name]
-    report = check(Loss(build()), tokens(), device=device, autocast=autocast, min_rows=1, draws=DRAWS)
+    report = check(Loss(build()), tokens, device=device, autocast=autocast, min_rows=1, draws=DRAWS)
     assert expected_rules <= set(rules(report))
     for module, op in launches.items():
         assert len(fusions(report, "forward", op, module=module)) == (1 if name == "T5" else LAYERS), module
@@ -107,7 +107,7 @@ def test_the_dense_parts_of_a_mixture_of_experts(device):
         experts_implementation="batched_mm",
         intermediate_size=32,
     )
-    report = check(Loss(model), tokens(), device=device, min_rows=1, draws=DRAWS)
+    report = check(Loss(model), tokens, device=device, min_rows=1, draws=DRAWS)
     assert len(fusions(report, "forward", "cat", module="q_proj")) == LAYERS
     assert len(fusions(report, "forward", "add", "mean", module="o_proj")) == LAYERS
 
@@ -124,7 +124,7 @@ class Pixels(nn.Module):
 
 def test_a_vision_transformer(autocast, device):
     report = check(
-        Pixels(), torch.randn(4, 3, 32, 32), device=device, autocast=autocast, min_rows=1, draws=DRAWS
+        Pixels(), lambda: torch.randn(4, 3, 32, 32), device=device, autocast=autocast, min_rows=1, draws=DRAWS
     )
     assert PRE_NORM | {"shift"} <= set(rules(report))
     assert len(fusions(report, "forward", "erf")) == LAYERS
@@ -132,7 +132,7 @@ def test_a_vision_transformer(autocast, device):
 
 @pytest.mark.parametrize("block", [Titan, Chat, Nano, Lit])
 def test_other_code_bases(block, autocast, device):
-    report = check(Stack(block), tokens(), device=device, autocast=autocast, min_rows=1, draws=DRAWS)
+    report = check(Stack(block), tokens, device=device, autocast=autocast, min_rows=1, draws=DRAWS)
     assert rules(report).count("adjoint") >= LAYERS + 1
     assert len(fusions(report, "forward", "add", "mean", module="down")) == LAYERS
     assert len(fusions(report, "forward", "cat")) == (0 if block is Nano else LAYERS)

@@ -15,7 +15,7 @@ from coda_compile.passes.frames import Frame
 from coda_compile.passes.nodes import aten, fake, is_op, same, shape
 from coda_compile.passes.operands import Operand
 from coda_compile.passes.ops import Ops
-from coda_compile.passes.schedule import Schedule
+from coda_compile.passes.schedule import NEEDS_WHOLE_RESULT, Schedule
 from coda_compile.passes.tracer import Traced, Tracer, compared_index
 from coda_compile.program import Output
 from coda_compile.torch_internals import inductor_config
@@ -96,6 +96,8 @@ class Region:
             raise Decline("the epilogue is full")
         if sink := sinks.find(node, self.tracer, self._schedule):
             self.sinks.append(sink)
+            if sink.node is not node and not sink.covers:
+                raise Decline(NEEDS_WHOLE_RESULT)
             return
         if nodes.is_light(node):
             self._schedule.check_ready(x for x in node.all_input_nodes if x not in traced)

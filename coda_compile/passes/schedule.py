@@ -12,6 +12,7 @@ from coda_compile.passes.nodes import is_op
 
 # A launch that waits for more would keep its operands alive for too long.
 _MOST_OVERTAKERS = 3
+NEEDS_WHOLE_RESULT = "it needs a value that is computed from the whole of the GEMM's result"
 
 
 class Schedule:
@@ -36,7 +37,7 @@ class Schedule:
             if node < self.point or node in self._ready or node in found:
                 continue
             if node in self.roots:
-                raise Decline("it needs a value that is computed from the whole of the GEMM's result")
+                raise Decline(NEEDS_WHOLE_RESULT)
             self.check_reach(node)
             overtakers += _is_heavy(node)
             if overtakers > _MOST_OVERTAKERS or nodes.is_impure(node):

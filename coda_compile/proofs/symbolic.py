@@ -169,6 +169,11 @@ class _Evaluator(Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if node.op != "call_function" or not any(isinstance(x, _Symbols) for x in tree_leaves(args)):
             return super().run_node(node)
+        if nodes.is_getitem(node):
+            return args[0][args[1]]
+        if nodes.is_op(node, nodes.aten.split, nodes.aten.split_with_sizes):
+            parts = range(len(node.meta["val"]))
+            return [_moved(lambda *x, i=i: node.target(*x)[i], *args) for i in parts]  # type: ignore[operator,misc]
         if not nodes.is_tensor(node):
             raise _Undecided
         name, shape = nodes.op_name(node), nodes.fake(node).shape
