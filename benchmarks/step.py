@@ -44,7 +44,11 @@ def main() -> None:
             if "liger" in results.runnable(case) and workload.family not in LIGER_FAMILIES:
                 results.skip("liger", f"it has no patch for {workload.family}", [case])
             if "inductor-max-autotune" in results.runnable(case) and case != next(iter(workloads)):
-                results.skip("inductor-max-autotune", "it is slow to compile, so only the first workload has it", [case])
+                results.skip(
+                    "inductor-max-autotune",
+                    "it is slow to compile, so only the first workload has it",
+                    [case],
+                )
         training.run(builders, arguments, results)
 
 

@@ -72,7 +72,11 @@ MODELS = {
     ),
     "Olmo2": (decoder("Olmo2"), PRE_NORM, {"q_proj": "mean", "up_proj": "exp", "down_proj": "mean"}),
     "GPT2": (gpt2, PRE_NORM | {"shift", "merged"}, {"c_fc": "tanh", "mlp.c_proj": "mean"}),
-    "GPTNeoX": (decoder("GPTNeoX"), PRE_NORM | {"shift"}, {"dense_h_to_4h": "erf", "attention.dense": "mean"}),
+    "GPTNeoX": (
+        decoder("GPTNeoX"),
+        PRE_NORM | {"shift"},
+        {"dense_h_to_4h": "erf", "attention.dense": "mean"},
+    ),
     "BERT": (bert, {"shift"}, {"intermediate.dense": "erf", "attention.output.dense": "add"}),
     "T5": (
         t5,

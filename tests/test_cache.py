@@ -1,0 +1,144 @@
+"""The kernel cache holds code: it is private, checked, and safe to share between processes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from agreement import options_for
+from epilogues import plain, program_of
+from torch import nn
+
+import coda_compile
+from coda_compile.kernels import cache, source
+
+REQUEST = """
+import sys
+from coda_compile.kernels import cache
+from coda_compile.program import Program
+print(cache.request(Program.from_json(sys.argv[1])).result())
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CODA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Builds are counted, and make a stand-in for the object file."""
+    made = []
+
+    def build(program, workspace):
+        made.append(program)
+        (workspace / "kernel.o").write_bytes(b"code")
+
+    monkeypatch.setattr(cache, "build", build)
+    return made
+
+
+def obtain():
+    """As a new process would."""
+    cache._requests.clear()
+    return cache.request(program_of(plain)).result()
+
+
+def start():
+    command = [sys.executable, "-c", REQUEST, program_of(plain).to_json()]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def worker_of(process):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        for listing in Path(f"/proc/{process.pid}/task").glob("*/children"):
+            if children := listing.read_text().split():
+                return int(children[0])
+        time.sleep(0.02)
+    raise AssertionError("no worker started")
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    return False
+
+
+def test_a_second_process_builds_nothing(folder, builds):
+    assert obtain() == obtain()
+    assert len(builds) == 1
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"x" + data[1:]])
+def test_a_damaged_entry_is_rebuilt(folder, builds, damage):
+    path = obtain()
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert obtain().read_bytes() == whole
+    assert len(builds) == 2
+
+
+def test_changed_sources_miss(folder, builds, monkeypatch):
+    first = obtain()
+    monkeypatch.setattr(cache, "_toolchain", lambda: "another")
+    assert obtain() != first
+
+
+def test_a_folder_that_others_can_write_to_is_not_used(folder, builds):
+    obtain()
+    folder.chmod(0o777)
+    with pytest.warns(UserWarning, match="other users can write"):
+        assert obtain().parent != folder
+    assert len(builds) == 2
+
+
+def test_a_folder_that_cannot_be_written(folder, builds):
+    folder.write_text("a file is in the way")
+    with pytest.warns(UserWarning, match="CODA_CACHE_DIR"):
+        assert obtain().exists()
+    assert folder.read_text() == "a file is in the way"
+
+
+def test_eight_processes_on_a_cold_cache(folder):
+    processes = [start() for _ in range(8)]
+    (path,) = {process.communicate()[0].strip() for process in processes}
+    assert list(folder.iterdir()) == [Path(path)]
+    assert cache._is_intact(Path(path))
+
+
+def test_a_killed_worker_is_an_error_and_leaves_no_entry(folder):
+    process = start()
+    os.kill(worker_of(process), signal.SIGKILL)
+    assert "KernelCompileError" in process.communicate(timeout=60)[1]
+    assert not folder.exists()
+
+
+def test_a_worker_dies_with_its_parent(folder):
+    process = start()
+    worker = worker_of(process)
+    os.kill(worker, signal.SIGSTOP)  # so that it cannot simply finish
+    process.kill()
+    process.wait()
+    os.kill(worker, signal.SIGCONT)
+    deadline = time.monotonic() + 30
+    while is_running(worker) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(worker)
+    assert not folder.exists()
+
+
+def test_no_name_of_the_users_reaches_generated_source():
+    name = "up'); import os; ('"
+    model = nn.Sequential()
+    model.add_module(name, nn.Sequential(nn.Linear(64, 64), nn.ReLU()))
+    report = coda_compile.explain(model, options_for("cpu"))(torch.randn(8, 64))
+    assert "import os" in report.fusions[0].module
+    assert "import os" not in source.module_source(report.fusions[0].program)

@@ -1,0 +1,125 @@
+"""What users read: the printed report, its page, the log, and the commands."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from agreement import options_for
+from language_models import Loss, causal_model, tokens
+from torch import nn
+
+import coda_compile
+
+
+def explained(model, *inputs):
+    return coda_compile.explain(model, options_for("cpu", min_rows=1))(*inputs)
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_layers_are_folded_and_every_entry_says_where_it_is():
+    report = explained(Loss(causal_model("Llama", num_hidden_layers=6)).bfloat16(), tokens())
+    lines = str(report).splitlines()
+    assert len(lines) < 50
+    assert "removed" in lines[0]
+    assert any(line.split()[:2] == ["6", "forward"] and "layers.*.mlp.down_proj" in line for line in lines)
+    for entry in (*report.rewrites, *report.fusions, *report.leftovers):
+        assert entry.phase in ("forward", "backward")
+        assert entry.module
+        assert ".py:" in entry.source
+    (first, *_) = json.loads(json.dumps(report.to_dict()))["fusions"]
+    assert "out0 = bfloat16(" in first["formula"]
+    assert "tile.accumulator(0)" in first["code"]
+
+
+def test_explain_leaves_gradients_buffers_and_the_random_state():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5), nn.BatchNorm1d(64))
+    x = torch.randn(16, 64)
+    buffers, state = [buffer.clone() for buffer in model.buffers()], torch.get_rng_state()
+    assert explained(model, x).fusions
+    assert all(map(torch.equal, model.buffers(), buffers))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_the_page_escapes_names_and_overwrites_only_a_report(tmp_path):
+    model = nn.Sequential()
+    model.add_module("<script>alert(1)</script>", nn.Linear(64, 64))
+    report = explained(model, torch.randn(16, 64))
+    for _ in range(2):
+        report.save(tmp_path / "report.html")
+    for page in ((tmp_path / "report.html").read_text(), report._repr_html_()):
+        assert "&lt;script&gt;" in page
+        assert "<script>" not in page
+        assert "tile.accumulator" in page
+    (tmp_path / "mine.html").write_text("mine")
+    with pytest.raises(FileExistsError):
+        report.save(tmp_path / "mine.html")
+    assert (tmp_path / "mine.html").read_text() == "mine"
+
+
+def test_the_log_and_the_trace_show_fusions_on_a_warm_cache_too(tmp_path):
+    code = f"""
+import torch
+torch.compile(lambda x, w: (x @ w).relu(), backend="coda", options={options_for("cpu")})(*torch.randn(2, 64, 64))
+"""
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CODA_LOG": "1"}
+    for name, suffix in (("cold", ""), ("warm", " (cached)")):
+        logged = python("-c", code, **caches, TORCH_TRACE=str(tmp_path / name)).stderr.splitlines()
+        (line,) = [line for line in logged if "fused relu" in line]
+        assert line.partition(" as ")[2].lstrip("coda_gem0123456789bf") == suffix
+        assert any("coda_report" in trace.read_text() for trace in (tmp_path / name).iterdir())
+
+
+def test_the_demo():
+    output = python("-m", "coda_compile", "demo", CUDA_VISIBLE_DEVICES="").stdout
+    assert "reference target" in output
+    assert "layers.*.gate + up" in output
+    errors = {
+        line.split()[0]: float(line.split()[-1]) for line in output.splitlines() if "bfloat16  " in line
+    }
+    assert errors["coda"] <= 1.5 * errors["eager"]
+
+
+def test_explain_plans_a_large_model_from_its_configuration_alone(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "head_dim": 128}
+    with torch.device("meta"):
+        causal_model("Llama", **sizes, vocab_size=128256, attn_implementation="sdpa").config.save_pretrained(
+            tmp_path
+        )
+    run = python("-m", "coda_compile", "explain", tmp_path, "--html", tmp_path / "plan.html")
+    assert "gate_proj + up_proj" in run.stdout, run.stderr
+    assert "causal" in run.stdout
+    assert (tmp_path / "plan.html").exists()
+
+
+def test_explain_takes_a_factory_and_names_what_is_wrong(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\n"
+        "def make():\n"
+        "    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()).bfloat16()\n"
+        "    return model, (torch.randn(8192, 64).bfloat16(),)\n"
+    )
+    assert "add, tanh" in python("-m", "coda_compile", "explain", f"{tmp_path}/mine.py:make").stdout
+    missing = python("-m", "coda_compile", "explain", f"{tmp_path}/mine.py:absent")
+    assert missing.returncode == 1
+    assert missing.stderr.strip().endswith("defines no 'absent'")
+
+
+def test_doctor_without_a_gpu():
+    run = python("-m", "coda_compile", "doctor", CUDA_VISIBLE_DEVICES="")
+    assert run.returncode == 1
+    assert [line.split()[0] for line in run.stdout.splitlines()[1:6]] == ["ok"] * 4 + ["FAIL"]
+
+
+def test_check_prints_json():
+    run = python("-m", "coda_compile", "check", "examples/paper_kernels.py:scale_swiglu", "--json")
+    findings = json.loads(run.stdout)
+    assert findings["agrees"]
+    assert findings["registers"] > 0
