@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from coda_compile import backend, hooks
 from coda_compile.options import split_options
-from coda_compile.passes.nodes import fake, hint, is_tensor
+from coda_compile.passes.nodes import arg, fake, hint, is_tensor
 from coda_compile.report import Declined, Report
 from coda_compile.torch_internals import (
     TracingContext,
@@ -108,9 +108,9 @@ def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
         unfused = graph.forward
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        mutated = [names.index(node.args[0].name) for node in copies if node.args[0].name in names]
+        mutated = [names.index(arg(node, 0).name) for node in copies if arg(node, 0).name in names]
         run_fusion_pass(graph, inputs)
-        results = [x.meta.get("val") if isinstance(x, Node) else x for x in graph.graph.output_node().args[0]]
+        results = [x.meta.get("val") if isinstance(x, Node) else x for x in arg(graph.graph.output_node(), 0)]
 
         def call(arguments: list[Any]) -> Any:
             if not computes:
@@ -129,7 +129,7 @@ def _report_strides(graph: GraphModule) -> None:
     """As Inductor does: the backward pass is planned for the strides that saved tensors really have."""
     reported = TracingContext.get().output_strides
     if reported is not None:
-        for node in graph.graph.output_node().args[0]:
+        for node in arg(graph.graph.output_node(), 0):
             reported.append(tuple(map(hint, fake(node).stride())) if is_tensor(node) else None)
 
 

@@ -37,7 +37,8 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 def split_options(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     """Ours, checked, and the rest, which are Inductor's."""
-    ours, others = {}, {}
+    ours: dict[str, Any] = {}
+    others: dict[str, Any] = {}
     for key, value in (options or {}).items():
         if not key.startswith(PREFIX):
             others[key] = value

@@ -72,7 +72,8 @@ def _fusion_row(fusion: Fusion) -> str:
 
 def _leftover_row(leftover: Leftover) -> str:
     box = _box("memory", listed(leftover.ops, 5))
-    return f"<td>{box}</td><td>{box}<small>{format_bytes(leftover.bytes)}: {escape(leftover.reason)}</small></td>"
+    note = f"<small>{format_bytes(leftover.bytes)}: {escape(leftover.reason)}</small>"
+    return f"<td>{box}</td><td>{box}{note}</td>"
 
 
 def _list(title: str, lines: list[str]) -> str:

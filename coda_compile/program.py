@@ -82,8 +82,9 @@ class Section:
     @property
     def period(self) -> int:
         """The number of columns that a tile must not split."""
-        whole_tile_parts = [part for part in (*self.inputs, *self.outputs) if part.kind == "group"]
-        return math.lcm(*(part.period or 1 for part in (*self.ops, *whole_tile_parts)))
+        parts: list[Input | Output] = [*self.inputs, *self.outputs]
+        periods = [op.period for op in self.ops] + [part.period for part in parts if part.kind == "group"]
+        return math.lcm(*filter(None, periods))
 
     @property
     def staged_inputs(self) -> list[Input]:

@@ -111,7 +111,8 @@ class Report:
         removed = format_bytes(sum(fusion.removed_bytes for fusion in self.fusions))
         left = format_bytes(sum(leftover.bytes for leftover in self.leftovers))
         return (
-            f"{len(self.fusions)} fused launches, {len(self.rewrites)} rewrites, {len(self.declined)} declined. "
+            f"{len(self.fusions)} fused launches, {len(self.rewrites)} rewrites, "
+            f"{len(self.declined)} declined. "
             f"Memory traffic outside GEMMs and attention: {removed} removed, {left} left."
         )
 

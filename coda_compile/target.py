@@ -18,7 +18,7 @@ def why_no_hopper(devices: Collection[torch.device] = ()) -> str | None:
     if not torch.cuda.is_available():
         return "there is no CUDA device, and the kernels need a Hopper GPU (H100, H200)"
     # A graph with no input on a GPU may still move its data to the current one.
-    for device in [device for device in devices if device.type == "cuda"] or [None]:
+    for device in [device for device in devices if device.type == "cuda"] or [torch.device("cuda")]:
         if torch.cuda.get_device_capability(device) != HOPPER:
             return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (H100, H200)"
     return why_no_compiler()

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from coda_compile.program import ITEM_BYTES, Program, Section, Tiling, ceil_div
+from coda_compile.program import ITEM_BYTES, Input, Output, Program, Section, Tiling, ceil_div
 
 K_TILE = 64
 BOX_ROWS = 16
@@ -153,7 +153,7 @@ def _registers(section: Section, tiling: Tiling) -> int:
 
 def _can_run(section: Section, shape: Tiling) -> bool:
     columns, remainder = divmod(shape.columns, max(section.lanes, 1))
-    staged = (*section.staged_inputs, *section.staged_outputs)
+    staged: list[Input | Output] = [*section.staged_inputs, *section.staged_outputs]
     return (
         not remainder
         and columns % math.lcm(shape.box, section.period) == 0

@@ -57,7 +57,7 @@ def _unfused(program: Program, problem: Problem, operands: list[torch.Tensor]) -
     alone = program.without_gemm()
     steps: list[Callable[[], object]] = []
     for section, share, width in zip(alone.sections, shares, problem.widths):
-        steps += [lambda a=a, b=b: torch.mm(a, b) for lane in share.weights for a, b in zip(lefts, lane)]  # type: ignore[misc]
+        steps += [lambda a=a, b=b: torch.mm(a, b) for lane in share.weights for a, b in zip(lefts, lane)]
         part = Problem(problem.rows, (width,), ())
         if len(section.ops) > 1 and (chosen := tiling.choose([section], part)):
             sweep = dataclasses.replace(alone, sections=(section,), tiling=chosen)

@@ -58,9 +58,11 @@ def recording():
     logger.setLevel(logging.INFO)
     try:
         # A cached graph would skip the passes.
-        with torch._inductor.config.patch(fx_graph_cache=False):
-            with torch._functorch.config.patch(enable_autograd_cache=False):
-                yield report
+        with (
+            torch._inductor.config.patch(fx_graph_cache=False),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+        ):
+            yield report
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -184,7 +184,7 @@ def test_frozen_tensors_cost_no_gemm(frozen, device, without_codegen):
 
 @pytest.mark.gpu
 def test_a_side_stream_and_a_captured_graph():
-    model, compiled, arguments = prepared(block(), inputs(4096), "cuda")
+    _, compiled, arguments = prepared(block(), inputs(4096), "cuda")
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.no_grad():

@@ -67,7 +67,8 @@ def test_the_page_escapes_names_and_overwrites_only_a_report(tmp_path):
 def test_the_log_and_the_trace_show_fusions_on_a_warm_cache_too(tmp_path):
     code = f"""
 import torch
-torch.compile(lambda x, w: (x @ w).relu(), backend="coda", options={options_for("cpu")})(*torch.randn(2, 64, 64))
+options = {options_for("cpu")}
+torch.compile(lambda x, w: (x @ w).relu(), backend="coda", options=options)(*torch.randn(2, 64, 64))
 """
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CODA_LOG": "1"}
     for name, suffix in (("cold", ""), ("warm", " (cached)")):

@@ -61,6 +61,6 @@ def run() -> bool:
         )
     if any(problems):
         print(
-            'This machine cannot run the kernels. options={"coda.target": "reference"} runs the same plan anywhere.'
+            'The kernels cannot run here. The option coda.target = "reference" runs the same plan anywhere.'
         )
     return not any(problems)

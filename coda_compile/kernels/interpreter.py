@@ -85,7 +85,7 @@ def _apply(op: Op, args: list[Tensor], columns: Tensor) -> Tensor:
         return x.unflatten(1, (-1, op.period)).roll(-op.attrs[0], 2).flatten(1)
     if op.name == "merge":
         bits = torch.tensor([bool(op.attrs[0] >> bit & 1) for bit in range(op.period)], device=x.device)
-        return torch.where(bits[columns % op.period], *args)
+        return torch.where(bits[columns % op.period], x, args[1])
     if op.name == "group_sum":
         return x.unflatten(1, (-1, op.period)).sum(2)[:, columns // op.period]
     return ELEMENTWISE[op.name](*args)

@@ -42,7 +42,7 @@ def drop_masks(graph: Graph, context: Context) -> None:
                 raise Decline("the attention mask is broadcast, so it stays")
             arguments |= {"attn_mask": None, "is_causal": True} | _ungrouped(arguments)
             call.args, call.kwargs = tuple(arguments.pop(name) for name in _PARAMETERS[:3]), arguments
-            call.graph.owning_module.recompile()  # type: ignore[union-attr]
+            call.graph.owning_module.recompile()
             context.rewrote(call, "causal", "the mask is exactly causal, so attention takes no mask")
 
 
@@ -117,10 +117,10 @@ class _Constants:
         name = getattr(node.target, "__name__", str(node.target))
         if name not in _EXACT or not isinstance(example, torch.Tensor) or example.is_meta:
             raise Decline(f"the attention mask is made with {name}, which may differ from call to call")
-        args, kwargs = map_arg((node.args, node.kwargs), self._value)  # type: ignore[misc]
+        args, kwargs = map_arg((node.args, node.kwargs), self._value)
         if node.op == "call_method":
-            return getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[arg-type,index]
-        return node.target(*args, **kwargs)  # type: ignore[operator,arg-type]
+            return getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[arg-type]
+        return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 # Functions with no state and no randomness, out of which masks are made.

@@ -105,7 +105,7 @@ class _Chunk:
         sizes = (*shape(node)[:-1], self._stop - self._start)
         if node is self._head:
             return emit(gemms.MM, arg(node, 0), emit.slice(arg(node, 1), 1, self._start, self._stop))
-        columns = arg(node, 1) if node.target is aten.eq.Tensor else None
+        columns: Any = arg(node, 1) if node.target is aten.eq.Tensor else None
         if is_op(columns, nodes.prims.iota) and not nodes.same(nodes.numel(arg(node, 0)), nodes.numel(node)):
             # The labels move instead of the columns, so that all chunks share one kernel.
             labels = emit(aten.sub.Tensor, self.of(arg(node, 0)), self._start * columns.kwargs["step"])

@@ -75,10 +75,10 @@ def _key(arguments: Any) -> Any:
 def _simpler(node: Node) -> Node | None:
     if nodes.is_getitem(node) and is_op(split := arg(node, 0), aten.split, aten.split_with_sizes):
         dim = arg(split, 2, "dim", 0)
-        sizes = [static(piece.shape[dim]) for piece in split.meta["val"]]
-        if None not in sizes:
-            starts = [0, *itertools.accumulate(sizes)]  # type: ignore[arg-type]
-            return Emitter(node).slice(arg(split, 0), dim, *starts[arg(node, 1) :][:2])
+        sizes = [piece.shape[dim] for piece in split.meta["val"]]
+        if all(static(size) is not None for size in sizes):
+            starts = [0, *itertools.accumulate(map(nodes.hint, sizes))]
+            return Emitter(node).slice(arg(split, 0), dim, starts[arg(node, 1)], starts[arg(node, 1) + 1])
     if is_op(node, aten.slice_scatter) and same(nodes.numel(arg(node, 1)), 0):
         return arg(node, 0)
     if node.target is aten.add.Tensor and not node.kwargs:

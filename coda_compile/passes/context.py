@@ -53,7 +53,7 @@ class Context:
 
     @contextlib.contextmanager
     def attempt(self, node: Node) -> Iterator[None]:
-        """Rules add nodes first and redirect users last, so one that declines halfway leaves a valid graph."""
+        """Rules add nodes first and redirect users last, so a decline leaves a valid graph."""
         try:
             yield
         except Decline as decline:

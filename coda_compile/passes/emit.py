@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from torch.fx.node import map_aggregate
 from coda_compile.passes.context import Decline
 from coda_compile.passes.nodes import (
     CAST,
+    GLUE,
     VIEWS,
     Size,
     aten,
@@ -46,12 +48,18 @@ class Emitter:
         self.tags = {key: like.meta[key] for key in _INHERITED if key in like.meta} | tags
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        args = map_aggregate(args, self.size_node)  # type: ignore[assignment]
+        args = map_aggregate(args, self.size_node)
         result = self.evaluate(target, args, kwargs)
         with self.graph.inserting_before(self.before):
             node = self.graph.call_function(target, args, kwargs)
         node.meta.update(self.tags, val=result)
         return node
+
+    def as_glue(self) -> Emitter:
+        """An emitter of the small nodes around a launch, which the report does not count as passes."""
+        glue = copy.copy(self)
+        glue.tags = self.tags | {GLUE: True}
+        return glue
 
     def evaluate(self, target: Any, args: Any, kwargs: Any) -> Any:
         values: Any = map_arg((args, kwargs), lambda node: node.meta["val"])

@@ -56,14 +56,14 @@ def _match(gradient: Node) -> _Match | None:
     hot, soft = arg(gradient, 0), arg(gradient, 1)
     if gradient.kwargs or not nodes.is_tensor(hot) or not is_op(soft, aten.mul):
         return None
-    power, weight = arg(soft, 0), arg(soft, 1)  # type: ignore[arg-type]
+    power, weight = arg(soft, 0), arg(soft, 1)
     if (
         not is_op(power, aten.exp)
         or not nodes.is_tensor(weight)
         or weight.meta.get(loss.ROW_SUM_OF) != hot.name
     ):
         return None
-    matrices = [part for part in products.factors(hot) if part.kind in ("full", "column")]  # type: ignore[arg-type]
+    matrices = [part for part in products.factors(hot) if part.kind in ("full", "column")]
     if (
         len(matrices) != 1
         or matrices[0].power != 1
@@ -115,7 +115,7 @@ def _is_forward_step(node: Node) -> bool:
 
 def _gemm_side(gemm: Node, gradient: Node) -> str | None:
     """Whether a GEMM keeps the gradient's rows, or sums over them with it on the left or the right."""
-    left, right = (nodes.origin(operand) for operand in gemm.all_input_nodes[:1] + [arg(gemm, 1)])
+    left, right = (nodes.origin(operand) for operand in (arg(gemm, 0), arg(gemm, 1)))
     transposed = gemms.is_transpose(left) and nodes.origin(arg(left, 0)) is gradient
     sides = {"rows": left is gradient, "left": transposed, "right": right is gradient}
     found = [side for side, holds in sides.items() if holds]
@@ -202,8 +202,8 @@ class _Forward:
         if node not in self._copies:
             if nodes.is_impure(node) or is_op(node, *nodes.GEMMS):
                 raise Decline("the labels are computed after the logits")
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.of)  # type: ignore[misc]
-            self._copies[node] = self._emit(node.target, *args, **kwargs)  # type: ignore[misc,arg-type]
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.of)
+            self._copies[node] = self._emit(node.target, *args, **kwargs)  # type: ignore[]
             self._copies[node].meta |= {GLUE: True} if GLUE in node.meta else {}
         return self._copies[node]
 
@@ -212,7 +212,7 @@ class _AtColumn:
     """One element in each row of what follows from the head, in float32 and without its GEMM."""
 
     def __init__(self, emit: Emitter, head: Node, columns: Node) -> None:
-        self._emit = Emitter(emit.before, head, **(emit.tags | {GLUE: True}))
+        self._emit = emit.as_glue()
         self._head, self._columns = head, self._emit.reshape(columns, [shape(head)[0]])
         self._picked: dict[Node, Node] = {}
 

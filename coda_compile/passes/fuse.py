@@ -44,7 +44,7 @@ def _patch_results_in_place(graph: Graph) -> None:
     for node in nodes.find(graph, aten.index_put.default):
         matrix = arg(node, 0)
         if GLUE in node.meta and GLUE in matrix.meta and nodes.is_getitem(matrix) and len(matrix.users) == 1:
-            replace(node, Emitter(node, **{GLUE: True})(aten.index_put_.default, *node.args))
+            replace(node, Emitter(node).as_glue()(aten.index_put_.default, *node.args))
 
 
 class _Fuser:

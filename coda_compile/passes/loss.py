@@ -80,7 +80,7 @@ def picks_one_column(node: Node) -> bool:
 
 def unshifted(node: Node) -> tuple[Node, list[Node]]:
     """A matrix as another less some per-row values."""
-    shifts = []
+    shifts: list[Node] = []
     while (inner := nodes.origin(node)).target is aten.sub.Tensor and not inner.kwargs:
         kinds = [products.classify(operand, shape(inner)) for operand in inner.args]
         if not (kinds[0] and kinds[1] and (kinds[0].kind, kinds[1].kind) == ("full", "row")):
@@ -179,16 +179,8 @@ def _row_sum(emit: Emitter, operand: Any, sizes: tuple[nodes.Size, ...]) -> Node
                 )
         return None
     totals = [_row_sum(emit, x, shape(node)) for x in node.args]
-    return (
-        None
-        if None in totals
-        else emit(
-            node.target.overloadpacket.default
-            if is_op(node, aten.neg)
-            else node.target.overloadpacket.Tensor,
-            *totals,
-        )
-    )  # type: ignore[union-attr]
+    target = aten.neg.default if is_op(node, aten.neg) else getattr(aten, nodes.op_name(node)).Tensor
+    return None if None in totals else emit(target, *totals)
 
 
 _RULES = (

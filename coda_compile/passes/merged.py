@@ -5,6 +5,7 @@ Other rules then need only know separate projections, and the siblings still sha
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from torch.fx import Graph, Node
@@ -53,7 +54,7 @@ def _are_separable(ranges: list[tuple[int, int]]) -> bool:
     return (
         0 < len(ordered) <= _MOST_PIECES
         and all(start % 8 == 0 and stop - start >= 8 for start, stop in ordered)
-        and all(left[1] <= right[0] for left, right in zip(ordered, ordered[1:]))
+        and all(left[1] <= right[0] for left, right in itertools.pairwise(ordered))
     )
 
 

@@ -57,7 +57,8 @@ class Ops:
         """
         reads_back = not lanes or any(output.kind == "row_max" for output in outputs)
         stored = {output.value for output in outputs if output.kind == "tile" and reads_back}
-        plain, renamed = Ops(), {}
+        plain = Ops()
+        renamed: dict[int, int] = {}
         for number in self._live([output.value for output in outputs]):
             op = self.table[number]
             args = [renamed[arg] for arg in op.args]
@@ -66,7 +67,8 @@ class Ops:
         finished = [
             dataclasses.replace(out, value=plain._before_store(renamed[out.value], out)) for out in outputs
         ]
-        final, numbers = Ops(), {}
+        final = Ops()
+        numbers: dict[int, int] = {}
         for number in plain._live([output.value for output in finished]):
             op = plain.table[number]
             numbers[number] = final._copy(op, [numbers[arg] for arg in op.args], plain)

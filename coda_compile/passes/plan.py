@@ -15,7 +15,7 @@ from coda_compile.passes import frames, gemms, nodes
 from coda_compile.passes.anchors import Anchor
 from coda_compile.passes.context import Decline
 from coda_compile.passes.emit import Emitter, erase_if_dead, refresh_views
-from coda_compile.passes.nodes import GLUE, fake, hint, static
+from coda_compile.passes.nodes import fake, hint, static
 from coda_compile.passes.operands import Operand
 from coda_compile.passes.region import Export, Region
 from coda_compile.passes.schedule import Schedule
@@ -98,7 +98,7 @@ class Plan:
         self.schedule.hoist(
             [*self._lefts, *weights, *(x.node for part in self._parts for x in part.operands)]
         )
-        emit = Emitter(self.schedule.point, self.regions[0].roots[0], **{GLUE: True})
+        emit = Emitter(self.schedule.point, self.regions[0].roots[0]).as_glue()
         operands, reusable = list(self._lefts), []
         for part in self._parts:
             operands += [weight for anchor in part.lanes for weight in anchor.weights]
@@ -118,7 +118,7 @@ class Plan:
             for sink in part.region.sinks:
                 partials = [share[part.slots[output]] for output in sink.outputs]
                 width = self.program.section_columns(part.section)
-                views[sink.node] = sink.finish(Emitter(sink.node, **{GLUE: True}), partials, width)
+                views[sink.node] = sink.finish(Emitter(sink.node).as_glue(), partials, width)
         for old, new in views.items():
             old.replace_all_uses_with(new)
         nodes.delay_users([views[node] for region in self.regions for node in region.adopted], last)

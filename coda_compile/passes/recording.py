@@ -39,7 +39,7 @@ class _Recorder(TorchFunctionMode):
         name = function.__name__
         if name.endswith("_") and not name.endswith("__"):
             raise ValueError(f"changes a tensor in place with {name}")
-        args, kwargs = map_aggregate((args, kwargs or {}), self.node_of)  # type: ignore[misc]
+        args, kwargs = map_aggregate((args, kwargs or {}), self.node_of)
         if name == "__get__":
             node = self.graph.call_function(getattr, (args[0], function.__self__.__name__))
         elif getattr(Tensor, name, None) is function:

@@ -124,7 +124,8 @@ class Region:
         """Whether a node is cheap arithmetic on stored tensors, and is not stored itself."""
         if self._is_stored(node):
             return False
-        pending, seen = [node], set()
+        pending = [node]
+        seen: set[Node] = set()
         while pending and len(seen) <= _DEEPEST_RECOMPUTATION:
             step = pending.pop()
             if step in seen or not same(nodes.numel(step), nodes.numel(node)) or is_op(step, aten.expand):
@@ -152,7 +153,7 @@ class Region:
                 inside.remove(node)
 
     def _costs(self, inside: Collection[Node]) -> dict[Node, tuple[float, bool]]:
-        """For each node, the bytes per element that it takes to have it outside, and whether by storing it."""
+        """For each node, the bytes per element to have it outside, and whether that is by storing it."""
         traced = self.tracer.traced
         costs: dict[Node, tuple[float, bool]] = {}
         for node in sorted(traced):

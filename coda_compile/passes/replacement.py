@@ -64,7 +64,7 @@ def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context)
     for node in sorted({node for own, node in binding.items() if own not in known}, reverse=True):
         if not node.users:
             node.graph.erase_node(node)
-    root.graph.owning_module.recompile()  # type: ignore[union-attr]
+    root.graph.owning_module.recompile()
 
 
 def _changes_state(node: Node) -> bool:
@@ -89,8 +89,8 @@ def _insert(replacement: Graph, inputs: list[Node], before: Node) -> Node:
 
     with graph.inserting_before(before):
         for node in (node for node in replacement.nodes if node.op.startswith("call")):
-            args, kwargs = map_aggregate((node.args, node.kwargs), translated)  # type: ignore[misc]
-            copies[node] = graph.create_node(node.op, node.target, args, kwargs)  # type: ignore[arg-type]
+            args, kwargs = map_aggregate((node.args, node.kwargs), translated)
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs)
             copies[node].meta = before.meta | node.meta
     return copies[_root(replacement)]
 

@@ -63,7 +63,7 @@ def _is_linear(node: Node) -> bool:
 
 
 def _chain(start: Node, size: nodes.Size, forward: bool) -> list[Node] | None:
-    """The nodes, in graph order, up to the first whole tensor that all paths from `start` pass after being cut up."""
+    """In graph order, the nodes up to where all paths from `start` join in a whole tensor again."""
     order = 1 if forward else -1
     chain: list[Node] = []
     frontier = [_Ordered(start, order)]

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from coda_compile.passes import gemms, nodes, products
 from coda_compile.passes.emit import Emitter, replace
-from coda_compile.passes.nodes import GLUE, arg, aten, is_op, shape
+from coda_compile.passes.nodes import arg, aten, is_op, shape
 from coda_compile.passes.products import Factor
 
 _FURTHEST_GEMM = 4  # pointwise steps, such as a bias and dropout, between a GEMM and its residual
@@ -49,7 +49,7 @@ def is_row_moments(node: Node) -> bool:
 
 def project(emit: Emitter, weight: Node, columns: Sequence[Factor]) -> Node:
     """The product of some column vectors, times a weight, in float32."""
-    small = Emitter(emit.before, **(emit.tags | {GLUE: True}))
+    small = emit.as_glue()
     stored = [
         Factor(nodes.narrowest(x.value) if nodes.is_tensor(x.value) else x.value, x.kind, x.power)
         for x in columns

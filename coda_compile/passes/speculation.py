@@ -16,7 +16,7 @@ from torch.fx import Node
 from coda_compile import lowering
 from coda_compile.passes import nodes
 from coda_compile.passes.emit import Emitter, refresh_views
-from coda_compile.passes.nodes import GLUE, arg, aten
+from coda_compile.passes.nodes import arg, aten
 from coda_compile.program import Program
 
 LIKELY_FALSE = "coda_likely_false"  # tags such a `where`, and its GEMM
@@ -53,7 +53,7 @@ def guessing(gemm: Node) -> Iterator[None]:
 def _repeat(launch: Node, guess: Node, choice: Node) -> None:
     results = sorted(launch.users, key=lambda result: arg(result, 1))
     decisive = nodes.ancestors_after([choice], launch)
-    emit = Emitter(choice.next, choice, **{GLUE: True})
+    emit = Emitter(choice.next, choice).as_glue()
     operands = [emit.like(choice, x) if nodes.without_views(x) is guess else x for x in arg(launch, 0)]
     program = dataclasses.replace(Program.from_json(arg(launch, 1)), is_conditional=True)
     flag = emit.reshape(arg(choice, 0), [1])

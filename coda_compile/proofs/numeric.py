@@ -94,7 +94,8 @@ def _check(name: str, wanted: Tensor, actual: Tensor, tolerance: float, point: l
             x.tolist() if x.numel() <= _MOST_PRINTED else f"a tensor of shape {list(x.shape)}" for x in point
         ]
         raise PatternError(
-            f"the two sides differ in {name}, at element {index}: {wanted[index]:.9g} and {actual[index]:.9g}. "
+            f"the two sides differ in {name}, at element {index}: "
+            f"{wanted[index]:.9g} and {actual[index]:.9g}. "
             f"The inputs, which are also in this error's `counterexample`: {shown}",
             point,
         )

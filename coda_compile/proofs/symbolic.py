@@ -171,25 +171,18 @@ class _Evaluator(Interpreter):
             return super().run_node(node)
         if nodes.is_getitem(node):
             return args[0][args[1]]
+        target: Any = node.target
         if nodes.is_op(node, nodes.aten.split, nodes.aten.split_with_sizes):
-            parts = range(len(node.meta["val"]))
-            return [_moved(lambda *x, i=i: node.target(*x)[i], *args) for i in parts]  # type: ignore[operator,misc]
+            return [_moved(lambda *x, i=i: target(*x)[i], *args) for i in range(len(node.meta["val"]))]
         if not nodes.is_tensor(node):
             raise _Undecided
         name, shape = nodes.op_name(node), nodes.fake(node).shape
-        if (
-            node.target is nodes.CAST
-            and nodes.fake(node).is_floating_point()
-            and nodes.fake(nodes.arg(node, 0)).is_floating_point()
+        if target is nodes.CAST and all(
+            nodes.fake(x).is_floating_point() for x in (node, nodes.arg(node, 0))
         ):
             return args[0]
         if nodes.is_op(node, *_MOVES):
-            return _moved(
-                lambda *moved: node.target(
-                    moved[0].contiguous() if isinstance(moved[0], Tensor) else moved[0], *moved[1:], **kwargs
-                ),
-                *args,
-            )  # type: ignore[operator]
+            return _moved(functools.partial(target, **kwargs), *args)
         if nodes.is_pointwise(node) and name in _ELEMENTWISE:
             return _mapped(functools.partial(_ELEMENTWISE[name], **kwargs), shape, *args)
         if nodes.is_op(node, nodes.aten.mm):

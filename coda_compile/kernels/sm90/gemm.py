@@ -98,7 +98,7 @@ class Gemm(Kernel):
             barrier_storage=shared_pointer(Int64, self.shared_memory() + self.barrier_offset, 8),
             cta_layout_vmnk=cute.make_layout((1, cluster_rows, cluster_columns, 1)),
         )
-        # All of the above may overlap the end of the previous kernel; no global memory is touched before here.
+        # All of the above may overlap the previous kernel, since it touches no global memory.
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         cutlass.if_generate(

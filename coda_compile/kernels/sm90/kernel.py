@@ -39,7 +39,7 @@ class Kernel:
         rows, widths = program.extents([operand.shape for operand in operands])
         left, shares = program.split(operands, outputs)
         described = [self.describe_left(a) for a in left]
-        results = []
+        results: list[Any] = []
         for section, share in zip(program.sections, shares):
             described += [self.describe_weight(b, section.lanes) for lane in share.weights for b in lane]
             described += map(self._describe, section.inputs, share.inputs)
