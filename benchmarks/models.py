@@ -51,7 +51,7 @@ WORKLOADS = {
     # For trying the benchmark itself.
     "tiny": Workload("llama", _decoder(128, 256, 2, 1, 64, 512, tied=True), 2, 2, 64),
 }
-SETUPS = ("plain", "dense-mask", "autocast", "lora", "checkpointing", "per-layer")
+SETUPS = ("plain", "logits", "dense-mask", "autocast", "lora", "checkpointing", "per-layer")
 LIGER_FAMILIES = ("llama", "qwen3")
 
 
@@ -85,9 +85,10 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (workload.batch, workload.sequence), generator=generator)
 
-    def loss(ids: torch.Tensor) -> tuple[torch.Tensor]:
+    def loss(ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.autocast(device, torch.bfloat16) if workload.setup == "autocast" else nullcontext():
-            return (model(input_ids=ids, labels=ids).loss,)
+            output = model(input_ids=ids, labels=ids)
+            return (output.loss, output.logits) if workload.setup == "logits" else (output.loss,)
 
     blocks = tuple(model.model.layers) if workload.setup == "per-layer" else ()
     return Problem(model, loss, (ids.to(device),), blocks=blocks)

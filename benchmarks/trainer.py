@@ -23,7 +23,7 @@ _WARM_S = 0.3  # How long a power-limited card takes to settle on a clock.
 
 @dataclass
 class Problem:
-    """A step is `forward(*inputs)`, then a backward pass from `output_gradients` (None for a loss)."""
+    """A step is `forward(*inputs)`, then a backward pass from `output_gradients` or the first output."""
 
     model: torch.nn.Module
     forward: Callable[..., tuple[torch.Tensor, ...]]
@@ -111,7 +111,8 @@ class Trainer:
 
     def _step(self) -> tuple[torch.Tensor, ...]:
         outputs = self._problem.forward(*self._problem.inputs)
-        torch.autograd.backward(outputs, self._problem.output_gradients)
+        gradients = self._problem.output_gradients
+        torch.autograd.backward(outputs if gradients else outputs[0], gradients)
         self._synchronize()
         return outputs
 

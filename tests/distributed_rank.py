@@ -56,12 +56,11 @@ def data_parallel(heading, mesh):
 
 
 def cut_ddp(mesh):
-    model = nn.parallel.DistributedDataParallel(
-        nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), bucket_cap_mb=0.001
-    )
+    layers = nn.Sequential(*(nn.Linear(640, 640) for _ in range(3)))
+    model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        torch.compile(model, backend="coda")(torch.randn(8, 64)).sum().backward()
+        torch.compile(model, backend="coda")(torch.randn(8, 640)).sum().backward()
     assert sum("optimize_ddp = False" in str(warning.message) for warning in caught) == 1
     assert torch._dynamo.config.optimize_ddp is True
 

@@ -88,7 +88,7 @@ def test_more_than_two_billion_logits(rule_off):
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_ignored_labels(reduction, device):
     model, compiled, arguments = prepared(block(reduction=reduction), inputs(), device)
-    for ignored in (slice(None, None, 4), slice(1, None)):
+    for ignored in (slice(1, None, 4), slice(1, None)):
         torch.full((2**20,), torch.nan, device=device)  # freed at once, for the allocator to hand out
         arguments[2][ignored] = -100
         assert_agrees(model, compiled, arguments)

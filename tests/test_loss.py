@@ -51,7 +51,7 @@ def assert_logits_are_swept_once(report, backward_passes=1):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_losses(loss):
+def test_losses(loss, without_codegen):
     report = check(head(LOSSES[loss]), *inputs())
     is_plain = loss in ("mean", "sum over a count", "unreduced", "ignoring a real label", "log-probabilities")
     assert ("exponent" in rules(report)) == is_plain
@@ -98,7 +98,7 @@ def test_masked_logits_without_the_exponent_rule():
 
 
 @pytest.mark.parametrize("loss", ["mean", "smoothed", "softcap", "z-loss"])
-def test_low_memory_loss(loss):
+def test_low_memory_loss(loss, without_codegen):
     report = check(head(LOSSES[loss]), *inputs(), low_memory_loss=True, min_rows=1)
     assert_logits_are_swept_once(report, backward_passes=0)
     assert not any(output.kind == "tile" for output in fusions(report, "forward")[0].program.outputs)
@@ -113,7 +113,7 @@ def test_an_odd_vocabulary(low_memory_loss, device):
 
 
 @pytest.mark.parametrize("low_memory_loss", [False, True])
-def test_returned_logits_stay_differentiable(low_memory_loss):
+def test_returned_logits_stay_differentiable(low_memory_loss, without_codegen):
     report = check(head(F.cross_entropy, returns_logits=True), *inputs(), low_memory_loss=low_memory_loss)
     assert_logits_are_swept_once(report)
     assert any("returned" in declined.reason for declined in report.declined) == low_memory_loss

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import options_for, recording
+from language_models import causal_model
+from torch._inductor.utils import run_and_get_code
 
 import coda_compile
 from coda_compile.target import why_no_hopper
@@ -93,3 +95,16 @@ def test_max_autotune_times_once_and_remembers(tmp_path, monkeypatch):
         result = torch.compile(function, backend="coda", options=options)(x, w)
     assert [fusion.kernel for fusion in second.fusions] == [first.fusions[0].kernel]
     torch.testing.assert_close(result, function(x.float(), w.float()).bfloat16())
+
+
+def test_decoding_one_token_runs_inductors_own_code():
+    model = causal_model("Llama", num_hidden_layers=1).bfloat16()
+
+    def code(**settings):
+        with torch.no_grad():
+            (text,) = run_and_get_code(torch.compile(model, **settings), torch.zeros(4, 1, dtype=torch.long))[
+                1
+            ]
+        return text[text.index("async_compile = ") :]
+
+    assert code(backend="coda", options={"coda.target": "reference"}) == code()

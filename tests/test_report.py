@@ -28,7 +28,7 @@ def test_layers_are_folded_and_every_entry_says_where_it_is():
     lines = str(report).splitlines()
     assert len(lines) < 50
     assert "removed" in lines[0]
-    assert any(line.split()[:2] == ["6", "forward"] and "layers.*.mlp.down_proj" in line for line in lines)
+    assert any(line.split()[:2] == ["6", "forward"] and "layers.*.self_attn.o_proj" in line for line in lines)
     for entry in (*report.rewrites, *report.fusions, *report.leftovers):
         assert entry.phase in ("forward", "backward")
         assert entry.module

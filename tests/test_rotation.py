@@ -86,7 +86,7 @@ def test_pairings(rotate, device):
 @pytest.mark.parametrize(
     "form", [{"merged": True}, {"bias": True}, {"merged": True, "bias": True, "qk_norm": True}], ids=str
 )
-def test_projections(form, device):
+def test_projections(form, device, without_codegen):
     report = check(attention(half_split, **form), *inputs(per_sample=True), device=device, min_rows=1)
     assert_one_launch_and_one_pass(report)
     assert ("merged" in rules(report)) == form.get("merged", False)
@@ -108,7 +108,7 @@ def test_a_backward_that_is_not_the_adjoint_keeps_the_unrotated_result():
     assert report.fusions
 
 
-def test_tables_that_need_gradients():
+def test_tables_that_need_gradients(without_codegen):
     x, cos, sin = inputs()
     report = check(attention(half_split), x, cos.requires_grad_(), sin.requires_grad_())
     assert any("cat" in fusion.ops for fusion in report.fusions)

@@ -43,7 +43,7 @@ def inputs():
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_spellings(spelling):
+def test_spellings(spelling, without_codegen):
     report = check(block(SPELLINGS[spelling]), *inputs())
     assert rules(report).count("scale") == 2
     assert "adjoint" in rules(report)
@@ -74,7 +74,7 @@ def test_an_activation_that_we_never_wrote_down_fuses_both_ways():
 
 
 @pytest.mark.parametrize("statistic", [lambda x: x.mean(-1, True), lambda x: x.sum(-1, True).relu()])
-def test_a_row_scale_that_may_be_zero_or_negative(statistic):
+def test_a_row_scale_that_may_be_zero_or_negative(statistic, without_codegen):
     report = check(block(lambda x, g: (x.float() * statistic(x.float())).to(x.dtype) * g), *inputs())
     assert "scale" in rules(report)
     assert "adjoint" not in rules(report)
@@ -99,7 +99,7 @@ def test_a_norm_whose_output_is_also_used_directly():
 
 
 @pytest.mark.parametrize("rule", ["scale", "adjoint", "recompute", "fuse"])
-def test_a_rule_can_be_turned_off(rule):
+def test_a_rule_can_be_turned_off(rule, without_codegen):
     report = check(block(SPELLINGS["llama"]), *inputs(), disable=[rule])
     assert rule not in rules(report)
     assert bool(report.fusions) == (rule != "fuse")

@@ -52,7 +52,7 @@ def save_every_gemm(context, op, *args, **kwargs):
 
 
 @pytest.mark.parametrize("selective", [False, True])
-def test_checkpointing_is_respected(selective, device):
+def test_checkpointing_is_respected(selective, device, without_codegen):
     model = Loss(causal_model("Llama"))
     policy = (
         {"context_fn": lambda: create_selective_checkpoint_contexts(save_every_gemm)} if selective else {}
@@ -68,7 +68,7 @@ def test_checkpointing_is_respected(selective, device):
     assert saved_bytes(model, compiled, batch) <= 1.01 * saved_bytes(model, torch.compile(model), batch)
 
 
-def test_gradient_accumulation(device):
+def test_gradient_accumulation(device, without_codegen):
     model, batches = llama(device), [tokens().to(device) for _ in range(2)]
     wide = copy.deepcopy(model).float()
     compiled = torch.compile(model, backend="coda", options=options_for(device))
@@ -144,7 +144,7 @@ def test_prefill_and_generate(device, without_codegen):
     assert any("coda.min_rows" in declined.reason for declined in report.declined)
 
 
-def test_lora_fuses_the_base_gemms_and_costs_them_no_weight_gradient(device):
+def test_lora_fuses_the_base_gemms_and_costs_them_no_weight_gradient(device, without_codegen):
     config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
     report = check(Loss(peft.get_peft_model(causal_model("Llama"), config)), tokens(), device=device)
     assert len(fusions(report, "forward", "exp", module="up_proj")) == LAYERS
@@ -171,7 +171,7 @@ def test_dropout_before_a_residual_has_one_mask_both_ways(device):
 
 @pytest.mark.parametrize("where", ["residual", "bias"])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_layer_norm_of_rows_with_a_large_mean(where, autocast):
+def test_layer_norm_of_rows_with_a_large_mean(where, autocast, without_codegen):
     def function(o, bias, gain, beta, up, attended, residual):
         return F.gelu(F.linear(F.layer_norm(residual + F.linear(attended, o, bias), (64,), gain, beta), up))
 

@@ -28,13 +28,14 @@ def fuse(graph: Graph, context: Context) -> None:
     if not everything or not context.enabled("fuse"):
         return
     smallest = leftovers.smallest_activation(gemms.eligible(graph, context) or everything)
-    if gemms.eligible(graph, context):
+    if is_touched := bool(gemms.eligible(graph, context)):
         cleanup.clean(graph)
         cleanup.detach_sizes(graph)
     _Fuser(graph, context).run()
-    cleanup.merge_duplicates(graph)
-    graph.eliminate_dead_code()
-    _patch_results_in_place(graph)
+    if is_touched:
+        cleanup.merge_duplicates(graph)
+        graph.eliminate_dead_code()
+        _patch_results_in_place(graph)
     if context.is_watched:
         leftovers.report(graph, context, smallest)
 

@@ -1,0 +1,130 @@
+"""Models and operator samples that no rule was written for."""
+
+import contextlib
+
+import pytest
+import torch
+import transformers
+from agreement import Errors, check, options_for
+from language_models import Loss, tokens
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+pytestmark = pytest.mark.usefixtures("without_codegen")
+ARCHITECTURES = [
+    "apertus",
+    "arcee",
+    "biogpt",
+    "bitnet",
+    "bloom",
+    "codegen",
+    "cohere",
+    "cohere2",
+    "ernie4_5",
+    "exaone4",
+    "falcon",
+    "gemma",
+    "glm",
+    "glm4",
+    "gpt_bigcode",
+    "gptj",
+    "helium",
+    "hunyuan_v1_dense",
+    "lfm2",
+    "ministral",
+    "mpt",
+    "nemotron",
+    "olmo",
+    "olmo3",
+    "opt",
+    "persimmon",
+    "phi",
+    "roberta",
+    "seed_oss",
+    "smollm3",
+    "stablelm",
+    "starcoder2",
+    "vaultgemma",
+    "xglm",
+]
+SIZES = {
+    **dict.fromkeys(("hidden_size", "word_embed_proj_dim"), 128),
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "ffn_hidden_size"), 320),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 4),
+    "num_hidden_layers": 1,
+    "head_dim": 32,
+    "rotary_dim": 16,
+    "vocab_size": 1000,
+    "pad_token_id": 1,
+    "use_cache": False,
+}
+OPERATORS = [
+    "matmul",
+    "mm",
+    "addmm",
+    "bmm",
+    "einsum",
+    "nn.functional.linear",
+    "nn.functional.rms_norm",
+    "nn.functional.layer_norm",
+    "native_layer_norm",
+    "nn.functional.cross_entropy",
+    "nn.functional.nll_loss",
+    "log_softmax",
+    "logsumexp",
+]
+
+
+def tiny(name):
+    config = transformers.AutoConfig.for_model(name)
+    for key, value in SIZES.items():
+        with contextlib.suppress(AttributeError):  # some are derived from others
+            if hasattr(config, key):
+                setattr(config, key, value)
+    for key in ("layer_types", "no_rope_layers"):
+        if getattr(config, key, None):
+            setattr(config, key, getattr(config, key)[:1])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architectures(name):
+    report = check(Loss(tiny(name)), lambda: tokens(2, 24), draws=6)
+    assert any(fusion.ops for fusion in report.fusions)
+
+
+def run_sample(call, arguments, dtype):
+    def moved(x):
+        return x.detach().to(dtype).requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+    given = tree_map_only(torch.Tensor, moved, arguments)
+    output = tree_leaves(call(*given))[0]
+    leaves = [x for x in tree_leaves(given) if torch.is_tensor(x) and x.requires_grad]
+    gradients = torch.autograd.grad(output.sum() + output.float().square().sum(), leaves, allow_unused=True)
+    return {index: x.detach() for index, x in enumerate((output, *gradients)) if x is not None}
+
+
+@pytest.mark.parametrize("operator", [x for x in op_db if x.name in OPERATORS], ids=lambda x: x.full_name)
+def test_opinfo_samples(operator):
+    """A matrix product comes first, so that each operator meets a GEMM."""
+    errors, ran = Errors(), 0
+    samples = list(operator.sample_inputs("cpu", torch.bfloat16, requires_grad=True))
+    for sample in samples[:: max(len(samples) // 8, 1)]:
+        is_matrix = torch.is_tensor(sample.input) and sample.input.dim() > 1 and sample.input.numel() > 0
+        size = sample.input.shape[-1] if is_matrix else 1
+        mixing = (torch.randn(size, size) * size**-0.5).bfloat16().requires_grad_()
+
+        def function(x, w, args, kwargs, is_matrix=is_matrix):
+            return operator.op(x @ w if is_matrix else x, *args, **kwargs)
+
+        arguments = (sample.input, mixing, sample.args, sample.kwargs)
+        exact = run_sample(function, arguments, torch.float32)
+        if all(x.isfinite().all() for x in exact.values()):
+            torch.compiler.reset()
+            compiled = torch.compile(function, backend="coda", options=options_for("cpu"))
+            runs = [run_sample(call, arguments, torch.bfloat16) for call in (compiled, function)]
+            # One name for all samples would let a large one hide a small one.
+            errors.add(*({(ran, key): x for key, x in run.items()} for run in (*runs, exact)))
+            ran += 1
+    assert ran
+    errors.assert_close_enough()
