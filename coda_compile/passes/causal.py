@@ -190,7 +190,10 @@ _EXACT = frozenset(
 def _ungrouped(arguments: dict[str, Any]) -> dict[str, Any]:
     """A dense mask also makes callers copy each key and value head for its group of queries."""
     key, value = (_before_repeat(arguments[name]) for name in ("key", "value"))
-    if key and value and same(_example(key).shape[1], _example(value).shape[1]):
+    # Only the kernels for 16-bit heads of up to 256 take groups; others would fall back to plain math.
+    heads = _example(arguments["value"])
+    has_kernel = not heads.is_cuda or (heads.element_size() == 2 and nodes.hint(heads.shape[-1]) <= 256)
+    if has_kernel and key and value and same(_example(key).shape[1], _example(value).shape[1]):
         return {"key": key, "value": value, "enable_gqa": True}
     return {}
 

@@ -66,6 +66,7 @@ def module_of(node: Node) -> str:
         return ""
     path = list(stack.values())[-1][0]
     path = re.sub(r"\._modules\['([^']*)'\]", r".\1", path)
+    path = re.sub(r"\.__closure__\[\d+\]\.cell_contents", "", path)
     path = re.sub(r"^[LG]\['([^']*)'\]", r"\1", path)
     return re.sub(r"^(self|fn|.*\b_orig_mod)\.", "", re.sub(r"\[(\d+)\]", r".\1", path))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes import anchors, cleanup, frames, gemms, leftovers, nodes, speculation, statistics
+from coda_compile.passes import anchors, cleanup, frames, gemms, leftovers, nodes, speculation, sweeps
 from coda_compile.passes.anchors import Anchor
 from coda_compile.passes.context import Context, Decline, module_of
 from coda_compile.passes.emit import Emitter, replace
@@ -63,7 +63,7 @@ class _Fuser:
             if gemm not in done and not gemm._erased:
                 with self._context.attempt(gemm), speculation.guessing(gemm):
                     self._fuse_gemm(gemm, done)
-        for roots in statistics.roots(self._graph):
+        for roots in sweeps.roots(self._graph):
             with self._context.attempt(roots[0][0]):
                 self._fuse_pass(roots)
 

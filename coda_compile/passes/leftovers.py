@@ -94,6 +94,9 @@ def _bytes(tensors: Iterable[Node]) -> int:
 def _describe(group: list[Node], context: Context) -> Leftover:
     members = set(group)
     read = {nodes.without_views(x) for node in group for x in node.all_input_nodes} - members
+    # A lookup reads only as much of its table as it returns.
+    lookups = {nodes.without_views(arg(x, 0)): x for x in group if is_op(x, aten.embedding, aten.index)}
+    read = {lookups.get(x, x) for x in read}
     written = [node for node in group if any(user not in members for user in nodes.consumers(node))]
     moved = _bytes(x for x in read if not is_op(x, *nodes.CONSTANTS)) + _bytes(written)
     views = [x for node in group for x in node.all_input_nodes if is_op(x, *nodes.VIEWS)]

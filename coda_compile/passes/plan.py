@@ -80,9 +80,13 @@ class Plan:
 
     @property
     def removed_bytes(self) -> int:
-        """Unfused, each GEMM's result is read back, and is written even if nothing else needs it."""
-        stored = {export.node for region in self.regions for export in region.exports}
-        return sum(nodes.byte_size(x.node) * (2 * len(x.terms) - (x.node in stored)) for x in self.anchors)
+        """Unfused, each GEMM's result is written and read back. Of one that is stored, only the read goes."""
+        total = 0
+        for part in self._parts:
+            tiles = [x.output.value for x in part.region.exports if x.output.kind == "tile"]
+            is_stored = any(not part.region.tracer.ops.tiles(value) for value in tiles)
+            total += sum(nodes.byte_size(x.node) * (2 * len(x.terms) - is_stored) for x in part.lanes)
+        return total
 
     def tune(self) -> None:
         assert self.program
