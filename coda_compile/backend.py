@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.nn.parallel import DistributedDataParallel
 
 from coda_compile import hooks
+from coda_compile.journal import warn_once
 from coda_compile.kernels.cache import KernelCompileError
 from coda_compile.options import Options, split_options
 from coda_compile.target import why_no_hopper
 from coda_compile.torch_internals import (
     compile_fx,
     compile_fx_inner,
-    dynamo_config,
     inductor_config,
     list_mode_options,
     reset_cudagraph_trees,
@@ -48,11 +45,6 @@ def resolve_target(options: Options, inputs: Sequence[Any] = ()) -> tuple[Option
     return dataclasses.replace(options, target="sm90"), obstacle
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(f"coda: {message}", stacklevel=1)
-
-
 def warn_of_obstacle(obstacle: str) -> None:
     warn_once(f"{obstacle}, so this model is compiled by plain Inductor")
 
@@ -71,18 +63,8 @@ def compile_graph(
     if obstacle:
         warn_of_obstacle(obstacle)
         return compile_fx(graph, inputs, config_patches=settings)
-    _warn_of_ddp_cuts()
     inner = compile_fx_inner if ours.strict else _compile_or_unfuse
     return compile_fx(graph, inputs, inner, settings | hooks.hooks(ours, settings))
-
-
-def _warn_of_ddp_cuts() -> None:
-    is_cut = dynamo_config.optimize_ddp in (True, "ddp_optimizer")
-    if is_cut and DistributedDataParallel._get_active_ddp_module():
-        warn_once(
-            "torch.compile(DDP(model)) cuts the graph at gradient buckets, which parts norms from their "
-            "projections. Set torch._dynamo.config.optimize_ddp = False to keep every fusion."
-        )
 
 
 def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:

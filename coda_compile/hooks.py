@@ -21,6 +21,11 @@ FUSE = "post_grad_custom_pre_pass"
 
 
 def _prepare(graph: Graph, context: Context) -> None:
+    if "DDPOptimizer" in str(getattr(graph.owning_module, "compile_subgraph_reason", "")):
+        journal.warn_once(
+            "torch.compile(DDP(model)) cuts the graph at gradient buckets, which parts norms from their "
+            "projections. Set torch._dynamo.config.optimize_ddp = False to keep every fusion."
+        )
     replacement.apply_patterns(graph, context)
     causal.drop_masks(graph, context)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
+import warnings
 from collections.abc import Sequence
 
 from coda_compile.report import Entry, Fusion, Report
@@ -18,6 +20,11 @@ if os.environ.get("CODA_LOG", "0") not in ("", "0"):
     log.addHandler(_handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(f"coda: {message}", stacklevel=1)
 
 
 def is_on() -> bool:

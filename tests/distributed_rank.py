@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from agreement import assert_close_enough, fusions, randomized, recording, rules
 from documentation import SmallOptions, run_code
-from language_models import causal_model, tokens
+from language_models import Loss, causal_model, tokens
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -56,11 +56,10 @@ def data_parallel(heading, mesh):
 
 
 def cut_ddp(mesh):
-    layers = nn.Sequential(*(nn.Linear(640, 640) for _ in range(3)))
-    model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+    model = nn.parallel.DistributedDataParallel(Loss(causal_model("Llama")), bucket_cap_mb=1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        torch.compile(model, backend="coda")(torch.randn(8, 640)).sum().backward()
+        torch.compile(model, backend="coda")(tokens(2, 8)).backward()
     assert sum("optimize_ddp = False" in str(warning.message) for warning in caught) == 1
     assert torch._dynamo.config.optimize_ddp is True
 

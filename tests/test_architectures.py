@@ -122,7 +122,12 @@ def test_opinfo_samples(operator):
         if all(x.isfinite().all() for x in exact.values()):
             torch.compiler.reset()
             compiled = torch.compile(function, backend="coda", options=options_for("cpu"))
-            runs = [run_sample(call, arguments, torch.bfloat16) for call in (compiled, function)]
+            try:
+                runs = [run_sample(call, arguments, torch.bfloat16) for call in (compiled, function)]
+            except RuntimeError:
+                with pytest.raises(RuntimeError):  # it is no fault of ours only if Inductor fails too
+                    run_sample(torch.compile(function), arguments, torch.bfloat16)
+                continue
             # One name for all samples would let a large one hide a small one.
             errors.add(*({(ran, key): x for key, x in run.items()} for run in (*runs, exact)))
             ran += 1

@@ -48,6 +48,8 @@ def check(gemm: Node, context: Context) -> None:
         raise Decline(
             f"the GEMM is {name}, and the kernels take bfloat16 or float16; use autocast or cast the model"
         )
+    if not fake(a).dtype == fake(b).dtype == value.dtype:
+        raise Decline("the GEMM's operands have different types")
     if nodes.is_data_dependent(a) or nodes.is_data_dependent(b):
         raise Decline("the GEMM's size depends on tensor values")
     if min(map(hint, (*shape(a), *shape(b)))) < 2:
