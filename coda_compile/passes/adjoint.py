@@ -103,13 +103,15 @@ def _move_statistic(
         if all(key in results for key in wanted):
             break
     else:
-        raise Decline("the norm's gradient has a part that comes from no projection of it")
+        raise Decline("the norm's backward fuses only if GEMMs are the sole users of its output")
     constants = [part for part in norm.unscaled if part.kind in ("row", "scalar")]
     if not all(_is_positive(part.value) for part in norm.scales + constants):
-        raise Decline("the row scale may be zero, so the unscaled product cannot be had from the saved one")
+        raise Decline(
+            "the row scale may be zero; the norm's backward fuses for a positive one, such as rsqrt"
+        )
     terms = [_term(arg(node, 0), results[key], context) for node, key in zip(dgrads, wanted) if key]
     if context.thrifty and sum(map(_extra_reads, terms)) > _AFFORDABLE_READS * hint(shape(dgrads[0])[1]):
-        raise Decline("taking the norm's statistic from the projections would read more than it saves")
+        raise Decline("fusing the norm's backward would read more than it saves; coda.min_rows = 0 forces it")
     statistics = [_statistic(term, node) for term, node in zip(terms, dgrads)]
     emit = Emitter(total)
     scaled = emit.total(statistics)

@@ -30,7 +30,8 @@ def contiguous_axis(operand: Node) -> int:
             )
         if not all(same(size * value.element_size() % 16, 0) for size in (pitch, start)):
             raise Decline(
-                f"an operand's rows are {pitch} elements apart, and TMA needs multiples of 16 bytes"
+                f"an operand's rows are {pitch} elements apart, "
+                "and TMA needs multiples of 16 bytes; pad that size"
             )
     return axis
 
@@ -51,11 +52,13 @@ def check(gemm: Node, context: Context) -> None:
     if not fake(a).dtype == fake(b).dtype == value.dtype:
         raise Decline("the GEMM's operands have different types")
     if nodes.is_data_dependent(a) or nodes.is_data_dependent(b):
-        raise Decline("the GEMM's size depends on tensor values")
+        raise Decline("the GEMM's size depends on tensor values; pad it to a fixed size")
     if min(map(hint, (*shape(a), *shape(b)))) < 2:
         raise Decline("the GEMM has a side of length 0 or 1")
     if hint(shape(a)[0]) < options.min_rows:
-        raise Decline(f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}")
+        raise Decline(
+            f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
+        )
     contiguous_axis(a), contiguous_axis(b)
 
 

@@ -83,7 +83,7 @@ def _check(siblings: list[Node], unscaled: list[Factor], context: Context) -> No
     normed = nodes.origin(arg(siblings[0], 0))
     others = [user for user in nodes.users_through(normed, nodes.keeps_rows) if user not in siblings]
     if context.thrifty and not all(map(nodes.is_backward, others)):
-        raise Decline("the norm's output has users other than these GEMMs, so it is computed anyway")
+        raise Decline("the norm's output is computed anyway; it fuses only if GEMMs are its sole users")
 
 
 def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context) -> ScaledNorm:
