@@ -9,7 +9,7 @@ import os
 import torch
 import torch.nn.functional as F
 from agreement import Function, options_for, recording, results, rules
-from hypothesis import HealthCheck, event, given, settings, strategies
+from hypothesis import HealthCheck, Phase, event, given, settings, strategies
 
 WIDTH = 32
 
@@ -67,7 +67,7 @@ OTHERS = {
     "residual": lambda x, y, w, g, b: x + y,
     "scaled residual": lambda x, y, w, g, b: torch.add(y, x, alpha=0.5),
     "product": lambda x, y, w, g, b: x * y.sigmoid(),
-    "cast": lambda x, y, w, g, b: x.double().float(),
+    "cast": lambda x, y, w, g, b: x.double().to(x.dtype),
     "rope": lambda x, y, w, g, b: rotated(x, y.detach().cos()),
     "learned rope": lambda x, y, w, g, b: rotated(x, y),
     "swapped halves": lambda x, y, w, g, b: torch.cat(x.chunk(2, -1)[::-1], -1),
@@ -107,6 +107,7 @@ layers = strategies.tuples(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.generate],  # each case takes a second, which makes shrinking slow
     suppress_health_check=list(HealthCheck),
 )
 @given(
