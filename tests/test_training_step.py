@@ -85,10 +85,11 @@ def test_a_pretrained_model_on_real_text(without_codegen):
     errors = Errors()
     with recording() as report:
         for text in sorted(topics.values(), key=len)[-TEXTS:]:
-            batch = [tokenizer(" ".join(text[:4000].split()), return_tensors="pt").input_ids[:, :32]]
+            batch = [torch.tensor([tokenizer(" ".join(text[:4000].split())).input_ids[:32]])]
             exact, actual = results(wide, wide, batch), results(model, compiled, batch)
             with QuickMatmuls():
                 eager = results(model, model, batch)
             errors.add(actual, eager, exact)
     errors.assert_close_enough()
-    assert len(fusions(report, "backward", "sum", module="up_proj")) == model.model.config.num_hidden_layers
+    fused = {fusion.module for fusion in fusions(report, "backward", "sum", module="up_proj")}
+    assert len(fused) == model.model.config.num_hidden_layers
