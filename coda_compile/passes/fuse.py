@@ -27,12 +27,13 @@ def fuse(graph: Graph, context: Context) -> None:
     everything = nodes.find(graph, gemms.MM, aten.addmm.default)
     if not everything or not context.enabled("fuse"):
         return
-    smallest = leftovers.smallest_activation(gemms.eligible(graph, context) or everything)
-    if is_touched := bool(gemms.eligible(graph, context)):
+    eligible = gemms.eligible(graph, context)
+    smallest = leftovers.smallest_activation(eligible or everything)
+    if eligible:
         cleanup.clean(graph)
         cleanup.detach_sizes(graph)
     _Fuser(graph, context).run()
-    if is_touched:
+    if eligible:
         cleanup.merge_duplicates(graph)
         graph.eliminate_dead_code()
         _patch_results_in_place(graph)
