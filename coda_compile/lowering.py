@@ -15,6 +15,7 @@ from torch.fx import Graph
 
 from coda_compile.kernels import cache
 from coda_compile.kernels.launch import allocate_outputs, dtype_name, launcher
+from coda_compile.passes import nodes
 from coda_compile.program import ITEM_BYTES, Program, aligned_pitch
 from coda_compile.torch_internals import (
     LambdaFuture,
@@ -169,6 +170,12 @@ def _realize(operand: Any, axis: int | None) -> Any:
     return operand
 
 
+def _is_sole_reader(index: int) -> bool:
+    """A node that the epilogue computes may also stay in the graph, and read the operand afterwards."""
+    launch = V.graph.current_node
+    return nodes.consumers(nodes.without_views(nodes.arg(launch, 0)[index])) == [launch]
+
+
 def _is_donated(operand: Any, layout: Any) -> bool:
     return isinstance(V.graph.graph_inputs_original.get(operand.get_name()), ir.DonatedBuffer) and list(
         operand.get_stride()
@@ -190,7 +197,7 @@ def _lower(
     for fake, index in zip(fakes, reusable):
         sizes, strides = _layout_of(fake)
         layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
-        if index >= 0 and _is_donated(operands[index], layout):
+        if index >= 0 and _is_donated(operands[index], layout) and _is_sole_reader(index):
             results.append(launch.overwrite(operands[index]))
         else:
             results.append(launch.allocate(layout))
