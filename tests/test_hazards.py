@@ -227,13 +227,13 @@ def test_a_thousand_steps_leak_nothing():
 def test_alternating_with_inductor_on_a_warm_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     x, w = torch.randn(2, 64, 64)
-    counts = torch._dynamo.utils.counters["inductor"]
+    counters = torch._dynamo.utils.counters
 
     def hits(**settings):
         torch.compiler.reset()
-        before = counts["fxgraph_cache_hit"]
+        counters.clear()
         torch.compile(lambda x, w: (x @ w).relu(), **settings)(x, w)
-        return counts["fxgraph_cache_hit"] - before
+        return counters["inductor"]["fxgraph_cache_hit"]
 
     coda = {"backend": "coda", "options": options_for("cpu")}
     other = {"backend": "coda", "options": options_for("cpu", min_rows=1)}
