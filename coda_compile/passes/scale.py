@@ -77,9 +77,8 @@ def _is_norm_scale(factor: Factor) -> bool:
 def _check(siblings: list[Node], unscaled: list[Factor], context: Context) -> None:
     if not any(part.kind == "full" and part.power == 1 for part in unscaled):
         raise Decline("the norm has no factor left once its scale is moved")
-    untouched = len(unscaled) == 1 and fake(unscaled[0].value).dtype == torch.float16
-    if fake(siblings[0]).dtype == torch.float16 and not untouched:
-        raise Decline("without its scale the norm's output could overflow float16; use bfloat16")
+    if fake(siblings[0]).dtype == torch.float16:
+        raise Decline("without the norm's scale the GEMM could overflow float16; use bfloat16")
     normed = nodes.origin(arg(siblings[0], 0))
     others = [user for user in nodes.users_through(normed, nodes.keeps_rows) if user not in siblings]
     if context.thrifty and not all(map(nodes.is_backward, others)):
