@@ -140,6 +140,18 @@ def test_the_gradient_takes_the_logits_buffer():
     assert logits.float().sum(1).abs().max() < 1e-3  # a row of the softmax's gradient sums to zero
 
 
+def test_logits_that_inductor_still_reads_are_not_overwritten():
+    def function(scales, gain, w, x, labels):
+        logits = F.linear(F.rms_norm(x, (WIDTH,), gain, 1e-6), w)
+        # No epilogue has atan, and the backward pass computes it again from the saved logits.
+        penalty = (logits.detach().float().atan() * (scales + 1)).sum()
+        return F.cross_entropy(logits.float(), labels) + penalty
+
+    model = Function(function, torch.ones(VOCABULARY), torch.ones(WIDTH), weight(VOCABULARY, WIDTH))
+    report = check(model, *inputs(), disable=["exponent"])
+    assert any(leftover.kernel for leftover in report.leftovers if leftover.phase == "backward")
+
+
 def test_the_label_is_written_into_the_stored_exponentials_in_place():
     model = head(F.cross_entropy, 1003).bfloat16()
     x, labels = inputs(1003)
