@@ -33,7 +33,7 @@ def _prepare(graph: Graph, context: Context) -> None:
 _PASSES: dict[str, Callable[[Graph, Context], None]] = {
     "pre_grad_custom_pass": _prepare,
     "joint_custom_pre_pass": algebra.rewrite,
-    "joint_custom_post_pass": algebra.reveal,
+    "joint_custom_post_pass": algebra.finish,
     FUSE: fuse.fuse,
 }
 

@@ -15,6 +15,7 @@ from coda_compile.passes import (
     loss,
     merged,
     nodes,
+    pinning,
     saving,
     scale,
 )
@@ -30,6 +31,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         return
     complex_numbers.as_real_pairs(graph)
     cleanup.clean(graph)
+    pinning.pin_compared_values(graph, context)
     if context.enabled("merged"):
         merged.split_merged(graph, context)
     _separate_biases(graph, context)
@@ -73,7 +75,13 @@ def _disguise(graph: Graph, context: Context) -> None:
             replace(cast, emit(aten._to_copy.default, arg(cast, 0), dtype=arg(cast, 1)))
 
 
-def reveal(graph: Graph, context: Context) -> None:
+def finish(graph: Graph, context: Context) -> None:
+    """After Inductor's own joint passes, and just before the graph is partitioned."""
+    _reveal(graph)
+    pinning.pin_overwritten_inputs(graph)
+
+
+def _reveal(graph: Graph) -> None:
     for node in nodes.find(graph, aten.matmul.default, aten._to_copy.default):
         if node.meta.pop(_HIDDEN, False):
             target = gemms.MM if node.target is aten.matmul.default else nodes.CAST
