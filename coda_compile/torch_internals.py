@@ -17,7 +17,7 @@ from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 __all__ = [
     "CustomGraphPass",
     "FakeTensorMode",
+    "HigherOrderOperator",
     "LambdaFuture",
     "OpOverload",
     "TorchDispatchMode",

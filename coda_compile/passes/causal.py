@@ -1,4 +1,4 @@
-"""The causal rule: a dense mask that is fixed and exactly causal becomes `is_causal=True`.
+"""The causal rule: a dense mask that is always exactly causal becomes `is_causal=True`.
 
 It runs on Dynamo's graph, before attention has picked a kernel, so the backward pass follows.
 """
@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from coda_compile.passes import nodes
+from coda_compile.passes import masks, nodes
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.nodes import same, same_shape
+from coda_compile.torch_internals import HigherOrderOperator, enable_python_dispatcher
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 Outer = dict[Node, Node]  # what the outermost graph passes for a checkpointed block's inputs
@@ -67,124 +68,48 @@ def _attention_calls(graph: Graph, outer: Outer) -> Iterator[tuple[Node, Outer]]
 
 
 def _verdict(mask: Node, outer: Outer) -> torch.Size | Decline:
+    formulas = masks.Formulas()
+    values: dict[Node, Any] = {}
     try:
-        with nodes.real_tensors(), torch.no_grad():
-            value = _Constants(outer).final(mask)
-            if value.dim() >= 2 and value.shape[-1] == value.shape[-2] and _is_causal(value):
-                return value.shape
-        return Decline("the attention mask is not exactly causal, so it stays")
+        with _example(mask).fake_mode, enable_python_dispatcher(), torch.no_grad():
+            result = _replay(mask, outer, formulas, values)
+        for node, value in values.items():
+            # The traced tensor counted every change in place, also those that are not among its ancestors.
+            if isinstance(value, torch.Tensor) and value._version != _example(node)._version:
+                raise Decline(masks.CHANGED)
+        return result.shape if formulas.is_causal(result) else Decline(masks.NOT_CAUSAL)
     except Decline as decline:
         return decline
 
 
-def _is_causal(mask: torch.Tensor) -> bool:
-    lower = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
-    if mask.dtype == torch.bool:
-        return bool((mask == lower).all())
-    # The lowest bfloat16 or float32 number hides a score as infinity does; float16's may not.
-    return bool(torch.where(lower, mask == 0, mask.float() <= -1e38).all())
+def _replay(mask: Node, outer: Outer, formulas: masks.Formulas, values: dict[Node, Any]) -> Any:
+    """Makes the mask again from fake tensors. `values` gets each step's result."""
+    pending = [mask]
+    while pending:
+        node = pending[-1]
+        if waiting := [x for x in _sources(node, outer) if x not in values]:
+            pending += waiting
+        elif pending.pop() in outer:
+            values[node] = values[outer[node]]
+        elif node not in values:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: values.get(x, _example(x)))
+            function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+            with formulas:
+                values[node] = function(*args, **kwargs)
+    return values[mask]
 
 
-class _Constants:
-    """Computes a tensor that depends on no input's values."""
-
-    def __init__(self, outer: Outer) -> None:
-        self._outer = outer
-        self._values: dict[Node, Any] = {}
-
-    def final(self, node: Node) -> torch.Tensor:
-        result = self._value(node)
-        for step, value in self._values.items():
-            # The traced tensor counted every change in place, also those that are not among its ancestors.
-            if isinstance(value, torch.Tensor) and value._version != _example(step)._version:
-                raise Decline("the attention mask is changed in place, so it stays")
-        return result
-
-    def _value(self, node: Node) -> Any:
-        node = self._resolved(node)
-        if node not in self._values:
-            self._values[node] = self._compute(node)
-        return self._values[node]
-
-    def _resolved(self, node: Node) -> Node:
-        return self._resolved(self._outer[node]) if node in self._outer else node
-
-    def _compute(self, node: Node) -> Any:
-        example = _example(node)
-        if node.op not in ("call_function", "call_method"):
-            what = "values" if isinstance(example, torch.Tensor) else "changing size"
-            raise Decline(f"the attention mask depends on an input's {what}, so it stays")
-        name = getattr(node.target, "__name__", str(node.target))
-        if name not in _EXACT or not isinstance(example, torch.Tensor) or example.is_meta:
-            raise Decline(f"the attention mask is made with {name}, which may differ from call to call")
-        args, kwargs = map_arg((node.args, node.kwargs), self._value)
-        if node.op == "call_method":
-            return getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[arg-type]
-        return node.target(*args, **kwargs)  # type: ignore[operator]
-
-
-# Functions with no state and no randomness, out of which masks are made.
-_EXACT = frozenset(
-    [
-        "arange",
-        "ones",
-        "zeros",
-        "full",
-        "tensor",
-        "ones_like",
-        "zeros_like",
-        "full_like",
-        "new_ones",
-        "new_zeros",
-        "new_full",
-        "tril",
-        "triu",
-        "to",
-        "bool",
-        "long",
-        "int",
-        "float",
-        "type_as",
-        "clone",
-        "contiguous",
-        "detach",
-        "view",
-        "reshape",
-        "expand",
-        "unsqueeze",
-        "squeeze",
-        "transpose",
-        "repeat",
-        "getitem",
-        "cat",
-        "stack",
-        "diff",
-        "cumsum",
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-        "and_",
-        "or_",
-        "invert",
-        "__and__",
-        "__or__",
-        "__eq__",
-        "__ne__",
-        "logical_and",
-        "logical_or",
-        "logical_not",
-        "where",
-        "masked_fill",
-        "masked_fill_",
-    ]
-)
+def _sources(node: Node, outer: Outer) -> list[Node]:
+    """The nodes whose values, and not only their sizes, a node is made from."""
+    if node in outer:
+        return [outer[node]]
+    if node.op not in ("call_function", "call_method"):
+        raise Decline(masks.FROM_INPUTS)
+    name = getattr(node.target, "__name__", str(node.target))
+    if isinstance(node.target, HigherOrderOperator):
+        raise masks.cannot_follow(name)
+    inputs = node.all_input_nodes[name.startswith("new_") or name.endswith("_like") :]
+    return [x for x in inputs if not isinstance(_example(x), (int, torch.SymInt))]
 
 
 def _ungrouped(arguments: dict[str, Any]) -> dict[str, Any]:
