@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from coda_compile.passes.recording import record
-from coda_compile.proofs import Evidence, PatternError, prove
+from coda_compile.proofs import Evidence, PatternError, doubt_at, prove
 
 registered: list[Pattern] = []
 
@@ -23,6 +23,14 @@ class Pattern:
     search: Callable[..., Tensor]
     replace: Callable[..., Tensor]
     outlines: tuple[Graph, Graph] = field(repr=False)  # of both sides, at the examples' sizes
+    _doubts: dict[str, str | None] = field(default_factory=dict, repr=False)
+
+    def doubt_about(self, inputs: Sequence[Tensor]) -> str | None:
+        """Sides that are equal on the examples may differ at another rank, or where other sizes are equal."""
+        key = repr([(x.shape, x.dtype, x.device) for x in inputs])
+        if key not in self._doubts:
+            self._doubts[key] = doubt_at(self.search, self.replace, inputs)
+        return self._doubts[key]
 
     def remove(self) -> None:
         """Later compiles no longer apply this pattern."""

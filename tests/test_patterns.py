@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from agreement import Function, check, fusions, options_for, rules, weight
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import coda_compile
 from coda_compile import hooks, patterns, proofs
@@ -55,6 +56,57 @@ def test_an_opaque_op_is_opened_to_fusion_at_any_size(dynamic):
     assert "tested in float64" in report.rewrites[0].detail
 
 
+def test_a_pattern_applies_inside_a_checkpointed_block():
+    open_the_norm()
+    report = check(*mlp(lambda x, gain: checkpoint(opaque_norm, x, gain, use_reentrant=False)))
+    assert {"my norm", "scale"} <= set(rules(report))
+
+
+def projected(use, *rows):
+    return Function(lambda w, x: use(F.linear(x, w)), weight(64, 64)), torch.randn(*rows, 64)
+
+
+def centred(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("replace", "example", "rows"),
+    [
+        (lambda x: x - x.mean(1, keepdim=True), (3, 5), (2, 20)),
+        (lambda x: x - x.sum(-1, keepdim=True) / x.shape[0], (16, 16), (20,)),
+        (lambda x: x - x.sum(-1, keepdim=True) / 5, (3, 5), (20,)),
+    ],
+    ids=["at one rank", "if square", "at one width"],
+)
+def test_a_pattern_that_holds_only_for_its_examples_is_declined(replace, example, rows):
+    coda_compile.register_pattern(centred, replace, [torch.randn(example)])
+    report = check(*projected(centred, *rows))
+    assert "centred" not in rules(report)
+    assert any("does not hold" in declined.reason for declined in report.declined)
+
+
+def test_a_pattern_with_a_size_written_into_it():
+    def search(x):
+        return x.unflatten(-1, (2, 32)).flip(-2).flatten(-2)
+
+    coda_compile.register_pattern(search, lambda x: x.roll(32, -1), [torch.randn(3, 64)])
+    assert "search" in rules(check(*projected(search, 2, 20)))
+
+
+@pytest.mark.parametrize(
+    ("replace", "use"),
+    [
+        (lambda x: x.T.contiguous().T, lambda z: z.neg().neg().view(-1)),
+        (lambda x: x.view(x.shape), lambda z: z.neg().neg()[1:].mul_(3) + z[1:]),
+    ],
+    ids=["viewed", "changed in place"],
+)
+def test_a_replacement_has_the_same_strides_and_memory_of_its_own(replace, use):
+    coda_compile.register_pattern(lambda x: x.neg().neg(), replace, [torch.randn(3, 5)], name="twice")
+    assert "twice" in rules(check(*projected(use, 20)))
+
+
 def test_a_removed_pattern_no_longer_applies_or_keys_the_cache():
     def key():
         return hooks.hooks(Options(), {})[hooks.FUSE].uuid()
@@ -83,7 +135,7 @@ def hyperbolic(x):
 )
 def test_only_the_same_calls_match(used, matches):
     coda_compile.register_pattern(hyperbolic, lambda x: torch.tanh(x) * 3, [torch.randn(4)])
-    report = check(Function(lambda w, x: used(F.linear(x, w)), weight(64, 64)), torch.randn(20, 64))
+    report = check(*projected(used, 20))
     assert ("hyperbolic" in rules(report)) == matches
     assert bool(fusions(report, "forward", "tanh")) == matches
 

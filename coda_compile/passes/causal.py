@@ -6,27 +6,26 @@ It runs on Dynamo's graph, before attention has picked a kernel, so the backward
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from coda_compile.passes import masks, nodes
 from coda_compile.passes.context import Context, Decline
+from coda_compile.passes.dynamo_graphs import Outer, called_name, example, with_blocks
 from coda_compile.passes.nodes import same, same_shape
 from coda_compile.torch_internals import HigherOrderOperator, enable_python_dispatcher
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-Outer = dict[Node, Node]  # what the outermost graph passes for a checkpointed block's inputs
 
 
 def drop_masks(graph: Graph, context: Context) -> None:
     if not context.enabled("causal"):
         return
     verdicts: dict[Node, torch.Size | Decline] = {}
-    for call, outer in list(_attention_calls(graph, {})):
+    for call, outer in _attention_calls(graph):
         arguments: dict[str, Any] = dict(zip(_PARAMETERS, call.args)) | call.kwargs
         mask = arguments.get("attn_mask")
         if not isinstance(mask, Node) or arguments.get("is_causal", False) is not False:
@@ -36,10 +35,8 @@ def drop_masks(graph: Graph, context: Context) -> None:
                 verdicts[mask] = _verdict(mask, outer)
             if isinstance(verdict := verdicts[mask], Decline):
                 raise verdict
-            lengths = [_example(arguments[name]).shape[-2] for name in ("query", "key")]
-            if not same_shape(verdict[-2:], lengths) or not _fits(
-                verdict, _example(arguments["query"]).shape
-            ):
+            lengths = [example(arguments[name]).shape[-2] for name in ("query", "key")]
+            if not same_shape(verdict[-2:], lengths) or not _fits(verdict, example(arguments["query"]).shape):
                 raise Decline("the attention mask is broadcast, so it stays")
             arguments |= {"attn_mask": None, "is_causal": True} | _ungrouped(arguments)
             call.args, call.kwargs = tuple(arguments.pop(name) for name in _PARAMETERS[:3]), arguments
@@ -47,35 +44,28 @@ def drop_masks(graph: Graph, context: Context) -> None:
             context.rewrote(call, "causal", "the mask is exactly causal, so attention takes no mask")
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _fits(mask: torch.Size, query: torch.Size) -> bool:
     pairs = zip(reversed(mask[:-2]), reversed(query[:-2]))
-    return len(mask) <= len(query) and all(own == 1 or same(own, other) for own, other in pairs)
+    return len(mask) <= len(query) and all(same(own, 1) or same(own, other) for own, other in pairs)
 
 
-def _attention_calls(graph: Graph, outer: Outer) -> Iterator[tuple[Node, Outer]]:
-    for node in graph.nodes:
-        if node.target is F.scaled_dot_product_attention:
-            yield node, outer
-        elif getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-            body: GraphModule = operator.attrgetter(node.args[0].target)(graph.owning_module)
-            yield from _attention_calls(
-                body.graph, outer | dict(zip(body.graph.find_nodes(op="placeholder"), node.args[1:]))
-            )
+def _attention_calls(graph: Graph) -> list[tuple[Node, Outer]]:
+    return [
+        (call, outer)
+        for block, outer in with_blocks(graph)
+        for call in nodes.find(block, F.scaled_dot_product_attention)
+    ]
 
 
 def _verdict(mask: Node, outer: Outer) -> torch.Size | Decline:
     formulas = masks.Formulas()
     values: dict[Node, Any] = {}
     try:
-        with _example(mask).fake_mode, enable_python_dispatcher(), torch.no_grad():
+        with example(mask).fake_mode, enable_python_dispatcher(), torch.no_grad():
             result = _replay(mask, outer, formulas, values)
         for node, value in values.items():
             # The traced tensor counted every change in place, also those that are not among its ancestors.
-            if isinstance(value, torch.Tensor) and value._version != _example(node)._version:
+            if isinstance(value, torch.Tensor) and value._version != example(node)._version:
                 raise Decline(masks.CHANGED)
         return result.shape if formulas.is_causal(result) else Decline(masks.NOT_CAUSAL)
     except Decline as decline:
@@ -92,7 +82,7 @@ def _replay(mask: Node, outer: Outer, formulas: masks.Formulas, values: dict[Nod
         elif pending.pop() in outer:
             values[node] = values[outer[node]]
         elif node not in values:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda x: values.get(x, _example(x)))
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: values.get(x, example(x)))
             function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
             with formulas:
                 values[node] = function(*args, **kwargs)
@@ -105,20 +95,20 @@ def _sources(node: Node, outer: Outer) -> list[Node]:
         return [outer[node]]
     if node.op not in ("call_function", "call_method"):
         raise Decline(masks.FROM_INPUTS)
-    name = getattr(node.target, "__name__", str(node.target))
+    name = called_name(node)
     if isinstance(node.target, HigherOrderOperator):
         raise masks.cannot_follow(name)
     inputs = node.all_input_nodes[name.startswith("new_") or name.endswith("_like") :]
-    return [x for x in inputs if not isinstance(_example(x), (int, torch.SymInt))]
+    return [x for x in inputs if not isinstance(example(x), (int, torch.SymInt))]
 
 
 def _ungrouped(arguments: dict[str, Any]) -> dict[str, Any]:
     """A dense mask also makes callers copy each key and value head for its group of queries."""
     key, value = (_before_repeat(arguments[name]) for name in ("key", "value"))
     # Only the kernels for 16-bit heads of up to 256 take groups; others would fall back to plain math.
-    heads = _example(arguments["value"])
+    heads = example(arguments["value"])
     has_kernel = not heads.is_cuda or (heads.element_size() == 2 and nodes.hint(heads.shape[-1]) <= 256)
-    if has_kernel and key and value and same(_example(key).shape[1], _example(value).shape[1]):
+    if has_kernel and key and value and same(example(key).shape[1], example(value).shape[1]):
         return {"key": key, "value": value, "enable_gqa": True}
     return {}
 
@@ -131,7 +121,7 @@ def _before_repeat(node: Node) -> Node | None:
             return None
         chain.append(chain[-1].all_input_nodes[0])
     whole = slice(None)
-    repeated, expanded, _, source = map(_example, chain)
+    repeated, expanded, _, source = map(example, chain)
     is_inserted = chain[2].args[1] in ((whole, whole, None, whole, whole), (whole, whole, None))
     if not is_inserted or source.dim() != 4 or source._version:
         return None

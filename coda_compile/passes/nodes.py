@@ -91,6 +91,11 @@ def hint(size: Size) -> int:
     return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions, outermost first."""
+    return sorted(range(tensor.dim()), key=lambda dim: -hint(tensor.stride(dim)))
+
+
 def is_data_dependent(node: Node) -> bool:
     return bool(free_unbacked_symbols(fake(node)))
 

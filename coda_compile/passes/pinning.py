@@ -13,7 +13,7 @@ from coda_compile.passes import nodes
 from coda_compile.passes.context import Context
 from coda_compile.passes.emit import Emitter
 from coda_compile.passes.frames import inverse
-from coda_compile.passes.nodes import arg, aten, fake, hint, is_op
+from coda_compile.passes.nodes import arg, aten, fake, is_op
 
 _COMPARISONS = [getattr(aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _SAVED = {"recompute": CheckpointPolicy.MUST_SAVE}
@@ -41,8 +41,7 @@ def pin_compared_values(graph: Graph, context: Context) -> None:
     }
     for source in sorted(filter(_may_vary, compared)):
         readers = {user for user in source.users if user.op != "output"}
-        emit, strides = Emitter(source.next, source), fake(source).stride()
-        order = sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
+        emit, order = Emitter(source.next, source), nodes.memory_order(fake(source))
         pinned = emit(torch.ops.coda.pin.default, emit.permute(source, order))
         pinned.meta |= {} if nodes.is_backward(source) else _SAVED
         source.replace_all_uses_with(emit.permute(pinned, inverse(order)), readers.__contains__)

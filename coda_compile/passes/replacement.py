@@ -8,22 +8,26 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from coda_compile import patterns
 from coda_compile.passes import nodes
 from coda_compile.passes.context import Context, Decline
+from coda_compile.passes.dynamo_graphs import called_name, example, with_blocks
+from coda_compile.passes.frames import inverse
 from coda_compile.passes.recording import record
 from coda_compile.patterns import Pattern
 
 Binding = dict[Node, Node]  # from a pattern's nodes to the graph's
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "negative": "neg"}
 _COMMUTATIVE = ("add", "mul")
+_CONTIGUOUS: dict[str, Any] = {"memory_format": torch.contiguous_format}
 _IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow", "iand", "ior")
 
 
 def apply_patterns(graph: Graph, context: Context) -> None:
     for pattern in patterns.registered:
-        for node in list(graph.nodes):
+        for node in [node for block, _ in with_blocks(graph) for node in block.nodes]:
             # Numbers may follow from the sizes, so the outline is matched without them.
             if binding := next(_bindings(_root(pattern.outlines[0]), node, {}, exact=False), None):
                 with context.attempt(node):
@@ -35,12 +39,8 @@ def _root(outline: Graph) -> Node:
     return outline.output_node().all_input_nodes[0]
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context) -> None:
-    examples = list(map(_example, inputs))
+    examples = list(map(example, inputs))
     try:
         with examples[0].fake_mode, torch.no_grad():
             search, replacement = record(pattern.search, examples), record(pattern.replace, examples)
@@ -50,29 +50,55 @@ def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context)
     binding = next(_bindings(_root(search), root, known, exact=True), None)
     if not binding:
         return
-    old, new = (_example(_root(side)) for side in (search, replacement))
+    old, new = (example(_root(side)) for side in (search, replacement))
     if old.dtype != new.dtype or not nodes.same_shape(old.shape, new.shape):
         raise Decline(f"the sides of the pattern {pattern.name} differ in shape or type for these inputs")
     step = min(node for own, node in binding.items() if own not in known)
     while step is not root:
         if _changes_state(step := step.next):
             raise Decline(f"{step.name} changes state in the middle of the pattern {pattern.name}")
-    if any(_changes_state(user) for user in root.users) and _root(replacement).op == "placeholder":
-        raise Decline(f"the result of the pattern {pattern.name} is changed in place")
+    if _is_view_of_input(search):
+        raise Decline(f"the pattern {pattern.name} gives a view of an input, and a replacement would not")
+    with nodes.real_tensors():
+        if doubt := pattern.doubt_about(examples):
+            raise Decline(f"the pattern {pattern.name} {doubt}")
     context.rewrote(root, pattern.name, f"a registered pattern, {pattern.evidence}")
-    root.replace_all_uses_with(_insert(replacement, inputs, root))
+    result = _insert(replacement, inputs, root)
+    if _is_view_of_input(replacement) or not nodes.same_shape(new.stride(), example(root).stride()):
+        result = _copied_like(result, root)
+    root.replace_all_uses_with(result)
     for node in sorted({node for own, node in binding.items() if own not in known}, reverse=True):
         if not node.users:
             node.graph.erase_node(node)
     root.graph.owning_module.recompile()
 
 
+def _is_view_of_input(side: Graph) -> bool:
+    result, *inputs = (
+        StorageWeakRef(example(node).untyped_storage())
+        for node in (_root(side), *side.find_nodes(op="placeholder"))
+    )
+    return result in inputs
+
+
+def _copied_like(result: Node, root: Node) -> Node:
+    """Later code may view a result or change it in place. Inductor drops a copy that is not needed."""
+    order = nodes.memory_order(example(root))
+    steps = [("permute", (order,), {}), ("clone", (), _CONTIGUOUS), ("permute", (inverse(order),), {})]
+    with root.graph.inserting_before(root):
+        for name, args, kwargs in steps:
+            value = getattr(example(result), name)(*args, **kwargs)
+            result = root.graph.call_method(name, (result, *args), kwargs)
+            result.meta = root.meta | {"example_value": value}
+    return result
+
+
 def _changes_state(node: Node) -> bool:
-    name = getattr(node.target, "__name__", str(node.target))
+    name = called_name(node)
     is_in_place = (
         name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace")
     )
-    return node.op.startswith("call") and bool(is_in_place or "out" in node.kwargs or _example(node) is None)
+    return node.op.startswith("call") and bool(is_in_place or "out" in node.kwargs or example(node) is None)
 
 
 def _insert(replacement: Graph, inputs: list[Node], before: Node) -> Node:
@@ -82,7 +108,7 @@ def _insert(replacement: Graph, inputs: list[Node], before: Node) -> Node:
         if not isinstance(value, torch.SymInt):
             return copies[value] if isinstance(value, Node) else value
         for source in inputs:
-            for dim, size in enumerate(_example(source).shape):
+            for dim, size in enumerate(example(source).shape):
                 if nodes.same(size, value):
                     return graph.call_method("size", (source, dim))
         raise Decline("the replacement needs a changing size that none of its inputs has")
@@ -100,7 +126,7 @@ def _spelling(node: Node) -> tuple[str, tuple[Any, ...]]:
     packet = getattr(node.target, "overloadpacket", node.target)
     if qualified := getattr(packet, "_qualified_op_name", None):
         return qualified.removeprefix("aten::"), node.args
-    name = getattr(node.target, "__name__", str(node.target))
+    name = called_name(node)
     if name.startswith("__r") and name not in ("__repr__", "__rshift__"):
         return _SYNONYMS.get(name[3:-2], name[3:-2]), node.args[::-1]
     is_torch = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(
@@ -124,7 +150,7 @@ def _bindings(own: Any, other: Any, binding: Binding, exact: bool) -> Iterator[B
                 yield from _bindings(own[1:], other[1:], first, exact)
             yield from () if own else [binding]
     else:
-        value = _example(other) if isinstance(other, Node) else other
+        value = example(other) if isinstance(other, Node) else other
         if not isinstance(value, torch.Tensor) and (not exact or _is_same_literal(own, value)):
             yield binding
 
@@ -133,7 +159,7 @@ def _node_bindings(own: Node, other: Node, binding: Binding, exact: bool) -> Ite
     if own in binding:
         yield from [binding] if binding[own] is other else ()
     elif own.op == "placeholder":
-        yield from [binding | {own: other}] if isinstance(_example(other), torch.Tensor) else ()
+        yield from [binding | {own: other}] if isinstance(example(other), torch.Tensor) else ()
     elif other.op in ("call_function", "call_method") and not other._erased:
         (name, args), (other_name, other_args) = _spelling(own), _spelling(other)
         if name == other_name and own.kwargs.keys() == other.kwargs.keys():

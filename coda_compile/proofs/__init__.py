@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from coda_compile.passes.nodes import hint
 from coda_compile.proofs import numeric, symbolic
 from coda_compile.proofs.numeric import PatternError
 
-__all__ = ["Evidence", "PatternError", "prove"]
+__all__ = ["Evidence", "PatternError", "doubt_at", "prove"]
 
 Evidence = Literal["proved with sympy", "tested in float64"]
 _SECONDS = 10.0
+_MOST_ELEMENTS = 2**24
 
 
 def prove(
@@ -25,28 +27,50 @@ def prove(
     The float64 test runs in any case, since equal values do not make equal gradients.
     """
     with torch.random.fork_rng([]):
-        small = _shrunk(left, right, examples)
+        is_large = any(size > 8 for example in examples for size in example.shape)
+        can_shrink = is_large and all(example.is_floating_point() for example in examples)
+        small = (_small(left, right, examples) if can_shrink else None) or examples
         numeric.compare(left, right, small)
         if small is not examples:
             numeric.compare(left, right, examples)
         return "proved with sympy" if symbolic.are_equal(left, right, small, seconds) else "tested in float64"
 
 
-def _shrunk(
-    left: Callable[..., Any], right: Callable[..., Any], examples: Sequence[Tensor]
-) -> Sequence[Tensor]:
+def doubt_at(left: Callable[..., Any], right: Callable[..., Any], fakes: Sequence[Tensor]) -> str | None:
+    """Why the functions cannot be trusted on tensors like these, as the end of a sentence."""
+    widths = {str(x.shape[-1]) for x in fakes if x.dim()}
+    with torch.random.fork_rng([]), torch.inference_mode(False):
+        # A size that is written into a function is most often a width.
+        small = _small(left, right, fakes) or _small(left, right, fakes, widths)
+        if not small and sum(hint(x.numel()) for x in fakes) > _MOST_ELEMENTS:
+            return "runs on no small inputs of this kind, so it cannot be checked"
+        try:
+            numeric.compare(left, right, small or [_blank(x, list(map(hint, x.shape))) for x in fakes])
+        except PatternError:
+            return "does not hold for inputs of these shapes"
+    return None
+
+
+def _small(
+    left: Callable[..., Any],
+    right: Callable[..., Any],
+    examples: Sequence[Tensor],
+    kept: Collection[str] = (),
+) -> list[Tensor] | None:
     """Tiny inputs whose sizes are equal where the examples' are, if both functions take them."""
-    sizes = sorted({size for example in examples for size in example.shape if size > 1})
-    if not all(example.is_floating_point() for example in examples) or max(sizes, default=0) <= 8:
-        return examples
+    sizes = {str(size): hint(size) for example in examples for size in example.shape}
+    free = sorted((name for name in sizes if sizes[name] > 1 and name not in kept), key=sizes.__getitem__)
     for step in (1, 2):
-        smaller = {size: step * (index + 2) for index, size in enumerate(sizes)}
-        small = [
-            example.new_ones([smaller.get(size, size) for size in example.shape]) for example in examples
-        ]
+        smaller = sizes | {name: step * (index + 2) for index, name in enumerate(free)}
+        small = [_blank(example, [smaller[str(size)] for size in example.shape]) for example in examples]
         try:
             left(*small), right(*small)
         except Exception:  # a size is written into a function; any error may tell us so
             continue
         return small
-    return examples
+    return None
+
+
+def _blank(example: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Zero is a valid index and label. Floats are drawn later."""
+    return torch.zeros(sizes, dtype=example.dtype, device=example.device)

@@ -1,0 +1,29 @@
+"""Questions about Dynamo's graph, which has Python-level calls and keeps checkpointed blocks apart."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Graph, Node
+
+Outer = dict[Node, Node]  # what the enclosing graphs pass for a checkpointed block's inputs
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def called_name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def with_blocks(graph: Graph, outer: Outer | None = None) -> Iterator[tuple[Graph, Outer]]:
+    """A graph, and each checkpointed block in it."""
+    outer = outer or {}
+    yield graph, outer
+    for node in graph.nodes:
+        if called_name(node) == "tag_activation_checkpoint":
+            body: Graph = operator.attrgetter(node.args[0].target)(graph.owning_module).graph
+            yield from with_blocks(body, outer | dict(zip(body.find_nodes(op="placeholder"), node.args[1:])))
