@@ -151,6 +151,8 @@ class Region:
                 self.exports.insert(0, _export(node, traced[node]))
             else:
                 inside.remove(node)
+                if traced[node].frame.period and not all(map(_can_fuse_inputs, nodes.consumers(node))):
+                    self.refusals[node] = "it covers only some of the GEMM's columns, which are stored whole"
 
     def _costs(self, inside: Collection[Node]) -> dict[Node, tuple[float, bool]]:
         """For each node, the bytes per element to have it outside, and whether that is by storing it."""
