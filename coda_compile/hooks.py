@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from coda_compile import journal, lowering, patterns
 from coda_compile.fingerprint import source_digest
 from coda_compile.options import Options
-from coda_compile.passes import algebra, causal, fuse, replacement
+from coda_compile.passes import algebra, causal, fuse, gemms, replacement
 from coda_compile.passes.context import Context
 from coda_compile.report import Declined, Report
 from coda_compile.torch_internals import CustomGraphPass, inductor_config
@@ -101,7 +101,8 @@ class Hook(CustomGraphPass):
         earlier = [hook.uuid() if isinstance(hook, CustomGraphPass) else None for hook in self.earlier]
         if None in earlier:
             return None
-        return repr((source_digest("**/*.py"), self.name, self.options, earlier, patterns.fingerprint()))
+        surroundings = earlier, patterns.fingerprint(), gemms.may_copy_saved_tensors()
+        return repr((source_digest("**/*.py"), self.name, self.options, surroundings))
 
     def __deepcopy__(self, memo: Any) -> Hook:
         # Inductor copies its configuration; entries must still reach the one report.

@@ -20,7 +20,6 @@ from coda_compile.program import ITEM_BYTES, Program, aligned_pitch
 from coda_compile.torch_internals import (
     LambdaFuture,
     V,
-    fallback_handler,
     get_compile_threads,
     ir,
     register_lowering,
@@ -186,10 +185,6 @@ def _is_donated(operand: Any, layout: Any) -> bool:
 def _lower(
     operands: list[Any], text: str, target: str, band: int, reusable: Sequence[int], description: str
 ) -> list[Any]:
-    if V.graph.cpp_wrapper:
-        return fallback_handler(run, add_to_fallback_set=False)(
-            operands, text, target, band, reusable, description
-        )
     launch = _launch(operands, text, target, band, description)
     operands = launch.operands
     fakes = V.graph.current_node.meta["val"]
@@ -206,8 +201,6 @@ def _lower(
 
 @register_lowering(rerun, type_promotion_kind=None)
 def _lower_rerun(operands: list[Any], text: str, target: str, band: int, previous: list[Any]) -> list[Any]:
-    if V.graph.cpp_wrapper:
-        return fallback_handler(rerun, add_to_fallback_set=False)(operands, text, target, band, previous)
     launch = _launch(operands, text, target, band, "")
     return [launch.overwrite(output) for output in previous]
 

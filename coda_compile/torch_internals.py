@@ -1,5 +1,6 @@
 """Every private torch name that we use, so that a new torch release is met in one place."""
 
+from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._functorch import config as functorch_config
@@ -13,7 +14,7 @@ from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
-from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
@@ -39,7 +40,6 @@ __all__ = [
     "dynamo_config",
     "enable_python_dispatcher",
     "fake_tensor_prop",
-    "fallback_handler",
     "functorch_config",
     "get_compile_threads",
     "inductor_config",
@@ -49,6 +49,7 @@ __all__ = [
     "register_lowering",
     "remove_noop_ops",
     "reset_cudagraph_trees",
+    "saved_tensor_hooks",
     "select_decomp_table",
     "trace_log",
     "trace_structured",

@@ -79,6 +79,9 @@ def _simpler(node: Node) -> Node | None:
         if all(static(size) is not None for size in sizes):
             starts = [0, *itertools.accumulate(map(nodes.hint, sizes))]
             return Emitter(node).slice(arg(split, 0), dim, starts[arg(node, 1)], starts[arg(node, 1) + 1])
+    if is_op(node, aten._efficientzerotensor):
+        # It has no memory, yet Inductor may hand it to a launch as a free buffer.
+        return Emitter(node).full(arg(node, 0), 0, fake(node).dtype)
     if is_op(node, aten.slice_scatter) and same(nodes.numel(arg(node, 1)), 0):
         return arg(node, 0)
     if node.target is aten.add.Tensor and not node.kwargs:

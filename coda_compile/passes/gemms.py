@@ -9,6 +9,7 @@ from coda_compile.passes import nodes
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, same, shape
 from coda_compile.tiling import Problem
+from coda_compile.torch_internals import inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
 KEEP_APART = "coda_keep_apart"  # tags GEMMs that must run in their turn, so that their operands can be freed
@@ -42,6 +43,8 @@ def check(gemm: Node, context: Context) -> None:
     value, options = fake(gemm), context.options
     if options.target == "sm90" and value.device.type != "cuda":
         raise Decline(f"the GEMM is on {value.device.type}, not on the GPU")
+    if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
+        raise Decline("the kernels are launched from Inductor's Python wrapper; turn off cpp_wrapper to fuse")
     if value.dtype not in (
         nodes.FLOATS if options.target == "reference" else (torch.bfloat16, torch.float16)
     ):
@@ -59,7 +62,14 @@ def check(gemm: Node, context: Context) -> None:
         raise Decline(
             f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
+    if may_copy_saved_tensors() and not same(shape(b)[1] % 8, 0):
+        raise Decline("a saved-tensor hook could undo our padding of rows; make the width a multiple of 8")
     contiguous_axis(a), contiguous_axis(b)
+
+
+def may_copy_saved_tensors() -> bool:
+    """Whether hooks, such as those that offload activations, handle what the forward pass saves."""
+    return saved_tensor_hooks(True) is not None
 
 
 def is_eligible(node: Node, context: Context) -> bool:
