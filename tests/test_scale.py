@@ -80,6 +80,15 @@ def test_a_row_scale_that_may_be_zero_or_negative(statistic, without_codegen):
     assert "adjoint" not in rules(report)
 
 
+def test_a_bias_that_masks_columns_with_infinity(device, without_codegen):
+    def function(gain, up, bias, x):
+        return F.linear(SPELLINGS["llama"](x, gain), up, bias).sigmoid()
+
+    bias = torch.tensor([0, -torch.inf, 0, torch.inf]).repeat(24)
+    report = check(Function(function, torch.ones(WIDTH), weight(96, WIDTH), bias), inputs()[0], device=device)
+    assert "adjoint" in rules(report)
+
+
 def test_a_statistic_of_the_columns_is_left_alone():
     def norm(x, g):
         return x * torch.rsqrt(x.square().mean(0, keepdim=True) + 1e-6) * g

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes import gemms, loss, nodes, products, rotation, shift
+from coda_compile.passes import gemms, nodes, products, rotation, shift
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, hint, is_op, shape
@@ -31,7 +31,6 @@ class _Term:
     result: Node  # with its bias, which is the form that the backward pass keeps
     biases: list[Node]
     rotated: rotation.Rotated | None
-    may_be_masked: bool
 
 
 def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> None:
@@ -165,7 +164,7 @@ def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
             "the backward pass does not keep a projection's result, and the statistic would need it"
         )
     rotated = rotation.find(result, gradient) if context.enabled("rotation") else None
-    return _Term(gradient, result, biases, rotated, loss.feeds_softmax(result))
+    return _Term(gradient, result, biases, rotated)
 
 
 def _extra_reads(term: _Term) -> int:
@@ -190,9 +189,9 @@ def _statistic(term: _Term, dgrad: Node) -> Node:
     result = emit.cast(emit.matrix(term.result))
     if bias:
         result = emit(aten.sub.Tensor, result, bias)
-    if bias and term.may_be_masked:
-        # A bias of -inf hides a column from a softmax. Its gradient is zero, and must not make NaN.
-        result = emit(aten.where.self, emit(aten.gt.Scalar, bias, -math.inf), result, emit.full([], 0))
+        # An infinite bias masks a column. Its gradient is zero, and must not make NaN.
+        is_finite = emit(aten.lt.Scalar, emit(aten.abs.default, result), math.inf)
+        result = emit(aten.where.self, is_finite, result, emit.full([], 0))
     return _tagged_sum(emit, emit(aten.mul.Tensor, gradient, result))
 
 

@@ -23,11 +23,13 @@ ROW_SUM_OF = "coda_row_sum_of"  # on a sum in closed form: the name of the matri
 def heads(graph: Graph, context: Context) -> list[Node]:
     """The GEMMs whose result goes into a softmax over its columns."""
     return [
-        gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm) and feeds_softmax(gemm)
+        gemm
+        for gemm in gemms.eligible(graph, context)
+        if not nodes.is_backward(gemm) and _feeds_softmax(gemm)
     ]
 
 
-def feeds_softmax(node: Node) -> bool:
+def _feeds_softmax(node: Node) -> bool:
     return any(_is_softmax_peak(user, node) for user in nodes.users_through(node, _is_same_size(node)))
 
 
