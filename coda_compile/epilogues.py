@@ -37,9 +37,11 @@ class GemmEpilogue:
     def __call__(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.unfused(a, b, *operands)
-        arguments = (a, *([b] if isinstance(b, Tensor) else b), *operands)
+        weights = [b] if isinstance(b, Tensor) else b
+        # Only the rows may become dynamic, so each size of weight has a compile of its own.
         kind = tuple(
-            (x.dtype, x.device, x.dim(), x.requires_grad) if isinstance(x, Tensor) else x for x in arguments
+            (x.dtype, x.device, x.dim(), x.requires_grad) if isinstance(x, Tensor) else x
+            for x in (a, *weights, *operands, *(weight.shape for weight in weights))
         )
         if kind not in self._compiled:
             self.plan(a, b, *operands)

@@ -32,6 +32,16 @@ def test_the_papers_kernels_are_one_launch_and_differentiable(name, device, with
     assert len({fusion.kernel for fusion in fusions(report, "forward")}) == 1
 
 
+def test_it_stays_fused_at_other_sizes(without_codegen):
+    epilogue = coda_compile.gemm_epilogue(lambda acc: acc.relu())
+    with recording() as report:
+        for rows, width in ((40, 64), (48, 72), (56, 72)):
+            a, b = torch.randn(rows, 64), torch.randn(64, width)
+            torch.testing.assert_close(epilogue(a, b), (a @ b).relu())
+    assert fusions(report, "forward", "relu")
+    assert not report.declined
+
+
 def test_inside_a_compiled_model_it_is_the_same_kernel():
     arguments = paper_kernels.scale_swiglu.example(200, 192, 72)
     report = coda_compile.explain(lambda *xs: paper_kernels.scale_swiglu(*xs), options_for("cpu"))(*arguments)

@@ -79,6 +79,21 @@ def test_hooks_that_copy_what_is_saved():
     assert any("saved-tensor hook" in declined.reason for declined in report.declined)
 
 
+def test_a_width_that_changes():
+    def attend(w, queries, keys):
+        return ((queries @ w).tanh() @ keys.T * 0.1).softmax(-1) @ keys
+
+    model = Function(attend, weight(WIDTH, WIDTH))
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    with recording() as report:
+        for count in (96, 203, 50):
+            inputs = [torch.randn(rows, WIDTH, requires_grad=True) for rows in (ROWS, count)]
+            expected = results(model, model, inputs)
+            torch.testing.assert_close(results(model, compiled, inputs), expected, rtol=1e-4, atol=1e-4)
+    assert len(fusions(report, "forward", "tanh")) == 2
+    assert any("width changes" in declined.reason for declined in report.declined)
+
+
 def test_the_cpp_wrapper():
     report = compare(loss, settings={"cpp_wrapper": True})
     assert not report.fusions

@@ -62,9 +62,18 @@ def check(gemm: Node, context: Context) -> None:
         raise Decline(
             f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
-    if may_copy_saved_tensors() and not same(shape(b)[1] % 8, 0):
-        raise Decline("a saved-tensor hook could undo our padding of rows; make the width a multiple of 8")
+    _check_padding(shape(b)[1])
     contiguous_axis(a), contiguous_axis(b)
+
+
+def _check_padding(width: nodes.Size) -> None:
+    """We pad a ragged result's rows, and the backward pass is compiled for the one pitch that it has seen."""
+    if same(width % 8, 0):
+        return
+    if nodes.static(width) is None:
+        raise Decline("the GEMM's width changes between calls; fix it with torch._dynamo.mark_static")
+    if may_copy_saved_tensors():
+        raise Decline("a saved-tensor hook could undo our padding of rows; make the width a multiple of 8")
 
 
 def may_copy_saved_tensors() -> bool:
