@@ -7,8 +7,10 @@ import torch
 import transformers
 from agreement import Errors, check, options_for
 from language_models import Loss, tokens
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+pytest.importorskip("expecttest")  # torch's operator database imports it
+from torch.testing._internal.common_methods_invocations import op_db
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
 ARCHITECTURES = [

@@ -17,6 +17,8 @@ from benchmarks.profiling import kernel_kind
 from benchmarks.tables import speedup
 from benchmarks.training import check_samples
 from benchmarks.workers import Pool, call_together
+
+pytest.importorskip("matplotlib")
 from examples import train
 
 ROOT = Path(__file__).parent.parent

@@ -11,8 +11,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import Function, options_for, recording, results, rules
-from hypothesis import HealthCheck, Phase, event, given, settings, strategies
 from torch.utils.checkpoint import checkpoint
+
+pytest.importorskip("hypothesis")
+from hypothesis import HealthCheck, Phase, event, given, settings, strategies
 
 WIDTH = 32
 CASES = int(os.environ.get("CODA_RANDOM_GRAPHS", "30"))

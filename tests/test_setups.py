@@ -2,7 +2,6 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -145,6 +144,7 @@ def test_prefill_and_generate(device, without_codegen):
 
 
 def test_lora_fuses_the_base_gemms_and_costs_them_no_weight_gradient(device, without_codegen):
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
     report = check(Loss(peft.get_peft_model(causal_model("Llama"), config)), tokens(), device=device)
     assert len(fusions(report, "forward", "exp", module="up_proj")) == LAYERS
