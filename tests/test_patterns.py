@@ -107,6 +107,18 @@ def test_a_replacement_has_the_same_strides_and_memory_of_its_own(replace, use):
     assert "twice" in rules(check(*projected(use, 20)))
 
 
+def test_an_aten_overload_that_writes_in_the_middle_of_a_match():
+    def use(z):
+        negated = z.neg()
+        torch.ops.aten.add_.Tensor(negated, z.cos())
+        return negated.neg()
+
+    coda_compile.register_pattern(lambda x: x.neg().neg(), lambda x: x * 1, [torch.randn(3, 5)], name="twice")
+    report = check(*projected(use, 20))
+    assert "twice" not in rules(report)
+    assert any("changes state" in declined.reason for declined in report.declined)
+
+
 def test_a_removed_pattern_no_longer_applies_or_keys_the_cache():
     def key():
         return hooks.hooks(Options(), {})[hooks.FUSE].uuid()

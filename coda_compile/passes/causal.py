@@ -14,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 
 from coda_compile.passes import masks, nodes
 from coda_compile.passes.context import Context, Decline
-from coda_compile.passes.dynamo_graphs import Outer, called_name, example, with_blocks
+from coda_compile.passes.dynamo_graphs import Outer, example, with_blocks
 from coda_compile.passes.nodes import same, same_shape
 from coda_compile.torch_internals import HigherOrderOperator, enable_python_dispatcher
 
@@ -95,7 +95,7 @@ def _sources(node: Node, outer: Outer) -> list[Node]:
         return [outer[node]]
     if node.op not in ("call_function", "call_method"):
         raise Decline(masks.FROM_INPUTS)
-    name = called_name(node)
+    name = nodes.op_name(node)
     if isinstance(node.target, HigherOrderOperator):
         raise masks.cannot_follow(name)
     inputs = node.all_input_nodes[name.startswith("new_") or name.endswith("_like") :]

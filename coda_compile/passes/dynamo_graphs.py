@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from coda_compile.passes import nodes
+
 Outer = dict[Node, Node]  # what the enclosing graphs pass for a checkpointed block's inputs
 
 
@@ -15,15 +17,11 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def called_name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
-
-
 def with_blocks(graph: Graph, outer: Outer | None = None) -> Iterator[tuple[Graph, Outer]]:
     """A graph, and each checkpointed block in it."""
     outer = outer or {}
     yield graph, outer
     for node in graph.nodes:
-        if called_name(node) == "tag_activation_checkpoint":
+        if nodes.op_name(node) == "tag_activation_checkpoint":
             body: Graph = operator.attrgetter(node.args[0].target)(graph.owning_module).graph
             yield from with_blocks(body, outer | dict(zip(body.find_nodes(op="placeholder"), node.args[1:])))

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from coda_compile import patterns
 from coda_compile.passes import nodes
 from coda_compile.passes.context import Context, Decline
-from coda_compile.passes.dynamo_graphs import called_name, example, with_blocks
+from coda_compile.passes.dynamo_graphs import example, with_blocks
 from coda_compile.passes.frames import inverse
 from coda_compile.passes.recording import record
 from coda_compile.patterns import Pattern
@@ -94,7 +94,7 @@ def _copied_like(result: Node, root: Node) -> Node:
 
 
 def _changes_state(node: Node) -> bool:
-    name = called_name(node)
+    name = nodes.op_name(node)
     is_in_place = (
         name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace")
     )
@@ -126,7 +126,7 @@ def _spelling(node: Node) -> tuple[str, tuple[Any, ...]]:
     packet = getattr(node.target, "overloadpacket", node.target)
     if qualified := getattr(packet, "_qualified_op_name", None):
         return qualified.removeprefix("aten::"), node.args
-    name = called_name(node)
+    name = nodes.op_name(node)
     if name.startswith("__r") and name not in ("__repr__", "__rshift__"):
         return _SYNONYMS.get(name[3:-2], name[3:-2]), node.args[::-1]
     is_torch = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(
