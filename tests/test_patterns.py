@@ -1,5 +1,7 @@
 """Registered patterns, and their proofs."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,16 +109,33 @@ def test_a_replacement_has_the_same_strides_and_memory_of_its_own(replace, use):
     assert "twice" in rules(check(*projected(use, 20)))
 
 
-def test_an_aten_overload_that_writes_in_the_middle_of_a_match():
+@torch.library.custom_op("tests::accumulate", mutates_args=("total",))
+def accumulate(total: Tensor, term: Tensor) -> Tensor:
+    return total.add_(term).sum()
+
+
+accumulate.register_fake(lambda total, term: total.new_empty([]))
+
+WRITES = {
+    "aten overload": torch.ops.aten.add_.Tensor,
+    "custom op": accumulate,
+    "custom op by name": torch.ops.tests.accumulate,
+    "operator": lambda x, y: operator.imod(x, 0.5),
+    "special method": lambda x, y: x.__iadd__(y),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_in_the_middle_of_a_match(name):
     def use(z):
         negated = z.neg()
-        torch.ops.aten.add_.Tensor(negated, z.cos())
+        WRITES[name](negated.detach(), z.detach().cos())
         return negated.neg()
 
     coda_compile.register_pattern(lambda x: x.neg().neg(), lambda x: x * 1, [torch.randn(3, 5)], name="twice")
     report = check(*projected(use, 20))
     assert "twice" not in rules(report)
-    assert any("changes state" in declined.reason for declined in report.declined)
+    assert any("in the middle of the pattern twice" in declined.reason for declined in report.declined)
 
 
 def test_a_removed_pattern_no_longer_applies_or_keys_the_cache():

@@ -57,6 +57,8 @@ def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context)
     while step is not root:
         if _changes_state(step := step.next):
             raise Decline(f"{step.name} changes state in the middle of the pattern {pattern.name}")
+        if step not in binding.values() and _takes_changed_tensor(step):
+            raise Decline(f"{step.name} may change a tensor in the middle of the pattern {pattern.name}")
     if _is_view_of_input(search):
         raise Decline(f"the pattern {pattern.name} gives a view of an input, and a replacement would not")
     with nodes.real_tensors():
@@ -99,6 +101,11 @@ def _changes_state(node: Node) -> bool:
         name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace")
     )
     return node.op.startswith("call") and bool(is_in_place or "out" in node.kwargs or example(node) is None)
+
+
+def _takes_changed_tensor(node: Node) -> bool:
+    """A traced tensor counts its writes however they are spelled, but not which call made them."""
+    return any(getattr(example(source), "_version", 0) for source in node.all_input_nodes)
 
 
 def _insert(replacement: Graph, inputs: list[Node], before: Node) -> Node:
