@@ -14,7 +14,6 @@ from coda_compile import tiling
 from coda_compile.explaining import explain_without_running
 from coda_compile.kernels import binary
 
-KNOWN_SPILLS = {"swiglu_backward": 8}  # bytes, at a ragged width
 TMA_LOAD = "cp.async.bulk.tensor.2d.shared::c"
 TMA_STORE = "cp.async.bulk.tensor.2d.global.shared::cta"
 
@@ -32,7 +31,7 @@ def test_gemms_use_wgmma_and_tma(case):
     assert TMA_LOAD in built.ptx
     assert "multicast::cluster" in built.ptx
     assert (TMA_STORE in built.ptx) == any(output.kind == "tile" for output in program.outputs)
-    assert built.spilled_bytes <= KNOWN_SPILLS.get(case.__name__, 0)
+    assert built.spilled_bytes == 0
 
 
 def test_a_pass_uses_tma_alone():
@@ -42,21 +41,7 @@ def test_a_pass_uses_tma_alone():
     assert "wgmma" not in built.ptx
 
 
-def spills(reason):
-    return pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
-
-
-SWIGLU_BACKWARD = spills("SwiGLU's backward spills 16 bytes on its fastest tiling")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "smollm2-135m",
-        *(pytest.param(name, marks=SWIGLU_BACKWARD) for name in ("llama-1b", "llama-8b-4l", "qwen3-0.6b")),
-        pytest.param("gpt2", marks=spills("the head and GELU's backward spill")),
-    ],
-)
+@pytest.mark.parametrize("name", ["llama-1b", "llama-8b-4l", "qwen3-0.6b", "smollm2-135m", "gpt2"])
 def test_no_kernel_of_a_benchmark_workload_spills(name):
     workload = dataclasses.replace(WORKLOADS[name], layers=2)
     with torch.device("meta"):

@@ -152,7 +152,7 @@ def _taken_over(plan: Plan) -> tuple[str, ...]:
     """The arithmetic that a launch does in place of the graph's nodes."""
     names = []
     for region in plan.regions:
-        ends = [export.node for export in region.exports] + [sink.source for sink in region.sinks]
+        ends = [export.node for export in region.exports] + [sink.node for sink in region.sinks]
         needed = nodes.ancestors_after(ends, min(region.roots))
         own = [node for node in region.tracer.traced if node in needed and node not in region.roots]
         own += [node for sink in region.sinks for node in (*sink.covers, sink.node)] + region.adopted

@@ -73,6 +73,7 @@ class Region:
                 if user not in seen:
                     seen.add(user)
                     heapq.heappush(pending, user)
+        self.sinks = sinks.merge_sums(self.sinks, self.tracer)
         self._choose_exports()
         if self._drop_needless_picks():
             self._choose_exports()

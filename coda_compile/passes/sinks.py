@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from coda_compile.passes import frames, nodes
+from coda_compile.passes import frames, gemms, nodes
 from coda_compile.passes.emit import Emitter
 from coda_compile.passes.frames import UNIT, Axis, Frame
 from coda_compile.passes.loss import picks_one_column
@@ -46,6 +46,31 @@ def find(user: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
     if user.target is aten.sub.Tensor and not user.kwargs:
         return _sum_of_exponentials(user, tracer, schedule)
     return None
+
+
+def merge_sums(found: list[Sink], tracer: Tracer) -> list[Sink]:
+    """Two sums that are only added to each other become one, which takes fewer registers and stores."""
+    merged: list[Sink] = []
+    for sink in found:
+        if other := next((x for x in merged if _are_added(x, sink, tracer)), None):
+            merged.remove(other)
+            first, second = other.outputs[0], sink.outputs[0]
+            output = replace(first, value=tracer.ops("add", first.value, second.value))
+            (total,) = sink.node.users
+            sink = Sink(total, sink.source, [output], sink.finish, (other.node, sink.node))
+        merged.append(sink)
+    return merged
+
+
+def _are_added(first: Sink, second: Sink, tracer: Tracer) -> bool:
+    if not all(is_op(x.node, aten.sum) and len(x.outputs) == len(x.node.users) == 1 for x in (first, second)):
+        return False
+    (total,) = first.node.users
+    forms = [
+        (tracer.traced[x.source].frame.key, nodes.reduced_dims(x.node), fake(x.node).dtype)
+        for x in (first, second)
+    ]
+    return total in second.node.users and gemms.is_plain_sum(total) and forms[0] == forms[1]
 
 
 def _without(frame: Frame, axis: Axis) -> Frame:

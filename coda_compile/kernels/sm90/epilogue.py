@@ -12,7 +12,7 @@ from cutlass import Float32, Int32
 
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.place import Place, address
-from coda_compile.kernels.sm90.reductions import REDUCTIONS
+from coda_compile.kernels.sm90.reductions import REDUCTIONS, Reduction
 from coda_compile.kernels.sm90.staging import Box, Staging
 from coda_compile.kernels.sm90.values import Value, as_value, thread_columns
 from coda_compile.program import Section
@@ -89,6 +89,9 @@ class Tile:
             for output, value, tensor in outputs
             if output.kind != "tile"
         ]
+        # What is reduced along with the stores need not stay in registers for a whole box.
+        early = [x for x in reductions if x.is_cheap_in_pieces and self._section.staged_outputs]
+        late = [x for x in reductions if x not in early]
         for (block, column), reads in zip(self._steps, self._reads):
             done = len(self._registers)
             self._registers.update(zip(reads, self._staging.read(range(done, done + len(reads)))))
@@ -98,9 +101,14 @@ class Tile:
                 for out, value, tensor in outputs
                 if out.kind == "tile"
             ]
-            self._staging.write(stores, block, column)
-            for reduction in reductions:
-                reduction.visit(block, thread_columns(column, self._box))
+            if stores:
+                self._staging.write(stores, block, column, functools.partial(self._reduce, early, block, 16))
+            self._reduce(late, block, self._box, column)
+
+    def _reduce(self, reductions: list[Reduction], block: int, width: int, column: int) -> None:
+        for reduction in reductions:
+            reduction.visit(block, thread_columns(column, width))
+        if reductions or width == self._box:
             ptx.end_block(self._place.rows)
 
     def _origin(self, block: int, column: int) -> tuple[Int32, Int32]:

@@ -19,6 +19,8 @@ _LOWEST = -3.4028234663852886e38
 
 
 class Reduction:
+    is_cheap_in_pieces = False  # whether 16 columns at a time cost no more than a box at a time
+
     def __init__(self, output: Output, value: Value, tensor: Any, place: Place) -> None:
         self.output, self.value, self.tensor, self.place = output, value, tensor, place
         self.state: dict[int, Any] = {}
@@ -44,6 +46,7 @@ class GroupStore(Reduction):
 
 
 class RowReduction(Reduction):
+    is_cheap_in_pieces = True
     identity = 0.0
 
     def visit(self, block: int, columns: list[int]) -> None:
@@ -89,6 +92,8 @@ class RowMax(RowReduction):
 
 class RowSumExp(RowMax):
     """Online log-sum-exp: the running sum is rescaled whenever the running maximum grows."""
+
+    is_cheap_in_pieces = False
 
     def start(self) -> list[Float32]:
         return [*super().start(), Float32(0)]

@@ -5,7 +5,7 @@ No warp waits for another during an epilogue: each issues its own transfers and 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,10 +71,14 @@ class Staging:
                 self._fetch(index + self._load_slots)
         return boxes
 
-    def write(self, outputs: Sequence[tuple[Box, Value]], block: int, column: int) -> None:
-        """Store one box of each output."""
-        if not outputs:
-            return
+    def write(
+        self,
+        outputs: Sequence[tuple[Box, Value]],
+        block: int,
+        column: int,
+        after_piece: Callable[[int], None],
+    ) -> None:
+        """Store one box of each output. After every 16 columns, `after_piece` gets the first of them."""
         slots = self._program.tiling.store_slots
         address = self._stores + self._stored % slots * self._store_bytes
         placed = []
@@ -93,6 +97,7 @@ class Staging:
                 cute.arch.sync_warp()
             for box, value, address in placed:
                 self._write_piece(box.dtype, value, address, offset, pairs)
+            after_piece(column + offset)
         self._hand_over()
         for box, _, address in placed:
             box_tile(box.dtype, self._program).store(box.descriptor, box.origin, address)
