@@ -18,7 +18,7 @@ def train(backend: str, text: bytes, settings: argparse.Namespace) -> list[float
     from transformers import AutoModelForCausalLM, LlamaConfig, get_cosine_schedule_with_warmup
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)  # Every backend gets the same weights and the same batches.
+    torch.manual_seed(settings.seed)  # Every backend gets the same weights and the same batches.
     config = LlamaConfig(
         vocab_size=256,
         hidden_size=settings.width,
@@ -84,6 +84,7 @@ def main() -> None:
     sizes = {"steps": 300, "width": 512, "layers": 4, "batch": 16, "sequence": 512}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default}")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches")
     parser.add_argument(
         "--out", type=Path, default=Path("results"), help="folder for train.json and train.png"
     )
