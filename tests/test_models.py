@@ -136,7 +136,9 @@ def test_a_vision_transformer(autocast, device):
 
 @pytest.mark.parametrize("block", [Titan, Chat, Nano, Lit])
 def test_other_code_bases(block, autocast, device):
-    report = check(Stack(block), tokens, device=device, autocast=autocast, min_rows=1, draws=DRAWS)
+    # Each draw gives just one sample of the error in a learned scalar's gradient.
+    draws = 8 * DRAWS if block is Chat else DRAWS
+    report = check(Stack(block), tokens, device=device, autocast=autocast, min_rows=1, draws=draws)
     assert rules(report).count("adjoint") >= LAYERS + 1
     assert len(fusions(report, "forward", "add", "mean", module="down")) == LAYERS
     assert len(fusions(report, "forward", "cat")) == (0 if block is Nano else LAYERS)

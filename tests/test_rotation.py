@@ -37,7 +37,11 @@ def partial(x, cos, sin):
     )
 
 
-def attention(rotate, merged=False, bias=False, qk_norm=False):
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def attention(rotate, merged=False, bias=False, qk_norm=False, attend=causal):
     widths = [count * HEAD for count in HEADS]
 
     def function(gain, head_gain, *rest):
@@ -53,7 +57,7 @@ def attention(rotate, merged=False, bias=False, qk_norm=False):
         if qk_norm:
             q, k = (F.rms_norm(z, (HEAD,), head_gain, 1e-6) for z in (q, k))
         q, k, v = rotate(q.transpose(1, 2), cos, sin), rotate(k.transpose(1, 2), cos, sin), v.transpose(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return attend(q, k, v)
 
     sizes = [sum(widths)] if merged else widths
     parameters = [weight(size, WIDTH) for size in sizes] + [torch.zeros(size) for size in sizes if bias]

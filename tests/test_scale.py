@@ -51,8 +51,11 @@ def test_spellings(spelling, without_codegen):
 
 
 def test_functional_norm(device):
-    """On a GPU it traces to a fused operator with a backward formula of its own."""
-    report = check(block(SPELLINGS["functional"]), *inputs(), device=device)
+    """Where a device has a kernel for it, it traces to a fused operator with its own backward formula."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("_fused_rms_norm", "_fused_rms_norm_backward") if device == "cpu" else ():
+            library.impl(name, getattr(torch._decomp.decompositions, name), "CPU")
+        report = check(block(SPELLINGS["functional"]), *inputs(), device=device)
     assert {"scale", "adjoint"} <= set(rules(report))
     assert not report.leftovers
 

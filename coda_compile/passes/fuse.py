@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes import anchors, cleanup, frames, gemms, leftovers, nodes, speculation, sweeps
+from coda_compile.passes import (
+    anchors,
+    attention_layouts,
+    cleanup,
+    frames,
+    gemms,
+    leftovers,
+    nodes,
+    speculation,
+    sweeps,
+)
 from coda_compile.passes.anchors import Anchor
 from coda_compile.passes.context import Context, Decline, module_of
 from coda_compile.passes.emit import Emitter, replace
@@ -25,8 +35,12 @@ def fuse(graph: Graph, context: Context) -> None:
     is_backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
     context.phase = "backward" if is_backward else "forward"
     everything = nodes.find(graph, gemms.MM, aten.addmm.default)
-    if not everything or not context.enabled("fuse"):
-        return
+    with attention_layouts.kept(graph):
+        if everything and context.enabled("fuse"):
+            _fuse_gemms(graph, everything, context)
+
+
+def _fuse_gemms(graph: Graph, everything: list[Node], context: Context) -> None:
     eligible = gemms.eligible(graph, context)
     smallest = leftovers.smallest_activation(eligible or everything)
     if eligible:
