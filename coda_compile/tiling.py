@@ -20,7 +20,7 @@ _SPILLS_ABOVE = 230
 _BAND_BYTES = 12 * 2**20
 
 _Shape = tuple[int, int, Literal["pingpong", "cooperative", "pass"], tuple[int, int]]
-# Each with its time per multiply-add, relative to the best.
+# Each with its time per multiply-add, relative to the first.
 _SHAPES: dict[_Shape, float] = {
     (128, 256, "cooperative", (2, 1)): 1.0,
     (128, 192, "pingpong", (2, 1)): 1.006,
@@ -30,6 +30,7 @@ _SHAPES: dict[_Shape, float] = {
     (128, 128, "pingpong", (2, 1)): 1.054,
     (128, 160, "pingpong", (2, 1)): 1.1,  # for heads of 80
     (128, 128, "cooperative", (2, 1)): 1.15,  # for epilogues that fit nothing else
+    (256, 192, "cooperative", (1, 2)): 0.96,  # loads the least for its work
 }
 _PASS_SHAPES: list[_Shape] = [(64, columns, "pass", (1, 1)) for columns in (256, 128, 192, 160)]
 
@@ -136,6 +137,9 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
         slowdown *= 1.01 if tiling.schedule == "cooperative" else 1.15
     if tiling.rows * tiling.columns <= 128 * 128 and depth > 3500:
         slowdown *= 1.07  # small tiles then wait for L2
+    moved = max(len(section.staged_inputs) + len(section.staged_outputs) for section in sections)
+    if tiling.rows * tiling.columns > 128 * 256 and depth < max(4000, 1300 * moved):
+        slowdown *= 1.25  # the largest tile wins only where its epilogue is a small part
     if any(_registers(section, tiling) > _SPILLS_ABOVE for section in sections):
         slowdown *= 1.25
     return waves * tiling.rows * tiling.columns * depth * slowdown * (1.005 if tiling.box == 32 else 1)
