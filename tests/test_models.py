@@ -139,7 +139,10 @@ def test_other_code_bases(block, autocast, device):
     # Each draw gives just one sample of the error in a learned scalar's gradient.
     draws = 8 * DRAWS if block is Chat else DRAWS
     report = check(Stack(block), tokens, device=device, autocast=autocast, min_rows=1, draws=draws)
-    assert rules(report).count("adjoint") >= LAYERS + 1
+    if block is Chat and autocast:
+        assert sum("learned scalar" in entry.reason for entry in report.declined) >= LAYERS + 1
+    else:
+        assert rules(report).count("adjoint") >= LAYERS + 1
     assert len(fusions(report, "forward", "add", "mean", module="down")) == LAYERS
     assert len(fusions(report, "forward", "cat")) == (0 if block is Nano else LAYERS)
     assert fusions(report, "forward", "tanh", "amax", module="head")

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from coda_compile.passes import gemms, nodes, products, rotation, shift
@@ -43,17 +44,45 @@ def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> 
         for x in nodes.find(graph, aten.sum.dim_IntList)
         if nodes.is_backward(x) and nodes.reduces_last(x, aten.sum)
     ]
+    sensitive = _sources_of_a_learned_scale(graph)
     for total in totals:
         with context.attempt(total):
             parts = products.factors(arg(total, 0))
             for index, part in enumerate(parts):
                 others = parts[:index] + parts[index + 1 :]
                 if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):
+                    if total in sensitive:
+                        raise Decline(
+                            "a learned scalar on the float32 stream would get a noisier gradient; "
+                            "the norm's backward fuses on a bfloat16 stream"
+                        )
                     moved |= _move_statistic(total, gemms.summands(part.value), others, found, context)
                     break
     for total in totals:
         if not total._erased:
             _move_plain_sum(total, moved, context)
+
+
+def _sources_of_a_learned_scale(graph: Graph) -> set[Node]:
+    """What flows, through no GEMM, into the gradient of a scalar that multiplies a float32 activation.
+
+    A norm's backward cancels the gradient's part along its input, rounding errors included. With this
+    rule some rounding stays, no more than in any other direction, but such a scalar sums that part alone.
+    """
+    pending = [
+        product
+        for total in nodes.find(graph, aten.sum.default, aten.sum.dim_IntList)
+        if nodes.is_backward(total) and nodes.same(nodes.numel(total), 1)
+        if is_op(product := arg(total, 0), aten.mul)
+        if all(nodes.fake(nodes.origin(x)).dtype == torch.float32 for x in nodes.tensor_inputs(product))
+    ]
+    sources: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in sources and nodes.is_backward(node):
+            sources.add(node)
+            pending += node.all_input_nodes if nodes.is_light(node) else []
+    return sources
 
 
 def _move_plain_sum(total: Node, moved: dict[Node, Projection], context: Context) -> None:
