@@ -48,4 +48,5 @@ def test_a_result_that_the_caller_gets_in_another_layout(backward_strides, dynam
 @pytest.mark.gpu
 def test_two_layouts_of_the_same_sizes_in_one_process():
     for rotate in (half_split, by_halves, half_split):
+        torch.compiler.reset()  # cuDNN keeps its plans; the repeat would otherwise report nothing.
         assert fusions(check(attention(rotate), *inputs(), device="cuda"), "forward", "cat")
