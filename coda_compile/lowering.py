@@ -107,7 +107,9 @@ class _Launch(ir.ExternKernel):
     ) -> None:
         super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
         self.launcher_name = f"{program.name}_{band}"
-        self.definition = f"{self.launcher_name} = coda_load({program.to_json()!r}, {target!r}, {band})"
+        loaded = f"coda_load({program.to_json()!r}, {target!r}, {band})"
+        # From torch 2.16, a wrapper whose text never names `async_compile` waits for no future.
+        self.definition = f"{self.launcher_name} = {loaded}  # async_compile waits for it"
         self.operands, self.description = operands, description
         self.written: list[Any] = []
         self.results: list[Any] = []
