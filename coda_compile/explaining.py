@@ -130,7 +130,7 @@ def _report_strides(graph: GraphModule) -> None:
     reported = TracingContext.get().output_strides
     if reported is not None:
         for node in arg(graph.graph.output_node(), 0):
-            reported.append(tuple(map(hint, fake(node).stride())) if is_tensor(node) else None)
+            reported.append(fake(node).stride() if is_tensor(node) else None)
 
 
 def _uninitialised(like: Any) -> Any:
