@@ -91,6 +91,8 @@ def tiny(name):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architectures(name):
+    if name == "gpt_bigcode" and not hasattr(torch.jit, "script"):
+        pytest.skip("transformers cannot import this model on a torch without torch.jit.script")
     report = check(Loss(tiny(name)), lambda: tokens(2, 24), draws=6)
     assert any(fusion.ops for fusion in report.fusions)
 
