@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, fusions, rules, weight
+from agreement import Function, check, fusions, options_for, rules, weight
 
 WIDTH, ROWS = 64, (2, 20)
 
@@ -115,3 +115,18 @@ def test_a_rule_can_be_turned_off(rule, without_codegen):
     report = check(block(SPELLINGS["llama"]), *inputs(), disable=[rule])
     assert rule not in rules(report)
     assert bool(report.fusions) == (rule != "fuse")
+
+
+@pytest.mark.parametrize("factor", [None, 8.0])
+def test_the_norm_of_an_embedding_is_rounded_as_in_eager(factor, device):
+    def function(table, gain, up, ids):
+        hidden = F.embedding(ids, table)
+        return F.linear(SPELLINGS["olmo"](hidden * factor if factor else hidden, gain), up).relu()
+
+    model = Function(function, weight(50, WIDTH), torch.ones(WIDTH), weight(96, WIDTH))
+    ids = torch.randint(50, ROWS, device=device)
+    report = check(model, ids, device=device)
+    assert "adjoint" in rules(report)
+    assert "scale" not in rules(report)
+    compiled = torch.compile(model, backend="coda", options=options_for(device))
+    assert (compiled(ids) == model(ids)).float().mean() > 0.98

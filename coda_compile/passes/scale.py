@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import torch
 from torch.fx import Graph, Node
@@ -48,6 +49,9 @@ def move_scales(graph: Graph, context: Context) -> list[ScaledNorm]:
             is_shifted = offset or any(map(products.as_centred, parts))
             if any(map(_is_norm_scale, parts)) and (context.enabled("shift") or not is_shifted):
                 _check(siblings, [part for part in parts if not _is_norm_scale(part)], context)
+                if not is_shifted and _is_of_an_embedding(parts):
+                    norms.append(_norm_of(parts, [Projection(arg(gemm, 1), gemm) for gemm in siblings]))
+                    continue
                 for part in parts:
                     centring.split(part)
                 norms.append(_move_scale(siblings, centring, context))
@@ -74,6 +78,24 @@ def _is_norm_scale(factor: Factor) -> bool:
     return factor.kind == "row" and _statistic(factor.value) is not None
 
 
+def _is_of_an_embedding(parts: list[Factor]) -> bool:
+    """Such a norm follows no GEMM, so moving its scale would free nothing.
+
+    It would round the output otherwise than eager does, and alike for every occurrence of a token. A
+    batch does not average that out, so the loss curve would drift from eager's.
+    """
+    matrices = [part.value for part in _norm_of(parts, []).unscaled if part.kind == "full"]
+    return all(nodes.is_op(nodes.origin(matrix), aten.embedding) for matrix in matrices)
+
+
+def _norm_of(parts: list[Factor], projections: list[Projection]) -> ScaledNorm:
+    norm = ScaledNorm(list(filter(_is_norm_scale, parts)), [], projections)
+    for part in filterfalse(_is_norm_scale, parts):
+        inner = products.factors(part.value) if part.kind == "full" else [Factor(part.value, part.kind)]
+        norm.unscaled += [Factor(factor.value, factor.kind, factor.power * part.power) for factor in inner]
+    return norm
+
+
 def _check(siblings: list[Node], unscaled: list[Factor], context: Context) -> None:
     if not any(part.kind == "full" and part.power == 1 for part in unscaled):
         raise Decline("the norm has no factor left once its scale is moved")
@@ -87,7 +109,7 @@ def _check(siblings: list[Node], unscaled: list[Factor], context: Context) -> No
 
 def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context) -> ScaledNorm:
     parts, offset = _open(arg(siblings[0], 0))
-    scales = list(filter(_is_norm_scale, parts))
+    norm = _norm_of(parts, [])
     unscaled = [part for part in parts if not _is_norm_scale(part)]
     first = next(part for part in unscaled if part.kind == "full" and part.power == 1)
     rest = list(unscaled)
@@ -97,17 +119,13 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
     operand = emit.matrix(centred.values if centred else first.value)
     operand = products.multiply(emit, emit.cast(operand), rest) if rest else operand
     operand = emit.cast(operand, fake(siblings[0]).dtype)
-    norm = ScaledNorm(scales, [], [])
-    for part in unscaled:
-        inner = products.factors(part.value) if part.kind == "full" else [Factor(part.value, part.kind)]
-        norm.unscaled += [Factor(factor.value, factor.kind, factor.power * part.power) for factor in inner]
     for gemm in siblings:
         emit, weight = inner_emitter(gemm), arg(gemm, 1)
         value = emit.cast(emit(gemms.MM, operand, weight))
         if centred:
             drift = emit(aten.mul.Tensor, emit.matrix(centred.remainder), shift.project(emit, weight, rest))
             value = emit(aten.sub.Tensor, value, drift)
-        value = products.multiply(emit, value, scales)
+        value = products.multiply(emit, value, norm.scales)
         moved = shift.project(emit, weight, [Factor(offset, "column")]) if offset else None
         replaced = gemm
         if moved:
