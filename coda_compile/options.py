@@ -9,7 +9,10 @@ from typing import Any
 
 PREFIX = "coda."
 TARGETS = ("auto", "sm90", "reference")
-RULES = ("causal", "merged", "scale", "shift", "adjoint", "rotation", "loss", "exponent", "recompute", "fuse")
+RULES = (
+    *("causal", "merged", "scale", "shift", "adjoint", "rotation"),
+    *("loss", "exponent", "embedding", "recompute", "fuse"),
+)
 
 
 @dataclass(frozen=True)

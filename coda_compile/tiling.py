@@ -15,7 +15,7 @@ SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 1024
 MAX_LOAD_SLOTS = 12
 _PASS_SHARED_BYTES = 56 * 1024  # four blocks per multiprocessor
-_MULTIPROCESSORS = 132
+MULTIPROCESSORS = 132
 _SPILLS_ABOVE = 230
 _BAND_BYTES = 12 * 2**20
 
@@ -124,7 +124,7 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
     across = sum(ceil_div(n * section.lanes, tiling.columns) for n, section in zip(problem.widths, sections))
     cluster_rows, cluster_columns = tiling.cluster
     clusters = ceil_div(problem.rows, tiling.rows * cluster_rows) * ceil_div(across, cluster_columns)
-    waves = clusters / (_MULTIPROCESSORS // (cluster_rows * cluster_columns))
+    waves = clusters / (MULTIPROCESSORS // (cluster_rows * cluster_columns))
     # The card is power-limited, so a wave that is not full runs at a higher clock.
     waves = 0.6 * math.ceil(waves) + 0.4 * waves
     depth = sum(problem.depths)

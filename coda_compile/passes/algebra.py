@@ -10,6 +10,7 @@ from coda_compile.passes import (
     chunked_loss,
     cleanup,
     complex_numbers,
+    embedding,
     exponent,
     gemms,
     loss,
@@ -47,6 +48,8 @@ def rewrite(graph: Graph, context: Context) -> None:
     elif context.enabled("exponent"):
         exponent.store_exponentials(graph, context)
         graph.eliminate_dead_code()
+    if context.enabled("embedding"):
+        embedding.sum_by_token(graph, context)
     cleanup.merge_duplicates(graph)
     if context.enabled("recompute"):
         saving.steer(graph, context)

@@ -16,6 +16,7 @@ from coda_compile.passes import (
     nodes,
     speculation,
     sweeps,
+    wgrads,
 )
 from coda_compile.passes.anchors import Anchor
 from coda_compile.passes.context import Context, Decline, module_of
@@ -69,22 +70,27 @@ class _Fuser:
         self._mutations = list(filter(nodes.is_mutation, graph.nodes))
         self._returned = nodes.returned_storages(graph)
         self._sees_strides = any(is_op(node, *nodes.STRIDE_READERS) for node in graph.nodes)
+        self._done: set[Node] = set()
 
     def run(self) -> None:
-        done: set[Node] = set()
         # Weight gradients go last, so that other epilogues can first adopt their operands.
-        everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
-        for gemm in sorted(everything, key=gemms.is_weight_gradient):
-            if gemm not in done and not gemm._erased:
-                with self._context.attempt(gemm), speculation.guessing(gemm):
-                    self._fuse_gemm(gemm, done)
+        self._fuse_gemms(weight_gradients=False)
+        wgrads.turn_into_siblings(self._graph, self._context)
+        self._fuse_gemms(weight_gradients=True)
         for roots in sweeps.roots(self._graph):
             with self._context.attempt(roots[0][0]):
                 self._fuse_pass(roots)
 
-    def _fuse_gemm(self, gemm: Node, done: set[Node]) -> None:
-        context = self._context
-        if context.thrifty and gemms.is_weight_gradient(gemm) and not gemms.is_ragged(gemm):
+    def _fuse_gemms(self, weight_gradients: bool) -> None:
+        everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
+        for gemm in [x for x in everything if gemms.is_weight_gradient(x) == weight_gradients]:
+            if gemm not in self._done and not gemm._erased:
+                with self._context.attempt(gemm), speculation.guessing(gemm):
+                    self._fuse_gemm(gemm)
+
+    def _fuse_gemm(self, gemm: Node) -> None:
+        context, done = self._context, self._done
+        if context.thrifty and gemms.is_weight_gradient(gemm) and not gemms.is_always_ours(gemm):
             return
         gemms.check(gemm, context)
         if gemm.target is not gemms.MM:

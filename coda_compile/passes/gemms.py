@@ -8,13 +8,14 @@ from torch.fx import Graph, Node
 from coda_compile.passes import nodes
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, same, shape
-from coda_compile.tiling import Problem
+from coda_compile.tiling import MULTIPROCESSORS, Problem
 from coda_compile.torch_internals import inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
 KEEP_APART = "coda_keep_apart"  # tags GEMMs that must run in their turn, so that their operands can be freed
+BETTER_OURS = "coda_better_ours"  # tags GEMMs that our kernel should run, even with no epilogue
 # Without an epilogue we beat cuBLAS up to this K, once each multiprocessor has a tile to overlap with.
-_DEEPEST_WIN, _FEWEST_TILES = 2048, 2 * 132
+_DEEPEST_WIN, _FEWEST_TILES = 2048, 2 * MULTIPROCESSORS
 
 
 def contiguous_axis(operand: Node) -> int:
@@ -129,7 +130,11 @@ def is_ragged(gemm: Node) -> bool:
     return any((nodes.static(size) or 0) % 8 for size in sizes)
 
 
+def is_always_ours(gemm: Node) -> bool:
+    return is_ragged(gemm) or BETTER_OURS in gemm.meta
+
+
 def prefers_ours(gemm: Node, problem: Problem) -> bool:
     """Whether our kernel should run a GEMM that has no epilogue."""
     tiles = problem.rows * sum(problem.widths) // (128 * 192)
-    return is_ragged(gemm) or (sum(problem.depths) <= _DEEPEST_WIN and tiles >= _FEWEST_TILES)
+    return is_always_ours(gemm) or (sum(problem.depths) <= _DEEPEST_WIN and tiles >= _FEWEST_TILES)
