@@ -169,11 +169,11 @@ def test_low_memory_loss_saves_no_logits():
 
 def test_tied_weights():
     def function(table, gain, tokens):
-        hidden = F.rms_norm(F.embedding(tokens, table), (WIDTH,), gain, 1e-6)
+        hidden = F.rms_norm(F.embedding(tokens, table).tanh(), (WIDTH,), gain, 1e-6)
         return F.cross_entropy(F.linear(hidden, table).float(), tokens.roll(1))
 
     model = Function(function, weight(VOCABULARY, WIDTH), torch.ones(WIDTH))
-    assert {"scale", "loss"} <= set(rules(check(model, torch.randint(VOCABULARY, (ROWS,)))))
+    assert {"scale", "loss", "embedding"} <= set(rules(check(model, torch.randint(VOCABULARY, (ROWS,)))))
 
 
 def test_inference_stores_no_logits():
