@@ -15,25 +15,29 @@ from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, fake, hint, prims, shape
 
 _PUT = aten.index_put.default
+_MASKED_PUT = aten._unsafe_masked_index_put_accumulate.default  # newer versions of torch use this
 _LEAST_ENTRIES_PER_TOKEN = 2
 
 
 def sum_by_token(graph: Graph, context: Context) -> None:
-    for table in filter(_is_table_gradient, nodes.find(graph, _PUT, aten._unsafe_index_put.default)):
-        tokens = hint(nodes.numel(arg(table, 1)[0]))
-        if not context.thrifty or hint(shape(table)[0]) >= _LEAST_ENTRIES_PER_TOKEN * tokens:
+    for table in nodes.find(graph, _PUT, aten._unsafe_index_put.default, _MASKED_PUT):
+        is_masked = table.target is _MASKED_PUT
+        (ids, *more), values = arg(table, 1 + is_masked), arg(table, 2 + is_masked)
+        accumulates = is_masked or arg(table, 3, "accumulate", False)
+        if more or not accumulates or not _is_table_gradient(table, ids, values):
+            continue
+        if not context.thrifty or hint(shape(table)[0]) >= _LEAST_ENTRIES_PER_TOKEN * hint(nodes.numel(ids)):
             with context.attempt(table):
-                _rewrite(table, context)
+                if is_masked:
+                    ids, values = _unmasked(table, ids, values)
+                _rewrite(table, ids, values, context)
 
 
-def _is_table_gradient(node: Node) -> bool:
-    zeros, (ids, *more), values = (arg(node, index) for index in range(3))
+def _is_table_gradient(node: Node, ids: Node, values: Node) -> bool:
     return (
         nodes.is_backward(node)
-        and arg(node, 3, "accumulate", False)
-        and nodes.constant_of(zeros) == 0
+        and nodes.constant_of(arg(node, 0)) == 0
         and len(shape(node)) == 2
-        and not more
         and fake(ids).dtype == torch.int64
         and not nodes.is_data_dependent(ids)
         and hint(nodes.numel(ids)) > 0
@@ -43,12 +47,19 @@ def _is_table_gradient(node: Node) -> bool:
     )
 
 
-def _rewrite(table: Node, context: Context) -> None:
+def _unmasked(table: Node, ids: Node, values: Node) -> tuple[Node, Node]:
+    """Where the mask is off, an index may be out of range."""
+    emit, mask, entries = Emitter(table), arg(table, 1), shape(table)[0]
+    inside = emit(aten.clamp_max.default, emit(aten.clamp_min.default, ids, -entries), entries - 1)
+    return inside, emit(aten.where.self, mask, values, emit.full([], 0, fake(values).dtype))
+
+
+def _rewrite(table: Node, ids: Node, values: Node, context: Context) -> None:
     (rounded,) = table.users
     end, rest = _sum_with(rounded)
     emit = Emitter(end, table)
-    (entries, width), tokens = shape(table), nodes.numel(arg(table, 1)[0])
-    ids, values = emit.reshape(arg(table, 1)[0], [tokens]), emit.reshape(arg(table, 2), [tokens, width])
+    (entries, width), tokens = shape(table), nodes.numel(ids)
+    ids, values = emit.reshape(ids, [tokens]), emit.reshape(values, [tokens, width])
     places = emit(
         prims.iota.default,
         tokens,
