@@ -40,6 +40,23 @@ def test_a_table_is_summed_by_token(name, device):
     assert rules(report).count("embedding") == (2 if name == "twice" else 1)
 
 
+# Ways to index a widened table, and whether the gradient is a plain sum of rows by token.
+INDEXINGS = {
+    "negative indices": (lambda wide, ids: wide[ids - ENTRIES * (torch.arange(len(ids)) % 2)], True),
+    "columns": (lambda wide, ids: wide[:, ids[:WIDTH] % WIDTH], False),
+    "elements": (lambda wide, ids: wide[ids[:, None], torch.arange(WIDTH).flip(0)], False),
+    "pairs of rows": (lambda wide, ids: wide.unflatten(0, (-1, 2))[ids // 2], False),
+    "used whole too": (lambda wide, ids: wide[ids] + wide.mean(0), False),
+}
+
+
+@pytest.mark.parametrize("name", INDEXINGS)
+def test_indexing_that_looks_like_an_embedding(name, without_codegen):
+    index, fires = INDEXINGS[name]
+    model = model_of(lambda table, other, ids: head(other, index(table.float(), ids).to(table.dtype)))
+    assert ("embedding" in rules(check(model, ids_with_repeats(200)))) == fires
+
+
 def test_any_number_of_tokens(device):
     lengths = iter([30, 77])
     model, compile = model_of(LOOKUPS["tied"]), {"dynamic": True}
