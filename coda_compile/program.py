@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 T = TypeVar("T")
+Sizes = tuple[Any, ...]
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1, "int32": 4, "int64": 8}
 
 InputKind = Literal["scalar", "row", "column", "group", "tile", "table"]
-OutputKind = Literal["tile", "group", "row_sum", "row_max", "row_sumexp", "column_sum"]
+OutputKind = Literal["tile", "group", "row_sum", "row_max", "row_sumexp", "column_sum", "full_column_sum"]
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Input:
 class Output:
     """A result made from the op numbered `value`. Its shape is, by kind:
 
-    tile `[M, N]`, group `[M, N / period]`, row_* `[column tiles, M]`, column_sum `[row bands, N]`.
-    `row_sumexp` holds `sum(exp(x - row_max))` over each column tile.
+    tile `[M, N]`, group `[M, N / period]`, row_* `[column tiles, M]`, column_sum `[row bands, N]`,
+    full_column_sum `[N]`. `row_sumexp` holds `sum(exp(x - row_max))` over each column tile.
     """
 
     kind: OutputKind
@@ -147,6 +148,11 @@ class Program:
         return [output for section in self.sections for output in section.outputs]
 
     @functools.cached_property
+    def full_sums(self) -> list[int]:
+        """Which outputs a second kernel finishes."""
+        return [slot for slot, output in enumerate(self.outputs) if output.kind == "full_column_sum"]
+
+    @functools.cached_property
     def name(self) -> str:
         """The kernel's name, as a profiler shows it."""
         digest = hashlib.sha256(self.to_json().encode()).hexdigest()
@@ -190,21 +196,26 @@ class Program:
         """The width of one tile of a section's outputs."""
         return self.tiling.columns // max(section.lanes, 1)
 
-    def output_layouts(
-        self, shapes: Sequence[Sequence[Any]]
-    ) -> list[tuple[tuple[Any, Any], tuple[Any, int]]]:
+    def row_bands(self, rows: Any) -> Any:
+        """How many partial sums each column has: one from each warp."""
+        return ceil_div(rows, self.tiling.rows) * self.tiling.warps
+
+    def output_layouts(self, shapes: Sequence[Sequence[Any]]) -> list[tuple[Sizes, Sizes]]:
         """Each output's shape and strides. Sizes may be symbolic."""
         rows, widths = self.extents(shapes)
-        layouts = []
+        layouts: list[tuple[Sizes, Sizes]] = []
         for section, width in zip(self.sections, widths):
             for output in section.outputs:
                 if output.kind == "tile":
                     layouts.append(((rows, width), (aligned_pitch(width, output.dtype), 1)))
                     continue
+                if output.kind == "full_column_sum":
+                    layouts.append(((width,), (1,)))
+                    continue
                 if output.kind == "group":
                     shape = (rows, width // output.period)
                 elif output.kind == "column_sum":
-                    shape = (ceil_div(rows, self.tiling.rows) * self.tiling.warps, width)
+                    shape = (self.row_bands(rows), width)
                 else:
                     shape = (ceil_div(width, self.section_columns(section)), rows)
                 layouts.append((shape, (shape[1], 1)))

@@ -151,7 +151,7 @@ def _registers(section: Section, tiling: Tiling) -> int:
     held = {"scalar": 1, "row": 2 * blocks, "column": width // 16, "group": 4 * blocks}
     total = blocks * tiling.columns // 2
     total += sum(held.get(x.kind) or ITEM_BYTES[x.dtype] * tiling.box // 8 for x in section.inputs)
-    total += sum(tiling.box // 2 for output in section.outputs if output.kind == "column_sum")
+    total += sum(tiling.box // 2 for output in section.outputs if output.kind.endswith("column_sum"))
     # Each element of a ragged row's reduction is masked.
     total += 24 * (tiling.ragged and any(output.kind.startswith("row") for output in section.outputs))
     return total + max((op.period // 2 for op in section.ops if op.name == "group_sum"), default=0)

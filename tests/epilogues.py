@@ -80,6 +80,14 @@ def norm_backward(m, n, k):
     return function, (*terms, draw(m, n), draw(m, n), draw(n), draw(m, 1, dtype=torch.float32))
 
 
+def column_sums(m, n, k):
+    def function(x, first_weight, second_weight, other):
+        first, second = (x @ first_weight).float(), (x @ second_weight).float()
+        return first.abs().sum(0).bfloat16(), (first * other).sum(0).half(), second.square().sum(0)
+
+    return function, (*linear(m, n, k), linear(m, n + 8, k)[1], draw(m, n))
+
+
 def qk_norm_rope(m, n, k):
     def function(x, q_weight, v_weight, gain, cos, sin):
         heads = (x @ q_weight).unflatten(1, (-1, HEAD)).float()
@@ -131,7 +139,7 @@ def many_maps(m, n, k):
 
 CASES = (
     *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
-    *(swiglu_backward, norm_backward, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
+    *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
 )
 
 

@@ -1,10 +1,13 @@
 """Generated kernels against the interpreter, and against float32 PyTorch."""
 
+import dataclasses
+
 import pytest
 import torch
 from agreement import assert_close_enough
 from epilogues import (
     CASES,
+    column_sums,
     norm_backward,
     plain,
     problem_for,
@@ -81,6 +84,19 @@ def test_widths_that_are_whole_boxes(case):
 @pytest.mark.parametrize("case", [norm_backward, swiglu_backward, qk_norm_rope])
 def test_passes_without_a_gemm(case):
     compare_tilings(program_of(case).without_gemm(), SIZES, step=3)
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_conditional_launch_writes_sums_only_if_its_flag_is_set(is_set):
+    program = dataclasses.replace(program_of(column_sums), is_conditional=True)
+    operands = random_operands(program, problem_for(program, 300, 256, 64), "cuda")
+    operands.append(torch.tensor([is_set], device="cuda"))
+    outputs, expected = ([x.fill_(7) for x in allocate_outputs(program, operands)] for _ in range(2))
+    Launcher(program, 1).launch(*operands, *outputs)
+    interpreter.run(program, operands, expected)
+    assert len(program.full_sums) == 3
+    assert all((x == 7).all() for x in expected) != is_set
+    torch.testing.assert_close(outputs, expected, rtol=2**-7, atol=1e-2)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -33,6 +33,8 @@ def random_section(pick, terms):
     ops.append(Op("group_sum", (newest,), (32,)))
     outputs = [Output("tile", newest, pick.choice(FLOATS)), Output("group", len(ops) - 1, "float32", 32)]
     outputs += [Output(kind, newest) for kind in ("row_sum", "row_max", "row_sumexp", "column_sum")]
+    # In float16, so long a sum could overflow.
+    outputs.append(Output("full_column_sum", newest, pick.choice(["bfloat16", "float32"])))
     return Section(lanes, tuple(inputs), tuple(ops), tuple(pick.sample(outputs, 3)))
 
 

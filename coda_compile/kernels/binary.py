@@ -27,8 +27,9 @@ def inspect(program: Program) -> Binary:
         cache.build(program, folder)
         command = [_cuobjdump(), "-res-usage", str(next(folder.glob("*.cubin")))]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", usage)
-        return Binary(int(registers), int(stack), next(folder.glob("*.ptx")).read_text())
+        registers, stacks = zip(*re.findall(r"REG:(\d+) STACK:(\d+)", usage))
+        ptx = next(folder.glob("*.ptx")).read_text()
+        return Binary(max(map(int, registers)), sum(map(int, stacks)), ptx)
 
 
 def _cuobjdump() -> str:

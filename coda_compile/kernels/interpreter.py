@@ -96,6 +96,8 @@ def _collect(program: Program, section: Section, output: Output, value: Tensor) 
         return value
     if output.kind == "group":
         return value[:, :: output.period]
+    if output.kind == "full_column_sum":
+        return _collect(program, section, Output("column_sum", output.value), value).sum(0)
     if output.kind == "column_sum":
         # A warp holds 16 rows out of each 64 of its warpgroup's share.
         tiling = program.tiling

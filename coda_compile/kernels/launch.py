@@ -43,15 +43,28 @@ class Launcher:
         self._object_file = cache.request(program)
         self._kernel: Any = None
         self._processors, self._band = 0, band
+        axes = program.contiguous_axes()
+        self._full_sums = [len(axes) + slot for slot in program.full_sums]
+        self._first_matrix = next(index for index, axis in enumerate(axes) if axis is not None)
 
     def launch(self, *tensors: Tensor) -> None:
         if self._kernel is None:
             self._prepare(tensors)
+        settings = self._settings(tensors)
         try:
-            self._kernel(*tensors, self._processors, self._band)
+            self._kernel(*tensors, *settings)
         except ValueError:
             # The kernel checks its arguments before it starts, so aligned calls pay for no check here.
             self._launch_on_copies(tensors)
+
+    def _settings(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """The kernel's arguments after the outputs."""
+        if not self._full_sums:
+            return self._processors, self._band
+        matrix = tensors[self._first_matrix]
+        columns = sum([tensors[index].size(0) for index in self._full_sums])
+        workspace = matrix.new_empty((self._program.row_bands(matrix.size(0)), columns), dtype=torch.float32)
+        return workspace, self._processors, self._band
 
     def _prepare(self, tensors: Sequence[Tensor]) -> None:
         self._processors = torch.cuda.get_device_properties(tensors[0].device).multi_processor_count
@@ -62,7 +75,7 @@ class Launcher:
             1 if out.kind == "tile" else None for out in self._program.outputs
         ]
         copies = [tensor if axis is None else _aligned(tensor, axis) for tensor, axis in zip(tensors, axes)]
-        self._kernel(*copies, self._processors, self._band)
+        self._kernel(*copies, *self._settings(tensors))
         count = len(self._program.outputs)
         for output, copy in zip(tensors[-count:], copies[-count:]):
             if copy is not output:

@@ -38,10 +38,29 @@ def formula(program: Program) -> str:
 
 
 def module_source(program: Program) -> str:
-    """The module that a worker compiles. It provides `PROGRAM` and `kernel`."""
+    """The module that a worker compiles. The worker provides `kernel` and `column_sums`."""
     operands = ", ".join(operand_names(program))
     outputs = ", ".join(f"out{index}" for index in range(len(program.outputs)))
     epilogues = ", ".join(f"epilogue_{index}" for index in range(len(program.sections)))
+    settings = "processors: cutlass.Int32, band: cutlass.Int32, stream"
+    launch = f"""\
+@cute.jit
+def launch({operands}, {outputs}, {settings}):
+    kernel.launch({program.name}, [{operands}], [{outputs}], processors, band, stream)"""
+    if program.full_sums:
+        finisher = f"coda_sums_{program.name.rpartition('_')[2]}"
+        launch = f"""\
+@cute.kernel
+def {finisher}(arguments):
+    column_sums.run(arguments)
+
+
+@cute.jit
+def launch({operands}, {outputs}, workspace, {settings}):
+    operands, outputs = [{operands}], [{outputs}]
+    partials = column_sums.redirect(outputs, workspace)
+    kernel.launch({program.name}, operands, partials, processors, band, stream)
+    column_sums.launch({finisher}, operands, partials, outputs, stream)"""
     return f"""\
 import cutlass
 from cutlass import cute
@@ -56,9 +75,7 @@ def {program.name}(arguments):
     kernel.run(arguments, [{epilogues}])
 
 
-@cute.jit
-def launch({operands}, {outputs}, processors: cutlass.Int32, band: cutlass.Int32, stream):
-    kernel.launch({program.name}, [{operands}], [{outputs}], processors, band, stream)
+{launch}
 """
 
 

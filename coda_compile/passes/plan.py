@@ -17,8 +17,9 @@ from coda_compile.passes.context import Decline
 from coda_compile.passes.emit import Emitter, erase_if_dead, refresh_views
 from coda_compile.passes.nodes import fake, hint, static
 from coda_compile.passes.operands import Operand
-from coda_compile.passes.region import Export, Region
+from coda_compile.passes.region import Region
 from coda_compile.passes.schedule import Schedule
+from coda_compile.passes.sinks import Sink
 from coda_compile.program import Output, Program, Section
 
 
@@ -56,14 +57,18 @@ class Plan:
         )
         self.program = self._program()
 
-    def _key(self, export: Export) -> Any:
+    def _key(self, output: Output, view: Node | None) -> Any:
         """Results that the caller gets must not come to share memory."""
-        memory = nodes.storage(export.node)
-        return export.output, memory if memory in self._returned else None
+        memory = nodes.storage(view) if view else None
+        return output, memory if memory in self._returned else None
+
+    def _sink_keys(self, sink: Sink) -> list[Any]:
+        return [self._key(output, sink.result if sink.is_finished else None) for output in sink.stored]
 
     def _part(self, region: Region, lanes: Sequence[Anchor]) -> _Part:
-        distinct: dict[Any, Output] = {self._key(export): export.output for export in region.exports}
-        distinct |= {output: output for sink in region.sinks for output in sink.outputs}
+        distinct: dict[Any, Output] = {self._key(x.output, x.node): x.output for x in region.exports}
+        for sink in region.sinks:
+            distinct |= zip(self._sink_keys(sink), sink.stored)
         section, operands = region.tracer.ops.section(len(lanes), list(distinct.values()))
         return _Part(region, lanes, section, operands, {key: slot for slot, key in enumerate(distinct)})
 
@@ -113,16 +118,16 @@ class Plan:
         results = iter([emit(operator.getitem, launch, index) for index in range(len(reusable))])
         shares = [[next(results) for _ in part.slots] for part in self._parts]
         views = {
-            export.node: frames.from_matrix(emit, share[part.slots[self._key(export)]], export.frame)
+            x.node: frames.from_matrix(emit, share[part.slots[self._key(x.output, x.node)]], x.frame)
             for part, share in zip(self._parts, shares)
-            for export in part.region.exports
+            for x in part.region.exports
         }
         last = self.schedule.point.prev
         for part, share in zip(self._parts, shares):
             for sink in part.region.sinks:
-                partials = [share[part.slots[output]] for output in sink.outputs]
-                width = self.program.section_columns(part.section)
-                views[sink.node] = sink.finish(Emitter(sink.node).as_glue(), partials, width)
+                outputs = [share[part.slots[key]] for key in self._sink_keys(sink)]
+                width, glue = self.program.section_columns(part.section), Emitter(sink.node).as_glue()
+                views[sink.result] = glue.like(sink.finish(glue, outputs, width), sink.result)
         for old, new in views.items():
             old.replace_all_uses_with(new)
         nodes.delay_users([views[node] for region in self.regions for node in region.adopted], last)

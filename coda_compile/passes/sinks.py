@@ -1,4 +1,4 @@
-"""Reductions that end an epilogue. Each tile writes a partial result, and a small kernel finishes them."""
+"""Reductions that end an epilogue. A launch finishes its column sums; Inductor finishes each row's parts."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Node
 
+from coda_compile.kernels.launch import dtype_name
 from coda_compile.passes import frames, gemms, nodes
 from coda_compile.passes.emit import Emitter
 from coda_compile.passes.frames import UNIT, Axis, Frame
@@ -17,7 +19,9 @@ from coda_compile.passes.schedule import Schedule
 from coda_compile.passes.tracer import Tracer
 from coda_compile.program import Output, OutputKind
 
-Finish = Callable[[Emitter, list[Node], int], Node]  # from the partials and the tile's width
+Finish = Callable[
+    [Emitter, list[Node], int], Node
+]  # from the outputs and the tile's width, up to shape and type
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,25 @@ class Sink:
     outputs: list[Output]
     finish: Finish
     covers: tuple[Node, ...] = ()  # the nodes between the two
+    is_finished: bool = False  # whether `finish` only views the output
+
+    @property
+    def result(self) -> Node:
+        """The node whose value the launch gives: the reduction, or the cast that is its only use."""
+        node = self.node
+        while self.is_finished and fake(node).dtype == torch.float32 and len(node.users) == 1:
+            (node,) = node.users
+            if nodes.is_float_cast(node):
+                return node
+            if not is_op(node, *nodes.RESHAPES):
+                break
+        return self.node
+
+    @property
+    def stored(self) -> list[Output]:
+        """The outputs, in the type that spares a cast after the launch."""
+        dtype = dtype_name(fake(self.result).dtype)
+        return [replace(output, dtype=dtype) for output in self.outputs] if self.is_finished else self.outputs
 
 
 def find(user: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
@@ -57,7 +80,7 @@ def merge_sums(found: list[Sink], tracer: Tracer) -> list[Sink]:
             first, second = other.outputs[0], sink.outputs[0]
             output = replace(first, value=tracer.ops("add", first.value, second.value))
             (total,) = sink.node.users
-            sink = Sink(total, sink.source, [output], sink.finish, (other.node, sink.node))
+            sink = replace(sink, node=total, outputs=[output], covers=(other.node, sink.node))
         merged.append(sink)
     return merged
 
@@ -87,19 +110,23 @@ def _reduction(node: Node, tracer: Tracer) -> Sink | None:
     axis, is_max = _reduced_axis(node, source.frame), is_op(node, aten.amax)
     if axis is None or (is_max and axis == "row"):
         return None
-    kind: OutputKind = "column_sum" if axis == "row" else "row_max" if is_max else "row_sum"
+    kind: OutputKind = "full_column_sum" if axis == "row" else "row_max" if is_max else "row_sum"
     target = aten.amax.default if is_max else aten.sum.dim_IntList
     dims, kept = nodes.reduced_dims(node), _without(source.frame, axis)
+    others = [index for index in sorted(dims) if kept.dims[index].axis]
 
-    def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
-        result = frames.from_matrix(emit, emit(target, partials[0], [0]), kept)
-        if others := [index for index in sorted(dims) if kept.dims[index].axis]:
+    def finish(emit: Emitter, outputs: list[Node], width: int) -> Node:
+        result = frames.from_matrix(
+            emit, outputs[0] if axis == "row" else emit(target, outputs[0], [0]), kept
+        )
+        if others:
             result = emit(target, result, others, True)
         if is_op(node, aten.mean):
             result = emit(aten.div.Tensor, result, math.prod(source.frame.shape[index] for index in dims))
-        return emit.like(result, node)
+        return result
 
-    return Sink(node, arg(node, 0), [Output(kind, source.value)], finish)
+    is_finished = axis == "row" and not others and is_op(node, aten.sum)
+    return Sink(node, arg(node, 0), [Output(kind, source.value)], finish, is_finished=is_finished)
 
 
 def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
@@ -118,9 +145,7 @@ def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
         # An index past the last column must fail the gather's bounds check, as it would have.
         beyond = emit.full([], shape(partials[0])[0], fake(columns).dtype)
         tiles = emit(aten.where.self, emit(aten.lt.Scalar, columns, source.frame.columns), tiles, beyond)
-        return emit.like(
-            frames.from_matrix(emit, emit(aten.gather.default, partials[0], 0, tiles), kept), node
-        )
+        return frames.from_matrix(emit, emit(aten.gather.default, partials[0], 0, tiles), kept)
 
     return Sink(node, arg(node, 0), [Output("row_sum", value)], finish)
 
@@ -143,11 +168,11 @@ def _sum_of_exponentials(shifted: Node, tracer: Tracer, schedule: Schedule) -> S
             ):
                 schedule.check_reach(total)
 
-                def finish(emit: Emitter, partials: list[Node], width: int, total: Node = total) -> Node:
+                def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
                     row = emit.permute(frames.to_matrix(emit, emit.cast(arg(shifted, 1)), kept), [1, 0])
                     weights = emit(aten.exp.default, emit(aten.sub.Tensor, partials[0], row))
                     result = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, partials[1], weights), [0])
-                    return emit.like(frames.from_matrix(emit, result, kept), total)
+                    return frames.from_matrix(emit, result, kept)
 
                 outputs = [Output("row_max", source.value), Output("row_sumexp", source.value)]
                 is_private = len(shifted.users) == len(power.users) == 1

@@ -10,6 +10,7 @@ from typing import Any
 import cutlass
 from cutlass import cute
 
+from coda_compile.kernels.sm90.column_sums import ColumnSums
 from coda_compile.kernels.sm90.gemm import Gemm
 from coda_compile.kernels.sm90.memory_pass import MemoryPass
 from coda_compile.kernels.sm90.tma import ELEMENT_TYPES
@@ -36,6 +37,7 @@ def _fake(part: Input | Output, rows: Any, width: Any) -> Any:
         "column": (part.period or width,),
         "group": (rows, cute.sym_int()),
         "column_sum": (cute.sym_int(), width),
+        "full_column_sum": (width,),
     }
     shape = shapes.get(part.kind, (cute.sym_int(), rows))
     return _tensor(part.dtype, shape, tuple(cute.sym_int64() for _ in shape), ITEM_BYTES[part.dtype])
@@ -54,6 +56,8 @@ def _fake_arguments(program: Program) -> list[Any]:
         operands += [_fake(operand, rows, width) for operand in section.inputs]
         outputs += [_fake(output, rows, width) for output in section.outputs]
     operands += [_fake(Input("scalar", "bool"), rows, None)] if program.is_conditional else []
+    if program.full_sums:
+        outputs.append(_tensor("float32", (cute.sym_int(), cute.sym_int()), (cute.sym_int64(), 1), 4))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     return [*operands, *outputs, cutlass.Int32(1), cutlass.Int32(1), stream]
 
@@ -66,6 +70,7 @@ def build(folder: Path) -> None:
     assert spec and spec.loader
     module = sys.modules[program.name] = importlib.util.module_from_spec(spec)
     vars(module)["kernel"] = Gemm(program) if program.terms else MemoryPass(program)
+    vars(module)["column_sums"] = ColumnSums(program)
     spec.loader.exec_module(module)
     options = "--enable-tvm-ffi --gpu-arch sm_90a --keep-ptx --keep-cubin"
     compiled = cute.compile(module.launch, *_fake_arguments(program), options=options)

@@ -122,8 +122,7 @@ class Gemm(Kernel):
         turns = ceil_div(down * across - first, cute.arch.grid_dim()[0] // self.cluster_size)
         if not self.program.is_conditional:
             return turns
-        is_set = ptx.decode("bool", ptx.load_global("bool", Int64(arguments.operands[-1].iterator.toint())))
-        return ptx.select(is_set, Int32(turns), Int32(0))
+        return ptx.select(ptx.is_set(arguments.operands[-1]), Int32(turns), Int32(0))
 
     def _tile(self, arguments: Arguments, turn: Int32) -> tuple[Int32, Int32]:
         """Clusters sweep down and up bands of columns, so that a band's weights stay in L2."""

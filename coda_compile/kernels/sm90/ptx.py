@@ -74,6 +74,11 @@ def load_global(dtype: str, address: Int64) -> Any:
     return asm(f"ld.global.u{bits} $0, [$1];", [Int64 if bits == 64 else Int32], address, ordered=True)[0]
 
 
+def is_set(flag: Any) -> Boolean:
+    """The value of a bool tensor with one element."""
+    return decode("bool", load_global("bool", Int64(flag.iterator.toint())))
+
+
 def store_global(dtype: str, address: Int64, value: Float32, enabled: Boolean) -> None:
     bits = value.bitcast(Int32) if dtype == "float32" else pack(dtype, value, value)
     text = f"{{.reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.u{8 * ITEM_BYTES[dtype]} [$0], $1;}}"

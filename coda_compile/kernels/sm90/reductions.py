@@ -141,10 +141,18 @@ class ColumnSum(Reduction):
             self.store((place.band, column), total, place.in_range & (column < place.columns))
 
 
+class FullColumnSum(ColumnSum):
+    """Its tensor is a workspace, which `column_sums` adds up and rounds."""
+
+    def __init__(self, output: Output, value: Value, tensor: Any, place: Place) -> None:
+        super().__init__(Output("column_sum", output.value), value, tensor, place)
+
+
 REDUCTIONS: dict[str, type[Reduction]] = {
     "group": GroupStore,
     "row_sum": RowReduction,
     "row_max": RowMax,
     "row_sumexp": RowSumExp,
     "column_sum": ColumnSum,
+    "full_column_sum": FullColumnSum,
 }
