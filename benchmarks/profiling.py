@@ -14,7 +14,7 @@ KINDS = ("gemm", "attention", "other", "idle")
 # The first match wins: Inductor names a pointwise kernel after its neighbours, attention and mm included.
 _KIND_BY_NAME = (
     ("gemm", "coda_gemm|^triton_tem"),
-    ("other", "coda_pass|^triton_"),
+    ("other", "coda_pass|coda_sums|^triton_"),
     ("attention", "sdpa|flash|fmha|attention|cudnn"),
     ("gemm", "gemm|nvjet|cutlass|cublas"),
 )
@@ -37,11 +37,13 @@ def profile_step(step: Callable[[], object], device: str) -> dict[str, Any]:
     kernels: dict[str, dict[str, Any]] = {}
     busy_until_us = min((event.time_range.start for event in events), default=0.0)
     for event in sorted(events, key=lambda event: event.time_range.start):
-        kind, ms = kernel_kind(event.name), event.time_range.elapsed_us() / 1e3
+        # One of our kernels may start early, and wait for the one before it.
+        started_us = max(event.time_range.start, busy_until_us)
+        kind, ms = kernel_kind(event.name), max(0.0, event.time_range.end - started_us) / 1e3
         kernel = kernels.setdefault(event.name, {"name": event.name, "kind": kind, "count": 0, "ms": 0.0})
         kernel["count"] += 1
         kernel["ms"] += ms
         totals[kind] += ms
-        totals["idle"] += max(0.0, event.time_range.start - busy_until_us) / 1e3
+        totals["idle"] += (started_us - busy_until_us) / 1e3
         busy_until_us = max(busy_until_us, event.time_range.end)
     return {"totals_ms": totals, "kernels": sorted(kernels.values(), key=lambda kernel: -kernel["ms"])}

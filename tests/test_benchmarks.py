@@ -112,6 +112,7 @@ def test_swiglu_backward_row_is_the_gradient_of_swiglu():
     [
         ("kernel_cutlass_coda_gemm_0", "gemm"),
         ("kernel_cutlass_coda_pass_0", "other"),
+        ("kernel_cutlass_coda_sums_0", "other"),
         ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "gemm"),
         ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
         ("fmha_cutlassF_bf16_aligned_64x64_rf_sm80", "attention"),
