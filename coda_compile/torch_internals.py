@@ -14,7 +14,7 @@ from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
-from torch._inductor.lowering import register_lowering
+from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
@@ -46,6 +46,7 @@ __all__ = [
     "inductor_prims",
     "ir",
     "list_mode_options",
+    "lowerings",
     "register_lowering",
     "remove_noop_ops",
     "reset_cudagraph_trees",

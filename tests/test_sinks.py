@@ -5,6 +5,7 @@ import torch
 from agreement import Function, check, fusions, options_for, weight
 
 from coda_compile import standalone
+from coda_compile.short_sums import short_sum
 
 # Each way to use two sums of a square result, and how many partial sums the launch then stores.
 USES = {
@@ -78,3 +79,14 @@ def test_biases_with_equal_gradients_get_memory_of_their_own(device):
     once = model.weights[2].grad.clone()
     compiled(x.to(device, BF16)).sum().backward()
     assert all(torch.equal(bias.grad.flatten(), 2 * once) for bias in model.weights[2:])
+
+
+@pytest.mark.parametrize(("rows", "width", "is_short"), [(64, 1024, True), (8192, 2**17, False)])
+def test_only_our_own_short_sums_are_kept_whole(rows, width, is_short):
+    def function(a, b, other):
+        return (a @ b).relu().sum(1), other.sum(0)
+
+    graph = standalone.fuse(function, torch.empty(rows, 8), torch.empty(8, width), torch.empty(64, 64))._graph
+    sums = [node.target for node in graph.graph.nodes if "sum" in node.name]
+    plain = torch.ops.aten.sum.dim_IntList
+    assert sums == [short_sum if is_short else plain, plain]

@@ -1,6 +1,7 @@
-"""Stock Llama and Qwen3: what fuses, what is left, and what is saved."""
+"""Stock language models: what fuses, what is left, and what is saved."""
 
 import copy
+import dataclasses
 from collections import Counter
 from pydoc_data.topics import topics
 
@@ -20,6 +21,7 @@ from agreement import (
 )
 from language_models import LAYERS, Loss, causal_model, tokens
 
+from benchmarks.models import WORKLOADS, build_model
 from coda_compile.options import Options
 
 FAMILIES = ["Llama", "Qwen3"]
@@ -67,6 +69,23 @@ def test_the_profiler_shows_the_plan(family):
     for module in ("o_proj", "up_proj", "down_proj"):
         assert len(fusions(report, "forward", module=module)) == LAYERS
     assert len(report.leftovers) == 2 + LAYERS
+
+
+@pytest.mark.gpu
+def test_layer_norms_and_biases_take_fewer_launches_than_inductors():
+    """A small step waits for the host, so the calls from Python decide its time."""
+    model = Loss(build_model(dataclasses.replace(WORKLOADS["gpt2"], layers=3))).cuda()
+    batch = tokens(1, 1024).cuda()
+
+    def launches(compiled):
+        compiled(batch).backward()
+        model.zero_grad()
+        return [name for name in launched_kernels(lambda: compiled(batch).backward()) if "Memset" not in name]
+
+    ours = launches(torch.compile(model, backend="coda", options={"coda.strict": True}))
+    calls = [name for name in ours if "coda_sums" not in name]
+    assert len(calls) < len(ours)
+    assert len(calls) < len(launches(torch.compile(model)))
 
 
 @pytest.mark.download

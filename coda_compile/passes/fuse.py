@@ -22,14 +22,16 @@ from coda_compile.passes.anchors import Anchor
 from coda_compile.passes.context import Context, Decline, module_of
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.frames import Frame
-from coda_compile.passes.nodes import GLUE, arg, aten, is_op, shape
+from coda_compile.passes.nodes import GLUE, arg, aten, hint, is_op, shape
 from coda_compile.passes.plan import Plan
 from coda_compile.passes.region import MOST_OPS, Region
 from coda_compile.passes.schedule import Schedule
 from coda_compile.report import Fusion
+from coda_compile.short_sums import short_sum
 from coda_compile.torch_internals import inductor_config
 
 Roots = Sequence[tuple[Node, Frame]]
+_SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in all
 
 
 def fuse(graph: Graph, context: Context) -> None:
@@ -54,6 +56,7 @@ def _fuse_gemms(graph: Graph, everything: list[Node], context: Context) -> None:
         _patch_results_in_place(graph)
     if context.is_watched:
         leftovers.report(graph, context, smallest)
+    _keep_short_sums_whole(graph)
 
 
 def _patch_results_in_place(graph: Graph) -> None:
@@ -62,6 +65,15 @@ def _patch_results_in_place(graph: Graph) -> None:
         matrix = arg(node, 0)
         if GLUE in node.meta and GLUE in matrix.meta and nodes.is_getitem(matrix) and len(matrix.users) == 1:
             replace(node, Emitter(node).as_glue()(aten.index_put_.default, *node.args))
+
+
+def _keep_short_sums_whole(graph: Graph) -> None:
+    """Only those of our own making; the user's are lowered as ever."""
+    for total in nodes.find(graph, aten.sum.dim_IntList):
+        if GLUE in total.meta:
+            elements, results = hint(nodes.numel(arg(total, 0))), hint(nodes.numel(total))
+            if elements <= min(_SHORT_SUM_TERMS * results, _SHORT_SUM_ELEMENTS):
+                replace(total, Emitter(total).as_glue()(short_sum, *total.args))
 
 
 class _Fuser:

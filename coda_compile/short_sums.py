@@ -1,0 +1,33 @@
+"""`coda::short_sum`: a sum that Inductor lowers to a single kernel.
+
+It splits a plain sum in two for more parallelism, and merges no second halves. For a short one, that
+saves the GPU a few microseconds, and costs the host several times as many.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coda_compile.torch_internals import inductor_config, lowerings, register_lowering
+
+_library = torch.library.Library("coda", "FRAGMENT")
+_library.define("short_sum(Tensor terms, int[] dims, bool keepdim=False) -> Tensor")
+short_sum = torch.ops.coda.short_sum.default
+
+
+@torch.library.register_fake("coda::short_sum", lib=_library)
+def _sum(terms: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    return terms.sum(dims, keepdim)
+
+
+_library.impl("short_sum", _sum, "CompositeExplicitAutograd")
+
+
+@register_lowering(short_sum, type_promotion_kind=None)
+def _lower(terms: Any, dims: Sequence[int], keepdim: bool = False) -> Any:
+    with inductor_config.patch(split_reductions=False):
+        return lowerings[torch.ops.aten.sum.dim_IntList](terms, dims, keepdim)
