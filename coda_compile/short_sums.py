@@ -21,7 +21,7 @@ short_sum = torch.ops.coda.short_sum.default
 
 @torch.library.register_fake("coda::short_sum", lib=_library)
 def _sum(terms: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
-    return terms.sum(dims, keepdim)
+    return terms.sum(list(dims), keepdim)
 
 
 _library.impl("short_sum", _sum, "CompositeExplicitAutograd")
