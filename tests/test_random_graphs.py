@@ -47,6 +47,11 @@ class Steeper(torch.autograd.Function):
         return gradient * 2 + gradient.roll(1, -1)
 
 
+def attended(merged):
+    q, k, v = (part.reshape(-1, 1, 16, WIDTH) for part in merged.chunk(3, -1))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).reshape(*merged.shape[:-1], WIDTH)
+
+
 def entropy(logits, labels, **settings):
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **settings)
 
@@ -92,6 +97,9 @@ GEMMS = {
     "part unused": lambda x, y, w, g, b: F.linear(x, torch.cat((w.T, w, w)))[..., WIDTH:-WIDTH].sin(),
     "merged": lambda x, y, w, g, b: torch.mul(
         *F.linear(x, torch.cat((w, w.T)), torch.cat((g, b))).chunk(2, -1)
+    ),
+    "attended": lambda x, y, w, g, b: attended(
+        F.linear(x, torch.cat((w, w.T, w.flip(0))), torch.cat((g, b, -g)))
     ),
 }
 OTHERS = {

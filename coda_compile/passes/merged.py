@@ -11,24 +11,30 @@ from collections.abc import Callable
 from torch.fx import Graph, Node
 
 from coda_compile.passes import gemms, nodes
-from coda_compile.passes.context import Context
+from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.gemms import MM
-from coda_compile.passes.nodes import arg, aten, fake, is_op, shape, static
+from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, shape, static
 
 Piece = tuple[int, int, Node]  # first column, end, and what lies there
 _MOST_PIECES = 4
+_CHEAP_COPY_ELEMENTS = 2**23  # a copy of so few stays in L2
 
 
 def split_merged(graph: Graph, context: Context) -> None:
+    kept_whole: set[Node] = set()
     for gemm in gemms.eligible(graph, context):
         if gemm._erased or gemms.is_weight_gradient(gemm):
             continue
         with context.attempt(gemm):
-            if nodes.is_backward(gemm):
+            if not nodes.is_backward(gemm):
+                _split_projection(gemm, kept_whole, context)
+            elif _weight(gemm) not in kept_whole:
                 _split_gradient(gemm, context)
-            else:
-                _split_projection(gemm, context)
+
+
+def _weight(gemm: Node) -> Node:
+    return nodes.without_views(arg(gemm, -1))
 
 
 def _column_range(node: Node, first: int) -> tuple[int, int] | None:
@@ -58,7 +64,12 @@ def _are_separable(ranges: list[tuple[int, int]]) -> bool:
     )
 
 
-def _split_projection(gemm: Node, context: Context) -> None:
+def _only_attention_reads(piece: Node) -> bool:
+    readers = nodes.users_through(piece, lambda user: is_op(user, *nodes.VIEWS, *nodes.COPIES))
+    return all(map(nodes.is_attention, readers))
+
+
+def _split_projection(gemm: Node, kept_whole: set[Node], context: Context) -> None:
     users = list(nodes.users_through(gemm, nodes.keeps_rows))
     ranges = [_column_range(user, 1) if is_op(user, aten.slice) else None for user in users]
     if None in ranges or not _are_separable(ranges):  # type: ignore[arg-type]
@@ -69,6 +80,10 @@ def _split_projection(gemm: Node, context: Context) -> None:
     returned = nodes.returned_storages(gemm.graph)
     if any(nodes.storage(user) in returned for user in users):
         return
+    is_small = hint(nodes.numel(gemm)) <= _CHEAP_COPY_ELEMENTS
+    if context.thrifty and is_small and all(map(_only_attention_reads, users)):
+        kept_whole.add(_weight(gemm))
+        raise Decline("the projection stays merged: at this size, more launches cost more than a copy")
     emit, parts = Emitter(gemm), []
     for (start, stop), user in sorted(zip(ranges, users)):  # type: ignore[misc]
         biases = [emit.slice(bias, -1, start, stop)] if bias else []
