@@ -8,6 +8,8 @@ from language_models import LAYERS, VOCABULARY, Loss, causal_model, tokens
 from other_code_bases import Chat, Lit, Nano, Stack, Titan
 from torch import nn
 
+from coda_compile.passes import merged
+
 pytestmark = pytest.mark.usefixtures("without_codegen")
 DRAWS = 8
 SIZES = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
@@ -91,8 +93,13 @@ def autocast(request):
     return request.param
 
 
+@pytest.fixture
+def as_on_a_large_batch(monkeypatch):
+    monkeypatch.setattr(merged, "_CHEAP_COPY_ELEMENTS", 0)
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_transformers(name, autocast, device):
+def test_transformers(name, autocast, device, as_on_a_large_batch):
     build, expected_rules, launches = MODELS[name]
     report = check(Loss(build()), tokens, device=device, autocast=autocast, min_rows=1, draws=DRAWS)
     assert expected_rules <= set(rules(report))
@@ -100,6 +107,13 @@ def test_transformers(name, autocast, device):
         assert len(fusions(report, "forward", op, module=module)) == (1 if name == "T5" else LAYERS), module
     assert fusions(report, "forward", "amax", "exp")
     assert fusions(report, "backward", "mul")
+
+
+def test_gpt2_on_a_small_batch_keeps_qkv_whole(autocast, device):
+    report = check(Loss(gpt2()), tokens, device=device, autocast=autocast, min_rows=1, draws=DRAWS)
+    assert "merged" not in rules(report)
+    for phase in ("forward", "backward"):
+        assert len(fusions(report, phase, "mul", module="c_attn")) == LAYERS
 
 
 def test_the_dense_parts_of_a_mixture_of_experts(device):
@@ -135,7 +149,7 @@ def test_a_vision_transformer(autocast, device):
 
 
 @pytest.mark.parametrize("block", [Titan, Chat, Nano, Lit])
-def test_other_code_bases(block, autocast, device):
+def test_other_code_bases(block, autocast, device, as_on_a_large_batch):
     # Each draw gives just one sample of the error in a learned scalar's gradient.
     draws = 8 * DRAWS if block is Chat else DRAWS
     report = check(Stack(block), tokens, device=device, autocast=autocast, min_rows=1, draws=draws)
