@@ -41,9 +41,13 @@ def test_a_pass_uses_tma_alone():
     assert "wgmma" not in built.ptx
 
 
-@pytest.mark.parametrize("name", ["llama-1b", "llama-8b-4l", "qwen3-0.6b", "smollm2-135m", "gpt2"])
+TIMED = {name: workload for name, workload in WORKLOADS.items() if name != "tiny"}
+TIMED["gpt2, one sequence"] = dataclasses.replace(WORKLOADS["gpt2"], batch=1)
+
+
+@pytest.mark.parametrize("name", TIMED)
 def test_no_kernel_of_a_benchmark_workload_spills(name):
-    workload = dataclasses.replace(WORKLOADS[name], layers=2)
+    workload = dataclasses.replace(TIMED[name], layers=2)
     with torch.device("meta"):
         model = build_model(workload)
     model = Loss(model.to_empty(device="cpu"))
