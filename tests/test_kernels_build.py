@@ -42,7 +42,7 @@ def test_a_pass_uses_tma_alone():
 
 
 TIMED = {name: workload for name, workload in WORKLOADS.items() if name != "tiny"}
-TIMED["gpt2, one sequence"] = dataclasses.replace(WORKLOADS["gpt2"], batch=1)
+TIMED |= {f"gpt2, batch {batch}": dataclasses.replace(WORKLOADS["gpt2"], batch=batch) for batch in (1, 4, 8)}
 
 
 @pytest.mark.parametrize("name", TIMED)

@@ -35,9 +35,16 @@ def test_a_small_one_that_only_attention_reads_stays_whole_and_still_fuses(autoc
     assert fusions(report, "backward", "sum")
 
 
+def test_it_stays_whole_at_the_size_of_gpt2s_on_eight_sequences():
+    x = torch.empty(8 * 1024 * 2304 // (SEQUENCE * 3 * WIDTH), SEQUENCE, WIDTH, requires_grad=True)
+    report = explain_without_running(block(), options_for("cpu", min_rows=1))(x)
+    assert not split_phases(report)
+    assert "stays merged" in str(report)
+
+
 @pytest.mark.parametrize(
     ("model", "batch", "min_rows"),
-    [(block, 1024, 1), (lambda: block(torch.tanh), 2, 1), (block, 2, 0)],
+    [(block, 4096, 1), (lambda: block(torch.tanh), 2, 1), (block, 2, 0)],
     ids=["large", "a part has an epilogue", "whatever is legal"],
 )
 def test_others_are_split_in_both_passes(model, batch, min_rows):

@@ -18,7 +18,7 @@ from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, shape, stati
 
 Piece = tuple[int, int, Node]  # first column, end, and what lies there
 _MOST_PIECES = 4
-_CHEAP_COPY_ELEMENTS = 2**23  # a copy of so few stays in L2
+_CHEAP_COPY_ELEMENTS = 2**25  # below it, a step may wait for the host, which more launches would slow
 
 
 def split_merged(graph: Graph, context: Context) -> None:
