@@ -15,6 +15,7 @@ SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 1024
 MAX_LOAD_SLOTS = 12
 _PASS_SHARED_BYTES = 56 * 1024  # four blocks per multiprocessor
+_WIDE_GROUP_SHARED_BYTES = 80 * 1024  # such a pass's registers leave room for only two blocks
 MULTIPROCESSORS = 132
 _SPILLS_ABOVE = 230
 _BAND_BYTES = 12 * 2**20
@@ -79,7 +80,8 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
     loads_per_step = max(len(section.staged_inputs) for section in sections)
     least = dataclasses.replace(shape, load_slots=loads_per_step, store_slots=1)
     if shape.schedule == "pass":
-        return _deepen(sections, least, _PASS_SHARED_BYTES // 4)
+        room = _WIDE_GROUP_SHARED_BYTES if _sums_wide_groups(sections) else _PASS_SHARED_BYTES
+        return _deepen(sections, least, room // 4)
     room = SHARED_BYTES - BARRIER_BYTES
     # Four stages keep the tensor cores fed; past that, staging depth is worth more.
     wanted = dataclasses.replace(shape, load_slots=2 * loads_per_step, store_slots=1 if loads_per_step else 2)
@@ -105,6 +107,8 @@ def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:
     """The tiling with the least estimated time."""
     options = list(candidates(sections, problem))
     if not problem.depths:
+        if _sums_wide_groups(sections):
+            options.sort(key=lambda tiling: tiling.columns)  # the narrowest is the fastest
         return next(iter(options), None)
     return min(options, key=lambda tiling: _cost(sections, tiling, problem), default=None)
 
@@ -155,6 +159,10 @@ def _registers(section: Section, tiling: Tiling) -> int:
     # Each element of a ragged row's reduction is masked.
     total += 24 * (tiling.ragged and any(output.kind.startswith("row") for output in section.outputs))
     return total + max((op.period // 2 for op in section.ops if op.name == "group_sum"), default=0)
+
+
+def _sums_wide_groups(sections: Sequence[Section]) -> bool:
+    return any(op.name == "group_sum" and op.period >= 128 for section in sections for op in section.ops)
 
 
 def _can_run(section: Section, shape: Tiling) -> bool:

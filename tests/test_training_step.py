@@ -45,6 +45,14 @@ def test_only_the_embedding_and_rope_backward_are_left(family, device):
     assert left == expected | {("backward", "self_attn"): LAYERS}
 
 
+@pytest.mark.parametrize("head", [128, 256])
+def test_the_backward_pass_of_a_wide_heads_norm_takes_one_head_at_a_time(head, device, without_codegen):
+    model = causal_model("Qwen3", head_dim=head, hidden_size=2 * head)
+    report = check(Loss(model), tokens(), device=device, min_rows=1)
+    passes = [left.program.tiling for left in report.leftovers if left.module.endswith("self_attn")]
+    assert [(x.columns, x.load_slots, x.store_slots) for x in passes] == [(head, 8, 2)] * LAYERS
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_saves_less_than_inductor(family, device):
     model = Loss(causal_model(family, num_hidden_layers=4)).to(device, torch.bfloat16)
