@@ -15,7 +15,8 @@ SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 1024
 MAX_LOAD_SLOTS = 12
 _PASS_SHARED_BYTES = 56 * 1024  # four blocks per multiprocessor
-_WIDE_GROUP_SHARED_BYTES = 80 * 1024  # such a pass's registers leave room for only two blocks
+_WIDE_GROUP = 128  # a pass that sums so many columns has registers for only two blocks
+_WIDE_GROUP_SHARED_BYTES = 80 * 1024
 MULTIPROCESSORS = 132
 _SPILLS_ABOVE = 230
 _BAND_BYTES = 12 * 2**20
@@ -80,8 +81,10 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
     loads_per_step = max(len(section.staged_inputs) for section in sections)
     least = dataclasses.replace(shape, load_slots=loads_per_step, store_slots=1)
     if shape.schedule == "pass":
-        room = _WIDE_GROUP_SHARED_BYTES if _sums_wide_groups(sections) else _PASS_SHARED_BYTES
-        return _deepen(sections, least, room // 4)
+        if max(map(_held_registers, sections)) > _SPILLS_ABOVE:
+            return None
+        is_wide = max(map(_summed_columns, sections)) >= _WIDE_GROUP
+        return _deepen(sections, least, (_WIDE_GROUP_SHARED_BYTES if is_wide else _PASS_SHARED_BYTES) // 4)
     room = SHARED_BYTES - BARRIER_BYTES
     # Four stages keep the tensor cores fed; past that, staging depth is worth more.
     wanted = dataclasses.replace(shape, load_slots=2 * loads_per_step, store_slots=1 if loads_per_step else 2)
@@ -107,7 +110,7 @@ def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:
     """The tiling with the least estimated time."""
     options = list(candidates(sections, problem))
     if not problem.depths:
-        if _sums_wide_groups(sections):
+        if max(map(_summed_columns, sections)) >= _WIDE_GROUP:
             options.sort(key=lambda tiling: tiling.columns)  # the narrowest is the fastest
         return next(iter(options), None)
     return min(options, key=lambda tiling: _cost(sections, tiling, problem), default=None)
@@ -158,11 +161,22 @@ def _registers(section: Section, tiling: Tiling) -> int:
     total += sum(tiling.box // 2 for output in section.outputs if output.kind.endswith("column_sum"))
     # Each element of a ragged row's reduction is masked.
     total += 24 * (tiling.ragged and any(output.kind.startswith("row") for output in section.outputs))
-    return total + max((op.period // 2 for op in section.ops if op.name == "group_sum"), default=0)
+    return total + _summed_columns(section) // 2
 
 
-def _sums_wide_groups(sections: Sequence[Section]) -> bool:
-    return any(op.name == "group_sum" and op.period >= 128 for section in sections for op in section.ops)
+def _summed_columns(section: Section) -> int:
+    return max((op.period for op in section.ops if op.name == "group_sum"), default=0)
+
+
+def _held_registers(section: Section) -> int:
+    """A pass loads the whole group of every input that a group's sum depends on at once."""
+    needed: set[int] = set()
+    for number, op in reversed(list(enumerate(section.ops))):
+        if op.name == "group_sum" or number in needed:
+            needed.update(op.args)
+    held = [section.inputs[section.ops[x].attrs[0]] for x in needed if section.ops[x].name == "load"]
+    item_bytes = sum(ITEM_BYTES[x.dtype] for x in held if x in section.staged_inputs)
+    return item_bytes * _summed_columns(section) // 8
 
 
 def _can_run(section: Section, shape: Tiling) -> bool:

@@ -22,6 +22,7 @@ from agreement import (
 from language_models import LAYERS, Loss, causal_model, tokens
 
 from benchmarks.models import WORKLOADS, build_model
+from coda_compile.kernels import binary
 from coda_compile.options import Options
 
 FAMILIES = ["Llama", "Qwen3"]
@@ -45,12 +46,15 @@ def test_only_the_embedding_and_rope_backward_are_left(family, device):
     assert left == expected | {("backward", "self_attn"): LAYERS}
 
 
-@pytest.mark.parametrize("head", [128, 256])
-def test_the_backward_pass_of_a_wide_heads_norm_takes_one_head_at_a_time(head, device, without_codegen):
+@pytest.mark.parametrize(("head", "holds_the_norm"), [(128, True), (256, False)])
+def test_a_wide_heads_backward_pass_does_not_spill(head, holds_the_norm, device, without_codegen):
     model = causal_model("Qwen3", head_dim=head, hidden_size=2 * head)
     report = check(Loss(model), tokens(), device=device, min_rows=1)
-    passes = [left.program.tiling for left in report.leftovers if left.module.endswith("self_attn")]
-    assert [(x.columns, x.load_slots, x.store_slots) for x in passes] == [(head, 8, 2)] * LAYERS
+    passes = [left.program for left in report.leftovers if left.module.endswith("self_attn")]
+    assert [program.tiling.columns for program in passes] == [head] * LAYERS
+    for program in set(passes):
+        assert any(op.name == "group_sum" for op in program.sections[0].ops) == holds_the_norm
+        assert binary.inspect(program).spilled_bytes == 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)
