@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from coda_compile import hooks
+from coda_compile import failures, hooks, lowering, target
 from coda_compile.journal import warn_once
 from coda_compile.kernels.cache import KernelCompileError
-from coda_compile.options import Options, split_options
-from coda_compile.target import why_no_hopper
+from coda_compile.options import split_options
 from coda_compile.torch_internals import (
     compile_fx,
     compile_fx_inner,
@@ -33,20 +32,8 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str,
     return settings
 
 
-def resolve_target(options: Options, inputs: Sequence[Any] = ()) -> tuple[Options, str | None]:
-    """The options with a definite target, and why our kernels cannot run, if they cannot."""
-    if options.target == "reference":
-        return options, None
-    obstacle = why_no_hopper({x.device for x in inputs if isinstance(x, torch.Tensor)})
-    if obstacle and options.target == "sm90":
-        raise RuntimeError(
-            f'coda.target is "sm90", but {obstacle}. Use "reference" to run the plan without one.'
-        )
-    return dataclasses.replace(options, target="sm90"), obstacle
-
-
-def warn_of_obstacle(obstacle: str) -> None:
-    warn_once(f"{obstacle}, so this model is compiled by plain Inductor")
+def devices_of(inputs: Sequence[Any]) -> set[torch.device]:
+    return {x.device for x in inputs if isinstance(x, torch.Tensor)}
 
 
 def compile_graph(
@@ -59,29 +46,29 @@ def compile_graph(
     """The Dynamo backend."""
     ours, others = split_options(options)
     settings = inductor_settings(mode, others)
-    ours, obstacle = resolve_target(ours, inputs)
-    if obstacle:
-        warn_of_obstacle(obstacle)
+    if obstacle := target.obstacle(ours.target, devices_of(inputs)):
+        target.warn_of(obstacle)
         return compile_fx(graph, inputs, config_patches=settings)
-    inner = compile_fx_inner if ours.strict else _compile_or_unfuse
-    return compile_fx(graph, inputs, inner, settings | hooks.hooks(ours, settings))
+    with lowering.raising_kernel_errors():
+        return compile_fx(graph, inputs, _compile_or_unfuse, settings | hooks.hooks(ours, settings))
 
 
 def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
     """Kernels build while Inductor works, so one that fails is found only at the end."""
+    ours: Any = getattr(inductor_config, hooks.FUSE)
     snapshot = hooks.Snapshot(graph.graph)
     try:
-        return compile_fx_inner(graph, inputs, **kwargs)
+        with lowering.raising_kernel_errors():
+            return compile_fx_inner(graph, inputs, **kwargs)
     except Exception as error:
         cause: BaseException | None = error
         while cause and not isinstance(cause, KernelCompileError):
             cause = cause.__cause__ or cause.__context__
-        if cause is None:
+        if ours.options.strict or cause is None:
             raise
-    hooks.give_up(cause, "a kernel's build", "backward" if kwargs.get("is_backward") else "forward", None)
+    failures.give_up(cause, "a kernel's build", "backward" if kwargs.get("is_backward") else "forward", None)
     snapshot.restore()
     graph.recompile()
-    ours: Any = getattr(inductor_config, hooks.FUSE)
     unfused = dataclasses.replace(ours, options=dataclasses.replace(ours.options, disable=("fuse",)))
     with inductor_config.patch({hooks.FUSE: unfused}):
         return compile_fx_inner(graph, inputs, **kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from coda_compile import backend, explaining
+from coda_compile.passes.mutation import COPIED
 from coda_compile.report import Fusion
 from coda_compile.target import why_no_hopper
 
@@ -60,7 +61,7 @@ class GemmEpilogue:
             if declined.phase == "forward":
                 raise EpilogueError(f"{name} cannot be fused: {declined.reason}")
         for leftover in report.leftovers:
-            if leftover.phase == "forward":
+            if leftover.phase == "forward" and leftover.reason != COPIED:
                 raise EpilogueError(
                     f"{name} cannot fuse {leftover.stopped_at} at {leftover.source}: {leftover.reason}"
                 )
@@ -71,7 +72,8 @@ class GemmEpilogue:
 
 def _options(a: Tensor) -> dict[str, Any]:
     has_kernels = a.is_cuda and not why_no_hopper([a.device])
-    return {"coda.target": "sm90" if has_kernels else "reference", "coda.min_rows": 0, "coda.strict": True}
+    target = "sm90" if has_kernels else "reference-float32"
+    return {"coda.target": target, "coda.min_rows": 0, "coda.strict": True}
 
 
 @overload

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from coda_compile import backend, hooks
+from coda_compile import backend, hooks, target
 from coda_compile.options import split_options
 from coda_compile.passes.nodes import arg, fake, hint, is_tensor
 from coda_compile.report import Declined, Report
@@ -55,11 +55,10 @@ def _explainer(
         with contextlib.ExitStack() as undo:
 
             def plan(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-                resolved, obstacle = backend.resolve_target(ours, inputs)
-                if obstacle:
+                if obstacle := target.obstacle(ours.target, backend.devices_of(inputs)):
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
                     return graph.forward
-                patches = settings | hooks.hooks(resolved, settings, report)
+                patches = settings | hooks.hooks(ours, settings, report)
                 return compile_fx(graph, inputs, _planner(undo, computes), patches)
 
             undo.enter_context(_planning())
@@ -90,26 +89,26 @@ def _planning() -> Iterator[None]:
         yield
 
 
-def run_fusion_pass(graph: GraphModule, inputs: Sequence[Any]) -> None:
+def run_fusion_pass(graph: GraphModule, inputs: Sequence[Any], is_inference: bool = False) -> None:
     """What Inductor does to a partitioned graph, up to and including our hook."""
     view_to_reshape(graph)
     with torch.no_grad():
         fake_mode = fake_tensor_prop(graph, inputs)
     with V.set_fake_mode(fake_mode):
-        getattr(inductor_config, hooks.FUSE)(graph.graph)
+        getattr(inductor_config, hooks.FUSE)(graph.graph, is_inference)
     _report_strides(graph)
     graph.recompile()
 
 
 def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
-    def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **unused: Any) -> Any:
+    def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         view_to_reshape(graph)
         graph.recompile()
         unfused = graph.forward
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         mutated = [names.index(arg(node, 0).name) for node in copies if arg(node, 0).name in names]
-        run_fusion_pass(graph, inputs)
+        run_fusion_pass(graph, inputs, kwargs.get("is_inference", False))
         results = [x.meta.get("val") if isinstance(x, Node) else x for x in arg(graph.graph.output_node(), 0)]
 
         def call(arguments: list[Any]) -> Any:

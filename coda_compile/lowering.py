@@ -5,7 +5,9 @@ The program travels whole in the operator's argument, so a cached wrapper needs 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -13,8 +15,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from coda_compile import failures
+from coda_compile.journal import warn_once
 from coda_compile.kernels import cache
-from coda_compile.kernels.launch import allocate_outputs, dtype_name, launcher
+from coda_compile.kernels.launch import allocate_outputs, check_kernel, dtype_name, launcher
 from coda_compile.passes import nodes
 from coda_compile.program import ITEM_BYTES, Program, aligned_pitch
 from coda_compile.torch_internals import (
@@ -29,6 +33,7 @@ _IMPORTS = (
     "from coda_compile.journal import replay as coda_replay",
     "from coda_compile.lowering import load as coda_load",
 )
+_raises = contextvars.ContextVar("coda_raises_kernel_errors", default=False)
 _library = torch.library.Library("coda", "DEF")
 # `reusable[i]` is an operand that output i may overwrite if the backward pass owns it, or -1.
 _library.define(
@@ -64,23 +69,42 @@ _library.impl("rerun", _rerun, "CompositeExplicitAutograd")
 
 
 def wait_for_kernels(graph: Graph) -> None:
-    """Raises `KernelCompileError` unless every kernel that the graph launches can be built."""
-    launches = [node for op in (run, rerun) for node in graph.find_nodes(op="call_function", target=op)]
-    programs = [Program.from_json(node.args[1]) for node in launches if node.args[2] == "sm90"]
-    for pending in [cache.request(program) for program in programs]:
-        pending.result()
+    """Raises `KernelCompileError` unless every kernel that the graph launches can be built and loaded."""
+    launches = [node for node in nodes.find(graph, run, rerun) if node.args[2] == "sm90"]
+    for node in launches:
+        cache.request(Program.from_json(nodes.arg(node, 1)))
+    for node in launches:
+        check_kernel(Program.from_json(nodes.arg(node, 1)), node.meta["val"][0].device)
 
 
-def load(program: str, target: str, band: int) -> Any:
+@contextlib.contextmanager
+def raising_kernel_errors() -> Iterator[None]:
+    """For a caller who can compile the graph again without fusion."""
+    token = _raises.set(True)
+    try:
+        yield
+    finally:
+        _raises.reset(token)
+
+
+def load(text: str, target: str, band: int, device: str) -> Any:
     """Called by generated wrappers. Inductor waits for the result along with its own kernels."""
-    launch = launcher(program, target, band)
+    launch = launcher(text, target, band)
 
-    def built() -> Any:
-        if target == "sm90":
-            cache.request(Program.from_json(program)).result()
+    def checked() -> Any:
+        try:
+            if target == "sm90":
+                check_kernel(Program.from_json(text), torch.device(device))
+        except cache.KernelCompileError as error:
+            if _raises.get():
+                raise
+            # Only a wrapper that plain Inductor took from its cache gets here.
+            warn_once(f"a cached graph runs slowly, in plain PyTorch, until the next start: {error}")
+            failures.start_new_generation()
+            return launcher(text, "reference", band)
         return launch
 
-    return LambdaFuture(built) if get_compile_threads() > 1 else built()
+    return LambdaFuture(checked) if get_compile_threads() > 1 else checked()
 
 
 class _Output(ir.InputsKernel):
@@ -107,7 +131,7 @@ class _Launch(ir.ExternKernel):
     ) -> None:
         super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
         self.launcher_name = f"{program.name}_{band}"
-        loaded = f"coda_load({program.to_json()!r}, {target!r}, {band})"
+        loaded = f"coda_load({program.to_json()!r}, {target!r}, {band}, {str(self.get_device())!r})"
         # From torch 2.16, a wrapper whose text never names `async_compile` waits for no future.
         self.definition = f"{self.launcher_name} = {loaded}  # async_compile waits for it"
         self.operands, self.description = operands, description

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 PREFIX = "coda."
-TARGETS = ("auto", "sm90", "reference")
+TARGETS = ("auto", "sm90", "reference", "reference-float32")
 RULES = (
     *("causal", "merged", "scale", "shift", "adjoint", "rotation"),
     *("loss", "exponent", "embedding", "recompute", "fuse"),

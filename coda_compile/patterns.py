@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from coda_compile.passes.recording import record
+from coda_compile.passes.recording import Unrecordable, record
 from coda_compile.proofs import Evidence, PatternError, doubt_at, prove
 
 registered: list[Pattern] = []
@@ -53,18 +54,28 @@ def register_pattern(
     if isinstance(example_inputs, Tensor) or not all(isinstance(example, Tensor) for example in examples):
         raise PatternError("example_inputs must be a list of tensors; write any number into both functions")
     examples = [example.detach() for example in examples]
-    try:
-        with torch.no_grad(), torch.random.fork_rng([]):
-            outlines = record(search, examples), record(replace, examples)
-    except ValueError as error:
-        raise PatternError(f"a pattern {error}") from error
+    with _as_pattern_error(), torch.no_grad(), torch.random.fork_rng([]):
+        outlines = record(search, examples), record(replace, examples)
     if any(not node.users for node in outlines[0].find_nodes(op="placeholder")):
         raise PatternError("search must use each of its inputs, or a match could not tell what they are")
     if outlines[0].output_node().all_input_nodes[0].op == "placeholder":
         raise PatternError("search must compute something")
     name = name or getattr(search, "__name__", "pattern")
-    registered.append(Pattern(name, prove(search, replace, examples), search, replace, outlines))
+    with _as_pattern_error():
+        registered.append(Pattern(name, prove(search, replace, examples), search, replace, outlines))
     return registered[-1]
+
+
+@contextlib.contextmanager
+def _as_pattern_error() -> Iterator[None]:
+    try:
+        yield
+    except PatternError:
+        raise
+    except Unrecordable as error:
+        raise PatternError(f"a pattern {error}") from error
+    except Exception as error:
+        raise PatternError(f"a pattern raises {error!r} on its example inputs") from error
 
 
 def fingerprint() -> list[str]:

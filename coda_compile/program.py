@@ -132,7 +132,8 @@ class Program:
 
     With no terms there is no GEMM, and the program is one memory-bound pass over its tile inputs.
     The operands are every `a`, then for each section its weights and its inputs. A conditional
-    GEMM has a flag as its last operand, and leaves its outputs as they are unless that is set.
+    GEMM has a flag as its last operand, and leaves its outputs as they are unless that is set. A
+    conditional pass has a flag for each row, and runs on each block of 16 rows in which one is set.
     """
 
     dtype: str

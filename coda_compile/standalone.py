@@ -53,7 +53,7 @@ def fuse(function: Callable[..., Any], *examples: Tensor) -> Fused:
     with torch.no_grad():
         graph = make_fx(function, select_decomp_table(), tracing_mode="fake")(*examples)
     view_to_reshape(graph)
-    target = "sm90" if examples[0].is_cuda else "reference"
+    target = "sm90" if examples[0].is_cuda else "reference-float32"
     context = Context(Options(target, min_rows=0), is_watched=True)
     fusion.fuse(graph.graph, context)
     graph.recompile()

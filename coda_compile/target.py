@@ -8,9 +8,29 @@ from collections.abc import Collection
 
 import torch
 
+from coda_compile.journal import warn_once
+
 HOPPER = (9, 0)
 _DSL_SERIES = "4.8."
 _INSTALL = "pip install 'nvidia-cutlass-dsl>=4.8,<4.9' apache-tvm-ffi"
+
+
+def definite(name: str) -> str:
+    return "sm90" if name == "auto" else name
+
+
+def obstacle(name: str, devices: Collection[torch.device] = ()) -> str | None:
+    """Why the target "auto" leaves a graph to Inductor, if it does. The target "sm90" raises instead."""
+    found = why_no_hopper(devices) if definite(name) == "sm90" else None
+    if found and name == "sm90":
+        raise RuntimeError(
+            f'coda.target is "sm90", but {found}. Use "reference" to run the plan without one.'
+        )
+    return found
+
+
+def warn_of(obstacle: str) -> None:
+    warn_once(f"{obstacle}, so this model is compiled by plain Inductor")
 
 
 def why_no_hopper(devices: Collection[torch.device] = ()) -> str | None:
@@ -19,7 +39,8 @@ def why_no_hopper(devices: Collection[torch.device] = ()) -> str | None:
         return "there is no CUDA device, and the kernels need a Hopper GPU (H100, H200)"
     # A graph with no input on a GPU may still move its data to the current one.
     for device in [device for device in devices if device.type == "cuda"] or [torch.device("cuda")]:
-        if torch.cuda.get_device_capability(device) != HOPPER:
+        # ROCm reports gfx90a as capability 9.0.
+        if torch.version.hip or torch.cuda.get_device_capability(device) != HOPPER:
             return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (H100, H200)"
     return why_no_compiler()
 

@@ -1,31 +1,43 @@
 """Every private torch name that we use, so that a new torch release is met in one place."""
 
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._inductor import inductor_prims, ir, list_mode_options
+from torch._inductor import custom_graph_pass, inductor_prims, ir, list_mode_options
 from torch._inductor.async_compile import get_compile_threads
 from torch._inductor.codecache import LambdaFuture
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner, fake_tensor_prop
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch._inductor.lowering import lowerings, register_lowering
+from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Graph, traceback
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "CustomGraphPass",
+    "CustomPartitionerFn",
     "FakeTensorMode",
     "HigherOrderOperator",
     "LambdaFuture",
@@ -42,11 +54,14 @@ __all__ = [
     "fake_tensor_prop",
     "functorch_config",
     "get_compile_threads",
+    "inductor_cache_dir",
     "inductor_config",
     "inductor_prims",
     "ir",
+    "joint_graph_passes",
     "list_mode_options",
     "lowerings",
+    "min_cut_rematerialization_partition",
     "register_lowering",
     "remove_noop_ops",
     "reset_cudagraph_trees",
@@ -58,3 +73,55 @@ __all__ = [
     "tree_map",
     "view_to_reshape",
 ]
+
+# Newer versions of torch tell passes of this class whether the graph is for inference.
+InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
+# Newer versions also take a budget from an annotation of a region, before any other.
+_REGION_BUDGET = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
+
+
+def memory_budget(graph: Graph) -> float:
+    """The `activation_memory_budget` under which a joint graph will be partitioned."""
+    by_region = (node.meta.get("custom", {}).get(_REGION_BUDGET) for node in graph.nodes)
+    by_node = (node.meta.get("memory_budget") for node in graph.nodes)
+    budgets = (budget for budget in (*by_region, *by_node) if isinstance(budget, float))
+    return next(budgets, functorch_config.activation_memory_budget)
+
+
+def set_memory_budget(graph: Graph, budget: float) -> None:
+    for node in graph.nodes:
+        node.meta["memory_budget"] = budget
+        if _REGION_BUDGET in node.meta.get("custom", {}):
+            node.meta["custom"] = node.meta["custom"] | {_REGION_BUDGET: budget}
+
+
+def configure_inductor_in_all_threads(name: str, value: Any) -> Callable[[], None]:
+    """Returns a function that undoes it. From torch 2.13, a plain assignment reaches only its own thread."""
+    settings: Any = inductor_config
+    entry, previous = settings._config[name], getattr(settings, name)
+    overrides = entry.user_override
+    if not isinstance(overrides, contextvars.ContextVar):
+        setattr(settings, name, value)
+        return lambda: setattr(settings, name, previous)
+
+    def install(variable: contextvars.ContextVar[Any]) -> None:
+        entry.user_override = variable
+        # Each thread also caches the settings that go into a cache key.
+        for key, cached in list(vars(settings).items()):
+            if isinstance(cached, contextvars.ContextVar):
+                initial = contextvars.Context().run(cached.get)
+                vars(settings)[key] = contextvars.ContextVar(key, default=initial)
+
+    install(contextvars.ContextVar(name, default=value))
+    return lambda: install(overrides)
+
+
+def has_declared_range(size: Any) -> bool:
+    """Whether a symbolic size depends on a dimension that `mark_dynamic` gave a minimum or a maximum."""
+    for tracked in size.node.shape_env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for dim, constraint in enumerate(constraints):
+            is_strict = isinstance(constraint, StrictMinMaxConstraint)
+            if is_strict and not free_symbols(tracked.fake.shape[dim]).isdisjoint(free_symbols(size)):
+                return True
+    return False

@@ -21,6 +21,11 @@ def options_for(device, **changes):
     return {f"coda.{name}": value for name, value in chosen.items()}
 
 
+def in_float32(**changes):
+    """Options that also fuse float32 GEMMs, where any wrong rewrite stands far out of the rounding."""
+    return options_for("cpu", target="reference-float32", **changes)
+
+
 class Function(nn.Module):
     """`function(*parameters, *inputs)` as a model."""
 
@@ -46,6 +51,14 @@ def randomized(model):
     return model
 
 
+def jittered(model):
+    """Nearly the same weights, with which every value is rounded anew."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(1 + 0.01 * torch.randn(parameter.shape, device=parameter.device))
+    return model
+
+
 @contextlib.contextmanager
 def recording():
     """The report of what really gets compiled inside the block."""
@@ -68,8 +81,8 @@ def recording():
         logger.setLevel(level)
 
 
-def results(model, call, inputs, autocast=None):
-    """The outputs and every gradient, by name."""
+def results(model, call, inputs, autocast=None, seeded=None):
+    """The outputs and every gradient, by name. Gradients flow from the first `seeded` outputs, or all."""
     inputs = tree_map(
         lambda x: x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x, inputs
     )
@@ -77,7 +90,7 @@ def results(model, call, inputs, autocast=None):
     with torch.autocast(next(model.parameters()).device.type, autocast, enabled=autocast is not None):
         outputs = [x for x in tree_leaves(call(*inputs)) if torch.is_tensor(x) and x.is_floating_point()]
     found = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
-    if differentiable := [output for output in outputs if output.requires_grad]:
+    if differentiable := [output for output in outputs[:seeded] if output.requires_grad]:
         generator = torch.Generator().manual_seed(1)
         seeds = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in differentiable]
         torch.autograd.backward(differentiable, seeds)
@@ -114,14 +127,14 @@ class Errors:
             parts = actual[name].float() - truth, eager[name].float() - truth, truth
             self._squares[name] += torch.stack([part.double().square().sum() for part in parts]).cpu()
 
-    def assert_close_enough(self):
+    def assert_close_enough(self, where=""):
         """At most 1.5 times as far as eager is, plus one bf16 rounding."""
         failures = []
         for name, squares in self._squares.items():
             ours, theirs, size = squares.sqrt().tolist()
             if not ours <= 1.5 * theirs + BF16_ROUNDING * size:
                 failures.append(f"{name}: off by {ours:.3g}, eager by {theirs:.3g}, of {size:.3g}")
-        assert not failures, "\n".join(failures)
+        assert not failures, where + "\n".join(failures)
 
 
 def assert_close_enough(actual, eager, exact):
@@ -141,28 +154,53 @@ def cast(inputs, device, dtype):
 
 
 def check(
-    model, *inputs, device="cpu", dtype=torch.bfloat16, autocast=False, draws=1, compile=None, **options
+    model,
+    *inputs,
+    device="cpu",
+    dtype=torch.bfloat16,
+    autocast=False,
+    draws=1,
+    states=(),
+    compile=None,
+    **options,
 ):
     """Asserts that the compiled model agrees, and returns the report of that compile.
 
     Each draw has other norm weights and biases, and other inputs where those are given as functions.
+    `states` are further weights, by name, on each of which the model must agree too.
     """
     stored, narrow = (torch.float32, dtype) if autocast else (dtype, None)
     model, given = model.to(device, stored), inputs
     initial = copy.deepcopy(model.state_dict())
     compiled = torch.compile(model, backend="coda", options=options_for(device, **options), **(compile or {}))
-    errors = Errors()
     with recording() as report:
-        for _ in range(draws):
-            model.load_state_dict(initial)
-            inputs = cast([x() if callable(x) else x for x in given], device, stored)
-            wide = copy.deepcopy(randomized(model)).float()
-            exact = results(wide, wide, cast(inputs, device, torch.float32))
-            with QuickMatmuls():
-                eager = results(model, model, inputs, narrow)
-            errors.add(results(model, compiled, inputs, narrow), eager, exact)
-    errors.assert_close_enough()
+        for name, state in (dict(states) | {"random": initial}).items():
+            # A gradient through the logits would drown a trained model's own.
+            errors, seeded = Errors(), 1 if name == "trained" else None
+            for _ in range(draws):
+                model.load_state_dict(state)
+                inputs = cast([x() if callable(x) else x for x in given], device, stored)
+                wide = copy.deepcopy(randomized(model) if state is initial else jittered(model)).float()
+                exact = results(wide, wide, cast(inputs, device, torch.float32), None, seeded)
+                with QuickMatmuls():
+                    eager = results(model, model, inputs, narrow, seeded)
+                errors.add(results(model, compiled, inputs, narrow, seeded), eager, exact)
+            errors.assert_close_enough(f"on {name} weights: ")
     return report
+
+
+def trained(model, *inputs, loss=lambda output: output, until=0.002, rate=1e-2):
+    """The weights of a model that has learned its task, so that a label's `p - 1` nearly cancels."""
+    student = copy.deepcopy(model).float()
+    optimizer = torch.optim.Adam(student.parameters(), rate)
+    for _ in range(2000):
+        value = loss(student(*(x() if callable(x) else x for x in inputs)))
+        if value < until:
+            return student.state_dict()
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+    raise AssertionError(f"the loss stays at {value:.3g}")
 
 
 def rules(report):

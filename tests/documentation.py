@@ -7,7 +7,7 @@ from pathlib import Path
 from coda_compile.options import Options
 
 DOCS = Path(__file__).parents[1] / "docs"
-# The docs use the default options, which need an H100 and a large batch.
+# The recipes use the default options, which fuse only on an H100 and with a large batch.
 SmallOptions = functools.partial(Options, target="reference", min_rows=0, strict=True)
 
 

@@ -1,5 +1,7 @@
 """Tiny stock transformers models."""
 
+import copy
+
 import torch
 import transformers
 from torch import nn
@@ -43,3 +45,17 @@ def causal_model(family, **changes):
 
 def tokens(batch=2, sequence=72, vocabulary=VOCABULARY):
     return torch.randint(vocabulary, (batch, sequence))
+
+
+def predictable_tokens(batch=2, sequence=24, kinds=24):
+    """Each token follows from the one before it."""
+    return 3 + (torch.randint(kinds, (batch, 1)) + 7 * torch.arange(sequence)) % kinds
+
+
+def with_outlier_tokens(model):
+    """The weights with which two tokens put a few huge elements into the stream, as in large models."""
+    changed = copy.deepcopy(model)
+    with torch.no_grad():
+        table = changed.model.get_input_embeddings().weight
+        table[[3, 10], :3] = table.std() * torch.tensor([300.0, -100.0, 50.0])
+    return changed.state_dict()

@@ -1,12 +1,14 @@
 """Models and operator samples that no rule was written for."""
 
 import contextlib
+import functools
+import math
 
 import pytest
 import torch
 import transformers
-from agreement import Errors, check, options_for
-from language_models import Loss, tokens
+from agreement import Errors, check, fusions, options_for, recording, trained
+from language_models import Loss, predictable_tokens, with_outlier_tokens
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 pytest.importorskip("expecttest")  # torch's operator database imports it
@@ -89,12 +91,26 @@ def tiny(name):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+@functools.cache
+def other_weights(name):
+    model = Loss(tiny(name))
+    # A high rate saturates most models' attention, where any rounding is amplified. Cohere's logits are
+    # scaled down, and it then grows an MLP that all but fills the stream.
+    return {
+        "trained": trained(model, predictable_tokens, rate=1e-2 if "cohere" in name else 2e-3),
+        "outlier": with_outlier_tokens(model),
+    }
+
+
+@pytest.mark.parametrize("with_logits", [False, True], ids=["loss", "logits"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architectures(name):
+def test_architectures(name, with_logits):
     if name == "gpt_bigcode" and not hasattr(torch.jit, "script"):
         pytest.skip("transformers cannot import this model on a torch without torch.jit.script")
-    report = check(Loss(tiny(name)), lambda: tokens(2, 24), draws=6)
-    assert any(fusion.ops for fusion in report.fusions)
+    model = Loss(tiny(name), with_logits)
+    report = check(model, predictable_tokens, draws=12, states=other_weights(name))
+    assert fusions(report, "forward", "add")
+    assert fusions(report, "backward", "mul")
 
 
 def run_sample(call, arguments, dtype):
@@ -111,29 +127,39 @@ def run_sample(call, arguments, dtype):
 @pytest.mark.parametrize("operator", [x for x in op_db if x.name in OPERATORS], ids=lambda x: x.full_name)
 def test_opinfo_samples(operator):
     """A matrix product comes first, so that each operator meets a GEMM."""
-    errors, ran = Errors(), 0
+    errors, ran, fused = Errors(), 0, 0
     samples = list(operator.sample_inputs("cpu", torch.bfloat16, requires_grad=True))
     for sample in samples[:: max(len(samples) // 8, 1)]:
-        is_matrix = torch.is_tensor(sample.input) and sample.input.dim() > 1 and sample.input.numel() > 0
-        size = sample.input.shape[-1] if is_matrix else 1
-        mixing = (torch.randn(size, size) * size**-0.5).bfloat16().requires_grad_()
+        # The samples' own sizes are too odd for TMA, so the product has rows and a depth of its own.
+        shape = sample.input.shape if torch.is_tensor(sample.input) else ()
+        rows, width = math.prod(shape[:-1]), math.prod(shape[-1:])
 
-        def function(x, w, args, kwargs, is_matrix=is_matrix):
-            return operator.op(x @ w if is_matrix else x, *args, **kwargs)
+        def function(x, w, args, kwargs, sample=sample, rows=rows, width=width):
+            product = (x @ w.T * 3)[:rows, :width]
+            if torch.is_tensor(sample.input):
+                return operator.op(product.reshape(sample.input.shape), *args, **kwargs)
+            return operator.op([x.to(product) * product[0, 0] for x in sample.input], *args, **kwargs)
 
-        arguments = (sample.input, mixing, sample.args, sample.kwargs)
-        exact = run_sample(function, arguments, torch.float32)
-        if all(x.isfinite().all() for x in exact.values()):
-            torch.compiler.reset()
-            compiled = torch.compile(function, backend="coda", options=options_for("cpu"))
-            try:
-                runs = [run_sample(call, arguments, torch.bfloat16) for call in (compiled, function)]
-            except RuntimeError:
-                with pytest.raises(RuntimeError):  # it is no fault of ours only if Inductor fails too
-                    run_sample(torch.compile(function), arguments, torch.bfloat16)
-                continue
-            # One name for all samples would let a large one hide a small one.
-            errors.add(*({(ran, key): x for key, x in run.items()} for run in (*runs, exact)))
-            ran += 1
-    assert ran
+        torch.compiler.reset()
+        compiled = torch.compile(function, backend="coda", options=options_for("cpu"))
+        with recording() as report:
+            # Many samples have only a few elements, whose roundings would decide a single run.
+            for _ in range(16):
+                given = torch.randn(rows + 2, 16), torch.randn(width + 2, 16) / 4
+                arguments = (*(x.bfloat16().requires_grad_() for x in given), sample.args, sample.kwargs)
+                exact = run_sample(function, arguments, torch.float32)
+                if not all(x.isfinite().all() for x in exact.values()):
+                    break
+                try:
+                    runs = [run_sample(call, arguments, torch.bfloat16) for call in (compiled, function)]
+                except RuntimeError:
+                    with pytest.raises(RuntimeError):  # it is no fault of ours only if Inductor fails too
+                        run_sample(torch.compile(function), arguments, torch.bfloat16)
+                    break
+                # One name for all samples would let a large one hide a small one.
+                errors.add(*({(ran, key): x for key, x in run.items()} for run in (*runs, exact)))
+            else:
+                ran += 1
+                fused += bool(fusions(report, "forward"))
+    assert fused > ran / 2
     errors.assert_close_enough()

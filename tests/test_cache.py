@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,13 +16,13 @@ from epilogues import plain, program_of
 from torch import nn
 
 import coda_compile
-from coda_compile.kernels import cache, source
+from coda_compile.kernels import cache, launch, source
 
 REQUEST = """
 import sys
 from coda_compile.kernels import cache
 from coda_compile.program import Program
-print(cache.request(Program.from_json(sys.argv[1])).result())
+print(len(cache.request(Program.from_json(sys.argv[1])).result()))
 """
 
 
@@ -79,39 +80,56 @@ def test_a_second_process_builds_nothing(folder, builds):
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"x" + data[1:]])
 def test_a_damaged_entry_is_rebuilt(folder, builds, damage):
-    path = obtain()
+    obtain()
+    (path,) = folder.iterdir()
     whole = path.read_bytes()
     path.write_bytes(damage(whole))
-    assert obtain().read_bytes() == whole
+    assert obtain() == b"code"
+    assert path.read_bytes() == whole
     assert len(builds) == 2
 
 
-def test_changed_sources_miss(folder, builds, monkeypatch):
-    first = obtain()
-    monkeypatch.setattr(cache, "_toolchain", lambda: "another")
-    assert obtain() != first
+@pytest.mark.parametrize("part", ["source_digest", "_cpu_features", "_cuda_flavour"])
+def test_other_sources_another_cpu_and_another_cuda_build_miss(part, folder, builds, monkeypatch):
+    obtain()
+    monkeypatch.setattr(cache, part, lambda *patterns: "another")
+    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    obtain()
+    assert len(builds) == 2
+
+
+def test_the_key_names_this_cpu_and_cuda_build():
+    assert {"sse2", "asimd"} & set(cache._toolchain().split())
+    assert "libs-cu1" in cache._toolchain().replace("_", "-")
+
+
+def test_a_folder_that_is_deleted_under_a_live_process(folder):
+    program = program_of(plain)
+    cache.request(program).result()
+    shutil.rmtree(folder)
+    assert callable(launch._load.__wrapped__(program))
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(folder, builds):
     obtain()
     folder.chmod(0o777)
     with pytest.warns(UserWarning, match="other users can write"):
-        assert obtain().parent != folder
+        assert obtain() == b"code"
     assert len(builds) == 2
 
 
 def test_a_folder_that_cannot_be_written(folder, builds):
     folder.write_text("a file is in the way")
     with pytest.warns(UserWarning, match="CODA_CACHE_DIR"):
-        assert obtain().exists()
+        assert obtain() == b"code"
     assert folder.read_text() == "a file is in the way"
 
 
 def test_eight_processes_on_a_cold_cache(folder):
     processes = [start() for _ in range(8)]
-    (path,) = {process.communicate()[0].strip() for process in processes}
-    assert list(folder.iterdir()) == [Path(path)]
-    assert cache._is_intact(Path(path))
+    sizes = {int(process.communicate()[0]) for process in processes}
+    (path,) = folder.iterdir()
+    assert len(cache._read(path)) in sizes
 
 
 def test_a_killed_worker_is_an_error_and_leaves_no_entry(folder):
@@ -139,6 +157,6 @@ def test_no_name_of_the_users_reaches_generated_source():
     name = "up'); import os; ('"
     model = nn.Sequential()
     model.add_module(name, nn.Sequential(nn.Linear(64, 64), nn.ReLU()))
-    report = coda_compile.explain(model, options_for("cpu"))(torch.randn(8, 64))
+    report = coda_compile.explain(model.bfloat16(), options_for("cpu"))(torch.randn(8, 64).bfloat16())
     assert "import os" in report.fusions[0].module
     assert "import os" not in source.module_source(report.fusions[0].program)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, options_for, recording, rules, weight
+from agreement import Function, check, in_float32, recording, rules, weight
 from language_models import LAYERS, Loss, causal_model, tokens
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
@@ -102,6 +102,8 @@ NOT_CAUSAL = {
     "late restart": lambda x, n: ones(n).tril() & ((part := (rows(n) == LENGTH).cumsum(0)) == part.T),
     "rounded positions": lambda x, n: rows(n).bfloat16() >= torch.arange(n).bfloat16(),
     "narrow positions": lambda x, n: rows(n).to(torch.int8) >= torch.arange(n),
+    "positions that wrap": lambda x, n: rows(n).int() * 2**26 >= torch.arange(n).int() * 2**26,
+    "long positions that wrap": lambda x, n: rows(n) * 2**58 >= torch.arange(n) * 2**58,
     "one ahead": lambda x, n: ones(n).tril(1),
     "cut off centre": lambda x, n: ones(n + 8).tril()[4 : n + 4, 3 : n + 3],
     "upper": lambda x, n: ones(n).tril().T,
@@ -116,7 +118,7 @@ NOT_CAUSAL = {
 def test_a_mask_is_judged_for_every_length(name):
     model, x = attention(lambda x: (CAUSAL | NOT_CAUSAL)[name](x, x.shape[1]))
     torch._dynamo.mark_dynamic(x, 1)
-    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    compiled = torch.compile(model, backend="coda", options=in_float32())
     with recording() as report, torch.no_grad():
         for inputs in (x, torch.randn(2, 300, 64)):
             torch.testing.assert_close(compiled(inputs), model(inputs), rtol=1e-4, atol=1e-4)
@@ -125,7 +127,38 @@ def test_a_mask_is_judged_for_every_length(name):
 
 def test_a_window_that_covers_a_fixed_length():
     model, x = attention(lambda x: lower().triu(1 - LENGTH))
-    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    compiled = torch.compile(model, backend="coda", options=in_float32())
     with recording() as report, torch.inference_mode():
         torch.testing.assert_close(compiled(x), model(x))
     assert "causal" in rules(report)
+
+
+@torch.library.custom_op("tests::show_all", mutates_args=("mask",))
+def show_all(mask: torch.Tensor) -> None:
+    mask.fill_(True)
+
+
+WRITES = {
+    "through data": lambda mask: mask.data[:, :8].fill_(True),
+    "foreach": lambda mask: torch._foreach_add_([mask], True),
+    "a library operator": show_all,
+    "an out argument": lambda mask: torch.logical_or(mask, mask.T.clone(), out=mask.data),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_mask_that_is_written_behind_its_version_counter(name):
+    def written(x):
+        WRITES[name](mask := lower())
+        return mask
+
+    assert "causal" not in rules(check(*attention(written)))
+
+
+def test_one_query_head_against_repeated_keys():
+    def function(w, x):
+        heads = F.linear(x, w).unflatten(2, (2, 32)).transpose(1, 2)
+        k, v = (y[:, :, None].expand(2, 2, 2, LENGTH, 32).reshape(2, 4, LENGTH, 32) for y in (heads, -heads))
+        return F.scaled_dot_product_attention(heads[:, :1], k, v, lower())
+
+    assert "causal" in rules(check(Function(function, weight(64, 64)), torch.randn(2, LENGTH, 64)))

@@ -1,11 +1,15 @@
 """When something of ours fails, Inductor takes over with one warning. Strict mode raises instead."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, options_for, weight
+from agreement import Function, check, in_float32, weight
 
-from coda_compile import hooks, lowering, target
+import coda_compile
+from coda_compile import hooks, lowering, standalone, target
+from coda_compile.kernels import cache, interpreter, launch
 from coda_compile.kernels.cache import KernelCompileError
 from coda_compile.passes import plan, saving
 
@@ -58,11 +62,9 @@ def test_a_kernel_that_does_not_build(monkeypatch):
 
 
 def test_a_kernel_that_does_not_build_under_plain_inductor(monkeypatch):
-    import coda_compile
-
     monkeypatch.setattr(hooks.lowering, "wait_for_kernels", fail_to_build)
     layer, x = model()
-    compiled = torch.compile(layer, options=coda_compile.inductor_options(options_for("cpu", strict=False)))
+    compiled = torch.compile(layer, options=coda_compile.inductor_options(in_float32(strict=False)))
     with (
         pytest.warns(UserWarning, match="KernelCompileError"),
         torch._inductor.config.patch(force_disable_caches=True),
@@ -73,3 +75,80 @@ def test_a_kernel_that_does_not_build_under_plain_inductor(monkeypatch):
 def test_an_unsupported_compiler_names_the_cure(monkeypatch):
     monkeypatch.setattr(target.importlib.metadata, "version", lambda name: "9.0.0")
     assert "pip install" in target.why_no_compiler.__wrapped__()
+
+
+FAILURES = {
+    "a build": (
+        (lowering, "load"),
+        fail_to_build,
+        lambda: {"backend": "coda", "options": in_float32(strict=False)},
+    ),
+    "a pass": (
+        (plan, "refresh_views"),
+        broken,
+        lambda: {"backend": "coda", "options": in_float32(strict=False)},
+    ),
+    "a build under plain Inductor": (
+        (lowering, "wait_for_kernels"),
+        fail_to_build,
+        lambda: {"options": coda_compile.inductor_options(in_float32(strict=False))},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_a_failure_is_not_cached(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (where, fail, settings), (layer, x), launches = FAILURES[name], model(), []
+    monkeypatch.setattr(interpreter, "run", lambda *arguments: launches.append(arguments))
+
+    def step():
+        torch.compiler.reset()
+        torch.compile(layer, **settings())(x).sum().backward()
+
+    with monkeypatch.context() as failing:
+        failing.setattr(*where, fail)
+        for _ in range(2):
+            with pytest.warns(UserWarning, match="Inductor takes over"):
+                step()
+    assert not launches
+    step()
+    assert launches
+
+
+def old_driver(*args, **kwargs):
+    raise RuntimeError("cudaErrorInsufficientDriver")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("load", [old_driver, lambda *args, **kwargs: defaultdict(lambda: old_driver)])
+def test_a_kernel_that_does_not_load_or_start(load, monkeypatch):
+    monkeypatch.setattr("cutlass.cute.runtime.load_module", load)
+    monkeypatch.setattr(launch, "_load", launch._load.__wrapped__)
+    monkeypatch.setattr(launch, "_proven_devices", set())
+    with pytest.warns(UserWarning, match="Inductor takes over"):
+        report = check(*model(), device="cuda", strict=False)
+    assert any("InsufficientDriver" in declined.reason for declined in report.declined)
+
+
+def test_a_cached_graph_whose_kernel_is_lost_still_runs_under_plain_inductor(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CODA_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setattr(cache, "build", fail_to_build)
+    monkeypatch.setattr(launch, "_load", launch._load.__wrapped__)
+    monkeypatch.setattr(lowering, "get_compile_threads", lambda: 1)
+    a, b = torch.randn(2, 64, 64).bfloat16()
+    arguments = standalone.fuse(torch.mm, a, b).program.to_json(), "sm90", 1, "cpu"
+    with pytest.raises(KernelCompileError), lowering.raising_kernel_errors():
+        lowering.load(*arguments)
+    with pytest.warns(UserWarning, match="runs slowly"):
+        lowering.load(*arguments)(a, b, product := torch.empty_like(a))
+    torch.testing.assert_close(product, a @ b)
+
+
+def test_an_amd_gpu_is_no_hopper(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Instinct MI250X")
+    assert "MI250X is not a Hopper" in target.why_no_hopper()

@@ -21,6 +21,8 @@ from agreement import (
     weight,
 )
 
+from coda_compile.kernels import interpreter
+
 WIDTH = 64
 
 
@@ -85,15 +87,36 @@ def test_more_than_two_billion_logits(rule_off):
     )
 
 
+@pytest.fixture
+def poisoned_buffers(monkeypatch):
+    """Every buffer that a compiled graph allocates starts out full of NaN."""
+    made = []
+
+    def poisoning(allocate):
+        def allocate_poisoned(*arguments):
+            made.append(buffer := allocate(*arguments))
+            buffer.untyped_storage().fill_(255)
+            return buffer
+
+        return allocate_poisoned
+
+    guards = torch._C._dynamo.guards
+    for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
+        monkeypatch.setattr(guards, name, poisoning(getattr(guards, name)))
+    torch._inductor.codecache.PyCodeCache.cache_clear()
+    yield made
+    torch._inductor.codecache.PyCodeCache.cache_clear()
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_ignored_labels(reduction, device):
+def test_ignored_labels(reduction, device, poisoned_buffers):
     model, compiled, arguments = prepared(block(reduction=reduction), inputs(), device)
     for ignored in (slice(1, None, 4), slice(1, None)):
-        torch.full((2**20,), torch.nan, device=device)  # freed at once, for the allocator to hand out
         arguments[2][ignored] = -100
         assert_agrees(model, compiled, arguments)
     arguments[2][:] = -100
     actual, eager = results(model, compiled, arguments), results(model, model, arguments)
+    assert poisoned_buffers
     torch.testing.assert_close(actual["output 0"], eager["output 0"], equal_nan=True)
     assert not any(actual[name].isnan().any() for name in actual if not eager[name].isnan().any())
 
@@ -226,7 +249,7 @@ def test_a_thousand_steps_leak_nothing():
 
 def test_alternating_with_inductor_on_a_warm_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    x, w = torch.randn(2, 64, 64)
+    x, w = torch.randn(2, 64, 64).bfloat16()
     counters = torch._dynamo.utils.counters
 
     def hits(**settings):
@@ -238,3 +261,31 @@ def test_alternating_with_inductor_on_a_warm_cache(tmp_path, monkeypatch):
     coda = {"backend": "coda", "options": options_for("cpu")}
     other = {"backend": "coda", "options": options_for("cpu", min_rows=1)}
     assert [hits(**coda), hits(), hits(**other), hits(**coda), hits()] == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("sizes", [(512, 4096), (4096, 512)])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_no_dynamic_graph_serves_both_small_and_large_batches(sizes, restarts, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    launches = []
+    monkeypatch.setattr(interpreter, "run", lambda *arguments: launches.append(arguments))
+    w = torch.nn.Parameter(torch.randn(64, 64).bfloat16())
+    options = {"coda.target": "reference", "coda.strict": True}
+    compiled = torch.compile(lambda x: (x @ w).relu(), backend="coda", options=options, dynamic=True)
+    for rows in sizes:
+        if restarts:
+            torch.compiler.reset()
+        launches.clear()
+        compiled(torch.randn(4, rows // 4, 64).bfloat16()).sum().backward()
+        assert bool(launches) == (rows >= 1024)
+
+
+@pytest.mark.parametrize(
+    ("batch", "bounds"), [(2, {}), (2, {"min": 2, "max": 16}), (8, {"min": 2, "max": 16})]
+)
+def test_the_guard_on_rows_keeps_a_marked_size_dynamic(batch, bounds, without_codegen):
+    x, w = torch.randn(batch, 400, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    torch._dynamo.mark_dynamic(x, 0, **bounds)
+    with recording() as report:
+        torch.compile(lambda x: (x @ w).relu(), backend="coda", options={"coda.target": "reference"})(x)
+    assert report.fusions

@@ -1,9 +1,13 @@
 """The head and its loss."""
 
+import copy
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, fusions, options_for, rules, saved_bytes, weight
+from agreement import Function, check, fusions, options_for, rules, saved_bytes, trained, weight
 from torch._inductor.utils import run_and_get_code
 
 ROWS, WIDTH, VOCABULARY = 72, 64, 1000
@@ -19,7 +23,8 @@ LOSSES = {
     "unreduced": lambda z, y: F.cross_entropy(z, y, reduction="none"),
     "ignoring a real label": lambda z, y: F.cross_entropy(z, y.clamp(min=0), ignore_index=0),
     "smoothed": lambda z, y: F.cross_entropy(z, y, label_smoothing=0.1),
-    "softcap": lambda z, y: F.cross_entropy(torch.tanh(z / 3) * 3, y),
+    "softcap": lambda z, y: F.cross_entropy(torch.tanh(z / 15) * 15, y),
+    "softcap in bfloat16": lambda z, y: F.cross_entropy((torch.tanh(z.bfloat16() / 30) * 30).float(), y),
     "temperature": lambda z, y: F.cross_entropy(z / 0.7, y),
     "z-loss": with_z_loss,
     "log-probabilities": lambda z, y: z.log_softmax(-1).gather(-1, y.clamp(min=0)[:, None]),
@@ -39,20 +44,33 @@ def inputs(vocabulary=VOCABULARY, ignored=slice(None, None, 4)):
     labels = torch.randint(vocabulary, (ROWS,))
     labels[1] = vocabulary - 1
     labels[ignored] = -100
-    return torch.randn(ROWS, WIDTH, requires_grad=True), labels
+    x = torch.randn(ROWS, WIDTH)
+    x[2, :2] *= 300  # an outlier token
+    return x.requires_grad_(), labels
 
 
-def assert_logits_are_swept_once(report, backward_passes=1):
+def assert_logits_are_swept_once(report, backward_passes=1, copies=1):
     (launch,) = fusions(report, "forward", "amax", "exp", "sum")
-    assert [output.dtype for output in launch.program.outputs if output.kind == "tile"] in ([], ["bfloat16"])
+    stored = [output.dtype for output in launch.program.outputs if output.kind == "tile"]
+    assert stored in ([], ["bfloat16"] * copies)
     large = [leftover for leftover in report.leftovers if leftover.bytes >= 2 * ROWS * VOCABULARY]
     large = [leftover for leftover in large if leftover.ops != ("cat",)]  # of the weight's gradient
     assert [leftover.phase for leftover in large] == ["backward"] * backward_passes
 
 
+def other_weights(loss, x, labels):
+    """Weights that have learned these labels, and weights that give the logits a few huge columns."""
+    learned = "softcap" in loss
+    model = head(LOSSES[loss] if learned else F.cross_entropy)
+    outliers = copy.deepcopy(model.state_dict())
+    outliers["weights.1"][:3] *= 30
+    return {"trained": trained(model, x, labels, rate=0.1), "outlier": outliers}
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 def test_losses(loss, without_codegen):
-    report = check(head(LOSSES[loss]), *inputs())
+    given = inputs()
+    report = check(head(LOSSES[loss]), *given, draws=32, states=other_weights(loss, *given))
     is_plain = loss in ("mean", "sum over a count", "unreduced", "ignoring a real label", "log-probabilities")
     assert ("exponent" in rules(report)) == is_plain
     assert_logits_are_swept_once(report, backward_passes=int(not is_plain))
@@ -94,12 +112,16 @@ def test_stored_exponentials_hold_for_any_logits(kind, device):
 
 
 def test_masked_logits_without_the_exponent_rule():
-    assert "adjoint" in rules(check(*extreme_logits("masked"), disable=["exponent"]))
+    assert "adjoint" in rules(check(*extreme_logits("masked"), low_memory_loss=True))
+    report = check(*extreme_logits("masked"), disable=["exponent"])
+    assert any("too coarse" in declined.reason for declined in report.declined)
 
 
 @pytest.mark.parametrize("loss", ["mean", "smoothed", "softcap", "z-loss"])
 def test_low_memory_loss(loss, without_codegen):
-    report = check(head(LOSSES[loss]), *inputs(), low_memory_loss=True, min_rows=1)
+    given = inputs()
+    states = other_weights(loss, *given)
+    report = check(head(LOSSES[loss]), *given, draws=32, states=states, low_memory_loss=True, min_rows=1)
     assert_logits_are_swept_once(report, backward_passes=0)
     assert not any(output.kind == "tile" for output in fusions(report, "forward")[0].program.outputs)
 
@@ -112,10 +134,19 @@ def test_an_odd_vocabulary(low_memory_loss, device):
     assert_logits_are_swept_once(report, backward_passes=0)
 
 
+@pytest.mark.parametrize("loss", LOSSES)
+def test_losses_beside_returned_logits(loss, without_codegen):
+    given = inputs()
+    report = check(
+        head(LOSSES[loss], returns_logits=True), *given, draws=32, states=other_weights(loss, *given)
+    )
+    assert_logits_are_swept_once(report, copies=2)
+
+
 @pytest.mark.parametrize("low_memory_loss", [False, True])
 def test_returned_logits_stay_differentiable(low_memory_loss, without_codegen):
     report = check(head(F.cross_entropy, returns_logits=True), *inputs(), low_memory_loss=low_memory_loss)
-    assert_logits_are_swept_once(report)
+    assert_logits_are_swept_once(report, copies=2)
     assert any("returned" in declined.reason for declined in report.declined) == low_memory_loss
 
 
@@ -164,7 +195,8 @@ def test_low_memory_loss_saves_no_logits():
     model = head(F.cross_entropy).bfloat16()
     x, labels = inputs()
     compiled = torch.compile(model, backend="coda", options=options_for("cpu", low_memory_loss=True))
-    assert saved_bytes(model, compiled, x.bfloat16(), labels) < ROWS * VOCABULARY / 4
+    # The norm's input, the head's operand, and a few numbers for each row.
+    assert saved_bytes(model, compiled, x.bfloat16(), labels) <= ROWS * (2 * 2 * WIDTH + 24)
 
 
 def test_tied_weights():
@@ -182,3 +214,55 @@ def test_inference_stores_no_logits():
     (launch,) = report.fusions
     assert "gather" in launch.ops
     assert not launch.program.sections[0].staged_outputs
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1), (1, 36, 1), (36, VOCABULARY), (2, 1, VOCABULARY), ()])
+def test_logits_plus_an_offset_that_broadcasts(shape, without_codegen):
+    def function(projection, x, labels, offset):
+        logits = F.linear(x.view(2, -1, WIDTH), projection) + offset
+        return F.cross_entropy(logits.float().flatten(0, 1), labels)
+
+    report = check(Function(function, weight(VOCABULARY, WIDTH)), *inputs(), torch.randn(shape))
+    assert "exponent" in rules(report)
+
+
+ONE_HOTS = {
+    "booleans are joined": (torch.bool, torch.add),
+    "bytes wrap": (torch.uint8, torch.sub),
+    "floats add up": (torch.float32, torch.add),
+}
+
+
+@pytest.mark.parametrize("name", ONE_HOTS)
+def test_two_one_hots(name, without_codegen):
+    dtype, combine = ONE_HOTS[name]
+
+    def loss(z, labels):
+        empty, labels = torch.zeros_like(z, dtype=dtype), labels.clamp(min=0)[:, None]
+        both = combine(empty.scatter(1, labels, 1), empty.scatter(1, labels // 2 * 2, 1))
+        return (z.log_softmax(-1) * both).sum(-1) / (1 + both.sum(-1, dtype=torch.float32))
+
+    assert "loss" in rules(check(head(loss), *inputs()))
+
+
+BAD_LABEL = """
+import sys, torch, torch.nn.functional as F
+device, target, label, disabled = sys.argv[1:]
+x, w = torch.randn(2, 64, 64, device=device).bfloat16()
+labels = torch.arange(64, device=device)
+options = {"coda.target": target, "coda.min_rows": 0, "coda.strict": True, "coda.disable": disabled.split()}
+loss = torch.compile(lambda x, y: F.cross_entropy(F.linear(x, w).float(), y), backend="coda", options=options)
+print("right", loss(x.requires_grad_(), labels).item(), flush=True)
+labels[5] = int(label)
+print("wrong", loss(x, labels).item())
+"""
+
+
+@pytest.mark.parametrize(("label", "disabled"), [(-1, ""), (-1, "exponent"), (64, "")])
+def test_a_label_outside_the_vocabulary_raises(label, disabled, device):
+    """In a process of its own, since a failed check on the GPU ends all use of it."""
+    arguments = device, options_for(device)["coda.target"], str(label), disabled
+    run = subprocess.run([sys.executable, "-c", BAD_LABEL, *arguments], capture_output=True, text=True)
+    assert "right" in run.stdout, run.stderr
+    assert "wrong" not in run.stdout
+    assert "out of bounds" in run.stderr + run.stdout

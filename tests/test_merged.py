@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, fusions, options_for, rules, weight
+from agreement import Function, check, fusions, in_float32, rules, weight
 
 from coda_compile.explaining import explain_without_running
 
@@ -37,7 +37,7 @@ def test_a_small_one_that_only_attention_reads_stays_whole_and_still_fuses(autoc
 
 def test_it_stays_whole_at_the_size_of_gpt2s_on_eight_sequences():
     x = torch.empty(8 * 1024 * 2304 // (SEQUENCE * 3 * WIDTH), SEQUENCE, WIDTH, requires_grad=True)
-    report = explain_without_running(block(), options_for("cpu", min_rows=1))(x)
+    report = explain_without_running(block(), in_float32(min_rows=1))(x)
     assert not split_phases(report)
     assert "stays merged" in str(report)
 
@@ -49,5 +49,5 @@ def test_it_stays_whole_at_the_size_of_gpt2s_on_eight_sequences():
 )
 def test_others_are_split_in_both_passes(model, batch, min_rows):
     x = torch.empty(batch, SEQUENCE, WIDTH, requires_grad=True)
-    report = explain_without_running(model(), options_for("cpu", min_rows=min_rows))(x)
+    report = explain_without_running(model(), in_float32(min_rows=min_rows))(x)
     assert split_phases(report) == ["forward", "backward"]

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from language_models import causal_model
 from torch._inductor.utils import run_and_get_code
 
 import coda_compile
+from coda_compile import tuning
+from coda_compile.journal import warn_once
 from coda_compile.target import why_no_hopper
 
 without_a_gpu = pytest.mark.skipif(not why_no_hopper(), reason="this machine has a Hopper GPU")
@@ -84,8 +87,6 @@ assert "cutlass" not in sys.modules and not torch.cuda.is_initialized()
 
 @pytest.mark.gpu
 def test_max_autotune_times_once_and_remembers(tmp_path, monkeypatch):
-    from coda_compile import tuning
-
     monkeypatch.setenv("CODA_CACHE_DIR", str(tmp_path))
     x, w = (torch.randn(size, 1024, device="cuda").bfloat16() / 4 for size in (8192, 1024))
     options = {"coda.strict": True, "max_autotune": True}
@@ -108,3 +109,51 @@ def test_decoding_one_token_runs_inductors_own_code():
         return text[text.index("async_compile = ") :]
 
     assert code(backend="coda", options={"coda.target": "reference"}) == code()
+
+
+def test_enable_does_not_start_cuda(device):
+    """`notebook_launcher` forks after it."""
+    code = """
+import os, torch, coda_compile
+coda_compile.enable()
+assert not torch.cuda.is_initialized()
+if not os.fork():
+    os._exit(int(torch.cuda.device_count() and torch.ones(1, device="cuda").item() != 1))
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_enable_and_disable_reach_every_thread():
+    def fuses():
+        torch.compiler.reset()
+        with torch._inductor.config.patch(
+            post_grad_custom_pre_pass=torch._inductor.config.post_grad_custom_pre_pass
+        ):
+            pass  # leaves the thread a value of its own
+        with recording() as report:
+            torch.compile(function)(*operands())
+        return bool(report.fusions)
+
+    with ThreadPoolExecutor(1) as thread:
+        assert not thread.submit(fuses).result()
+        coda_compile.enable(options_for("cpu"))
+        try:
+            assert thread.submit(fuses).result()
+            assert fuses()
+        finally:
+            coda_compile.disable()
+        assert not thread.submit(fuses).result()
+        assert not fuses()
+
+
+def test_nothing_is_tuned_in_deterministic_mode(device, monkeypatch):
+    monkeypatch.setattr(tuning, "fastest", None)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    warn_once.cache_clear()
+    try:
+        with pytest.warns(UserWarning, match="not tuned in deterministic mode"):
+            explained = coda_compile.explain(function, options_for(device) | {"max_autotune": True})
+            assert explained(*(x.to(device) for x in operands())).fusions
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -121,6 +121,8 @@ WRITES = {
     "custom op": accumulate,
     "custom op by name": torch.ops.tests.accumulate,
     "operator": lambda x, y: operator.imod(x, 0.5),
+    "through data": lambda x, y: x.data.add_(y),
+    "foreach": lambda x, y: torch._foreach_add_([x], [y]),
     "special method": lambda x, y: x.__iadd__(y),
 }
 
@@ -148,7 +150,7 @@ def test_a_removed_pattern_no_longer_applies_or_keys_the_cache():
     assert key() == before
     model, x = mlp(opaque_norm)
     with torch.no_grad():
-        assert not coda_compile.explain(model, options_for("cpu"))(x).rewrites
+        assert not coda_compile.explain(model.bfloat16(), options_for("cpu"))(x.bfloat16()).rewrites
 
 
 def hyperbolic(x):
@@ -210,3 +212,76 @@ def test_a_false_pattern_is_refused_with_a_counterexample(replace, message):
 def test_a_pattern_that_cannot_be_matched_is_refused(search, message):
     with pytest.raises(coda_compile.PatternError, match=message):
         coda_compile.register_pattern(search, search, [torch.randn(4), torch.randn(4)])
+
+
+FUNCTIONAL = {
+    "silu": (F.silu, lambda x: x * x.sigmoid()),
+    "softmax": (lambda x: F.softmax(x, -1), lambda x: x.log_softmax(-1).exp()),
+    "layer_norm": (
+        lambda x: F.layer_norm(x, x.shape[-1:]),
+        lambda x: centred(x) * torch.rsqrt(centred(x).square().mean(-1, True) + 1e-5),
+    ),
+    "normalize": (lambda x: F.normalize(x, dim=-1), lambda x: x / x.norm(dim=-1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONAL)
+def test_a_functional_with_default_arguments_matches_itself(name):
+    search, replace = FUNCTIONAL[name]
+    coda_compile.register_pattern(search, replace, [torch.randn(4, 8)], name="mine")
+    assert "mine" in rules(check(*projected(search, 20)))
+
+
+def test_defaults_match_however_they_are_passed():
+    coda_compile.register_pattern(*FUNCTIONAL["softmax"], [torch.randn(4, 8)], name="mine")
+    report = check(*projected(lambda z: F.softmax(z, dim=-1, dtype=None) + F.softmax(z, dim=0), 20))
+    assert rules(report).count("mine") == 1
+
+
+def summed_over_count(z, y):
+    return F.cross_entropy(z, y, reduction="sum") / (y != -100).sum()
+
+
+def test_a_true_pattern_with_labels_is_tested_and_not_called_proved():
+    examples = [torch.randn(4, 8), torch.arange(4)]
+    handle = coda_compile.register_pattern(F.cross_entropy, summed_over_count, examples, name="mine")
+    assert handle.evidence == "tested in float64"
+    assert "mine" in rules(check(*projected(lambda z: F.cross_entropy(z, torch.arange(20)), 20)))
+
+
+FALSE_FOR_OTHER_INTEGERS = {
+    "an ignored label": (F.cross_entropy, lambda z, y: F.cross_entropy(z, y, reduction="none").mean()),
+    "sorted indices": (lambda z, y: z[y], lambda z, y: z[y.sort().values]),
+    "a negative index": (lambda z, y: z[y], lambda z, y: z.index_select(0, y)),
+    "one value": (lambda z, y: z * (y != 4711)[:, None], lambda z, y: z * (y >= y)[:, None]),
+    "a mask": (lambda z, y: z * y.bool()[:, None], lambda z, y: z * y.clamp(max=1)[:, None]),
+}
+
+
+@pytest.mark.parametrize("name", FALSE_FOR_OTHER_INTEGERS)
+def test_a_pattern_that_holds_only_for_the_examples_integers_is_refused(name):
+    with pytest.raises(coda_compile.PatternError) as caught:
+        coda_compile.register_pattern(*FALSE_FOR_OTHER_INTEGERS[name], [torch.randn(4, 8), torch.arange(4)])
+    assert not torch.equal(caught.value.counterexample[1], torch.arange(4))
+
+
+@torch.library.custom_op("tests::narrow_silu", mutates_args=())
+def narrow_silu(x: Tensor) -> Tensor:
+    if x.dtype != torch.bfloat16:
+        raise TypeError("only bfloat16")
+    return F.silu(x)
+
+
+narrow_silu.register_fake(torch.empty_like)
+
+
+def test_an_operator_that_takes_only_bfloat16():
+    examples = [torch.randn(4, 8).bfloat16()]
+    with pytest.raises(coda_compile.PatternError, match="differ"):
+        coda_compile.register_pattern(narrow_silu, F.gelu, examples)
+    with pytest.raises(coda_compile.PatternError, match="only bfloat16"):
+        coda_compile.register_pattern(narrow_silu, F.silu, [torch.randn(4, 8)])
+    assert coda_compile.register_pattern(narrow_silu, F.silu, examples).evidence == "tested in bfloat16"
+    model, x = projected(narrow_silu, 20)
+    report = coda_compile.explain(model.bfloat16(), options_for("cpu"))(x.bfloat16())
+    assert fusions(report, "forward", "exp")

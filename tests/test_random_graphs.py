@@ -1,20 +1,18 @@
 """Random blocks of GEMMs, norms, activations and near misses of each rule, against eager.
 
 They run in float32 on the reference target, where any wrong rewrite stands far out of the rounding.
-`CODA_RANDOM_GRAPHS` sets how many.
+`CODA_RANDOM_GRAPHS` sets how many. The default number uses every entry of every table.
 """
 
 import copy
 import os
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, options_for, recording, results, rules
+from agreement import Function, in_float32, recording, results
 from torch.utils.checkpoint import checkpoint
-
-pytest.importorskip("hypothesis")
-from hypothesis import HealthCheck, Phase, event, given, settings, strategies
 
 WIDTH = 32
 CASES = int(os.environ.get("CODA_RANDOM_GRAPHS", "30"))
@@ -147,13 +145,28 @@ ENDS = {
 SETUPS = ("thrifty", "checkpointed", "changing rows", "frozen", "updated vectors", "low memory")
 
 
-def pick(table):
-    return strategies.sampled_from(list(table))
+def dealt(table, count, pick):
+    """Names out of a table, which repeat only when all have been used."""
+    return [name for _ in range(0, count, len(table)) for name in pick.sample(list(table), len(table))][
+        :count
+    ]
 
 
-layers = strategies.tuples(
-    pick(NORMS), pick(GEMMS), strategies.lists(pick(OTHERS), max_size=2), strategies.integers(0, 9)
-)
+def draw_cases():
+    pick = random.Random(0)
+    depths = dealt((1, 2, 3), CASES, pick)
+    norms, gemms = (iter(dealt(table, sum(depths), pick)) for table in (NORMS, GEMMS))
+    others = iter(dealt(OTHERS, 2 * sum(depths), pick))
+    for depth, end, setup in zip(depths, dealt(ENDS, CASES, pick), dealt(SETUPS, CASES, pick)):
+        blocks = [
+            (next(norms), next(gemms), [next(others) for _ in range(pick.randint(0, 2))], pick.randrange(10))
+            for _ in range(depth)
+        ]
+        setups = {setup, *pick.sample(SETUPS, pick.randint(0, 2))} if pick.random() < 0.8 else set()
+        yield blocks, end, pick.choice([(32,), (2, 16), (4, 16)]), setups
+
+
+DRAWN = list(draw_cases())
 
 
 def stack_of(blocks, end, setups):
@@ -192,26 +205,20 @@ def assert_agrees(model, compiled, x, labels):
         assert ours <= 20 * theirs + 1e-4 * truth.norm() + 1e-6, name
 
 
-@pytest.mark.timeout(30 * CASES)
-@settings(
-    max_examples=CASES,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],  # each case takes a second, which makes shrinking slow
-    suppress_health_check=list(HealthCheck),
-)
-@given(
-    strategies.lists(layers, min_size=1, max_size=3),
-    pick(ENDS),
-    strategies.sampled_from([(32,), (2, 16), (4, 16)]),
-    strategies.sets(pick(SETUPS), max_size=3),
-)
-def test_random_blocks_agree_with_eager(without_codegen, blocks, end, rows, setups):
-    torch.compiler.reset()
-    torch.manual_seed(0)
+def test_the_draws_use_every_entry():
+    blocks = [block for case in DRAWN for block in case[0]]
+    assert {block[0] for block in blocks} == NORMS.keys()
+    assert {block[1] for block in blocks} == GEMMS.keys()
+    assert {name for block in blocks for name in block[2]} == OTHERS.keys()
+    assert {case[1] for case in DRAWN} == ENDS.keys()
+    assert set().union(*(case[3] for case in DRAWN)) == set(SETUPS)
+
+
+@pytest.mark.parametrize("case", range(CASES))
+def test_random_blocks_agree_with_eager(case, without_codegen):
+    blocks, end, rows, setups = DRAWN[case]
     model = stack_of(blocks, end, setups)
-    options = options_for("cpu", min_rows=int("thrifty" in setups), low_memory_loss="low memory" in setups)
+    options = in_float32(min_rows=int("thrifty" in setups), low_memory_loss="low memory" in setups)
     compiled = torch.compile(model, backend="coda", options=options)
 
     def call(x, labels, state):
@@ -223,6 +230,5 @@ def test_random_blocks_agree_with_eager(without_codegen, blocks, end, rows, setu
         for factor in (1, 3) if "changing rows" in setups else (1,):
             x = torch.randn(*rows[:-1], rows[-1] * factor, WIDTH, requires_grad=True)
             assert_agrees(model, call, x, torch.randint(WIDTH, x.shape[:-1]))
-    event("fused" if any(fusion.ops for fusion in report.fusions) else "nothing fused")
-    for rule in set(rules(report)):
-        event(rule)
+    # With a threshold, a GEMM with nothing to gain stays with cuBLAS, and the report need not say so.
+    assert any(fusion.ops for fusion in report.fusions) or ("thrifty" in setups and report.leftovers)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from agreement import options_for
+from agreement import cast, options_for
 from language_models import Loss, causal_model, tokens
 from torch import nn
 
@@ -15,7 +15,8 @@ import coda_compile
 
 
 def explained(model, *inputs):
-    return coda_compile.explain(model, options_for("cpu", min_rows=1))(*inputs)
+    inputs = cast(inputs, "cpu", torch.bfloat16)
+    return coda_compile.explain(model.bfloat16(), options_for("cpu", min_rows=1))(*inputs)
 
 
 def python(*arguments, **environment):
@@ -68,7 +69,8 @@ def test_the_log_and_the_trace_show_fusions_on_a_warm_cache_too(tmp_path):
     code = f"""
 import torch
 options = {options_for("cpu")}
-torch.compile(lambda x, w: (x @ w).relu(), backend="coda", options=options)(*torch.randn(2, 64, 64))
+compiled = torch.compile(lambda x, w: (x @ w).relu(), backend="coda", options=options)
+compiled(*torch.randn(2, 64, 64).bfloat16())
 """
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CODA_LOG": "1"}
     for name, suffix in (("cold", ""), ("warm", " (cached)")):

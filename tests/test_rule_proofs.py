@@ -5,13 +5,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import options_for, rules
+from agreement import in_float32, rules
 from torch.fx import GraphModule
 
 import coda_compile
-from coda_compile import hooks, proofs
+from coda_compile import centred_rows, hooks, pins, proofs
 
 PRE_PASS = "joint_custom_pre_pass"
+IN_PLAIN_TORCH = {pins.pin: torch.ops.aten.clone.default, centred_rows.centre_rows: centred_rows._centred}
 
 
 def draw(*shape):
@@ -28,9 +29,9 @@ def scale_and_adjoint():
 
 def shift():
     def function(x, o, residual, gain, beta, w):
-        return F.linear(F.layer_norm(residual + F.linear(x, o), (4,), gain, beta), w).square()
+        return F.linear(F.layer_norm(residual + F.linear(x, o), (24,), gain, beta), w).square()
 
-    return function, (draw(2, 4), draw(4, 4), draw(2, 4), draw(4), draw(4), draw(4, 4))
+    return function, (draw(16, 4), draw(24, 4), draw(16, 24), draw(24), draw(24), draw(4, 24))
 
 
 def merged():
@@ -58,16 +59,16 @@ def cross_entropy():
 
 
 @pytest.mark.parametrize(
-    ("case", "expected_rules", "must_be_symbolic"),
+    ("case", "expected_rules", "evidence"),
     [
-        (scale_and_adjoint, {"scale", "adjoint"}, True),
-        (merged, {"merged"}, True),
-        (rotation, {"rotation"}, True),
-        (shift, {"shift", "adjoint"}, False),
-        (cross_entropy, {"loss", "exponent"}, False),
+        (scale_and_adjoint, {"scale", "adjoint"}, "proved with sympy"),
+        (merged, {"merged"}, "proved with sympy"),
+        (rotation, {"rotation"}, "proved with sympy"),
+        (shift, {"shift", "adjoint"}, "tested in float64"),
+        (cross_entropy, {"loss", "exponent"}, "tested in float64"),
     ],
 )
-def test_a_rule_keeps_values_and_gradients(case, expected_rules, must_be_symbolic, monkeypatch):
+def test_a_rule_keeps_values_and_gradients(case, expected_rules, evidence, monkeypatch):
     graphs, rewrite = [], hooks._PASSES[PRE_PASS]
 
     def keep_both(graph, context):
@@ -77,13 +78,21 @@ def test_a_rule_keeps_values_and_gradients(case, expected_rules, must_be_symboli
 
     monkeypatch.setitem(hooks._PASSES, PRE_PASS, keep_both)
     function, inputs = case()
-    assert expected_rules <= set(rules(coda_compile.explain(function, options_for("cpu"))(*inputs)))
+    assert expected_rules <= set(rules(coda_compile.explain(function, in_float32())(*inputs)))
     examples = [
         inputs[-1] if not (value := node.meta["val"]).is_floating_point() else torch.randn(value.shape)
         for node in graphs[0].find_nodes(op="placeholder")
     ]
     for graph in graphs:
         graph.set_codegen(torch.fx.graph.CodeGen())
+        for node in graph.nodes:
+            node.target = IN_PLAIN_TORCH.get(node.target, node.target)
     before, after = (GraphModule({}, graph) for graph in graphs)
-    evidence = proofs.prove(before, after, examples, seconds=60 if must_be_symbolic else 5)
-    assert evidence == "proved with sympy" or not must_be_symbolic
+    assert proofs.prove(before, after, examples, seconds=60 if "sympy" in evidence else 0) == evidence
+    # The check must also be able to fail: one sign in the rewritten graph is turned.
+    step = next(node for node in reversed(after.graph.nodes) if node.name.startswith(("mm", "matmul")))
+    with after.graph.inserting_before(step):
+        step.update_arg(0, after.graph.call_function(torch.ops.aten.neg.default, step.args[:1]))
+    after.recompile()
+    with pytest.raises(coda_compile.PatternError):
+        proofs.prove(before, after, examples, seconds=0)

@@ -18,7 +18,7 @@ CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "0 hazards displaye
 @pytest.mark.parametrize("tool", CLEAN)
 def test_reports_nothing(tool):
     built = [cache.request(program) for program in sanitized_launches.programs()]
-    assert all(entry.result().exists() for entry in built)
+    assert all(entry.result() for entry in built)
     # Torch's cached blocks would hide an overrun. Probing the driver for newer functions is no error.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     watch = ["compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=coda_", "--report-api-errors=no"]

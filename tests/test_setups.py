@@ -115,7 +115,12 @@ def test_cuda_graphs():
         for _ in range(4):
             assert_close_enough(*runs(model, compiled, tokens().cuda()))
     assert report.fusions
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    model.zero_grad()
+    with torch.profiler.profile() as profiler:
+        compiled(tokens().cuda()).backward()
+    calls = [event.name for event in profiler.events()]
+    assert calls.count("cudaGraphLaunch") == 2
+    assert not any("LaunchKernelEx" in name for name in calls)
 
 
 def test_prefill_and_generate(device, without_codegen):
@@ -169,22 +174,8 @@ def test_dropout_before_a_residual_has_one_mask_both_ways(device):
     assert not torch.equal(compiled(x, torch.zeros_like(x)), first)
 
 
-@pytest.mark.parametrize("where", ["residual", "bias"])
-@pytest.mark.parametrize("autocast", [False, True])
-def test_layer_norm_of_rows_with_a_large_mean(where, autocast, without_codegen):
-    def function(o, bias, gain, beta, up, attended, residual):
-        return F.gelu(F.linear(F.layer_norm(residual + F.linear(attended, o, bias), (64,), gain, beta), up))
-
-    bias = torch.zeros(64) + 100 * (where == "bias")
-    model = Function(function, weight(64, 64), bias, torch.ones(64), torch.zeros(64), weight(96, 64))
-    residual = torch.randn(48, 64) + 300 * (where == "residual") * torch.randn(48, 1)
-    report = check(model, torch.randn(48, 64), residual.requires_grad_(), autocast=autocast)
-    assert rules(report).count("shift") == 2
-
-
-@pytest.mark.gpu
-def test_float32_gemms_go_to_inductor():
+def test_float32_gemms_go_to_inductor(device):
     model = Function(lambda w, x: F.silu(F.linear(x, w)), weight(64, 64))
-    report = check(model, torch.randn(48, 64), device="cuda", dtype=torch.float32)
+    report = check(model, torch.randn(48, 64), device=device, dtype=torch.float32)
     assert not report.fusions
     assert "float32" in report.declined[0].reason

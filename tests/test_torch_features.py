@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, fusions, options_for, recording, results, weight
+from agreement import Function, fusions, in_float32, recording, results, weight
 from torch.autograd.graph import saved_tensors_hooks
+
+from coda_compile.torch_internals import CustomGraphPass, InferenceAwarePass
 
 ROWS, WIDTH, VOCABULARY = 48, 64, 203
 
@@ -36,7 +38,7 @@ def with_a_gradient_hook(w, head, x, labels):
 def compare(function, run=lambda call, *inputs: call(*inputs), settings=None):
     model = Function(function, weight(WIDTH, WIDTH), weight(VOCABULARY, WIDTH))
     inputs = [torch.randn(ROWS, WIDTH, requires_grad=True), torch.randint(VOCABULARY, (ROWS,))]
-    compiled = torch.compile(model, backend="coda", options=options_for("cpu") | (settings or {}))
+    compiled = torch.compile(model, backend="coda", options=in_float32() | (settings or {}))
     with recording() as report:
         actual = results(model, partial(run, compiled), inputs)
     torch.testing.assert_close(actual, results(model, model, inputs), rtol=1e-4, atol=1e-4)
@@ -84,7 +86,7 @@ def test_a_width_that_changes():
         return ((queries @ w).tanh() @ keys.T * 0.1).softmax(-1) @ keys
 
     model = Function(attend, weight(WIDTH, WIDTH))
-    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    compiled = torch.compile(model, backend="coda", options=in_float32())
     with recording() as report:
         for count in (96, 203, 50):
             inputs = [torch.randn(rows, WIDTH, requires_grad=True) for rows in (ROWS, count)]
@@ -98,3 +100,52 @@ def test_the_cpp_wrapper():
     report = compare(loss, settings={"cpp_wrapper": True})
     assert not report.fusions
     assert any("cpp_wrapper" in declined.reason for declined in report.declined)
+
+
+def test_gemms_on_two_streams_share_no_launch():
+    def function(w, head, x, labels):
+        with torch.fx.traceback.annotate({"stream": 1}):
+            first = (x @ w).tanh()
+        return first * (x @ w.T).sin()
+
+    with torch.no_grad():
+        report = compare(function)
+    assert not report.fusions
+    assert any("several CUDA streams" in declined.reason for declined in report.declined)
+
+
+@pytest.mark.gpu
+def test_a_side_stream_inside_the_graph():
+    side = torch.cuda.Stream()
+
+    def function(x, w, v):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            first = (x @ w).tanh()
+        second = (x @ v).sin()
+        torch.cuda.current_stream().wait_stream(side)
+        return first, second
+
+    given = (torch.randn(3, 1024, 1024, device="cuda") / 8).bfloat16().unbind()
+    with recording() as report:
+        actual = torch.compile(function, backend="coda", options={"coda.strict": True})(*given)
+    torch.testing.assert_close(actual, function(*given), rtol=0.02, atol=0.02)
+    assert all(len(fusion.modules) == 1 for fusion in report.fusions)
+
+
+@pytest.mark.skipif(InferenceAwarePass is CustomGraphPass, reason="this torch has no such passes")
+def test_a_pass_of_the_user_that_asks_whether_it_is_inference():
+    seen = []
+
+    class Watcher(InferenceAwarePass):
+        def __call__(self, graph, is_inference):
+            seen.append(is_inference)
+
+        def uuid(self):
+            return "watcher"
+
+    settings = {"post_grad_custom_pre_pass": Watcher()}
+    assert compare(loss, settings=settings).fusions
+    with torch.no_grad():
+        compare(loss, settings=settings)
+    assert seen == [False, False, True]

@@ -6,14 +6,13 @@ rename. Anything that fails that check is rebuilt.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
+import ctypes
 import functools
 import hashlib
 import importlib.metadata
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,7 +27,7 @@ from coda_compile.program import Program
 _BUILD_SECONDS = 900
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _lock = threading.Lock()
-_requests: dict[tuple[Path, Program], Future[Path]] = {}
+_requests: dict[tuple[Path, Program], Future[bytes]] = {}
 
 
 class KernelCompileError(RuntimeError):
@@ -60,8 +59,8 @@ def _path(key: str, suffix: str) -> Path:
     return folder() / (hashlib.sha256((_toolchain() + key).encode()).hexdigest() + suffix)
 
 
-def request(program: Program) -> Future[Path]:
-    """The path of the program's object file, which is built in the background unless it is cached."""
+def request(program: Program) -> Future[bytes]:
+    """The program's object code, which is built in the background unless it is cached."""
     with _lock:
         key = (folder(), program)
         pending = _requests.get(key)
@@ -72,8 +71,8 @@ def request(program: Program) -> Future[Path]:
 
 def recall(question: str) -> str | None:
     """What `remember` stored, unless it is stale or damaged."""
-    path = _path(question, ".txt")
-    return path.read_bytes()[:-_DIGEST_BYTES].decode() if _is_intact(path) else None
+    answer = _read(_path(question, ".txt"))
+    return None if answer is None else answer.decode()
 
 
 def remember(question: str, answer: str) -> None:
@@ -115,17 +114,20 @@ def build(program: Program, workspace: Path) -> None:
         )
 
 
-def _obtain(program: Program, path: Path) -> Path:
-    if _is_intact(path):
-        return path
-    with tempfile.TemporaryDirectory(prefix="coda-build-") as workspace:
-        build(program, Path(workspace))
-        code = (Path(workspace) / "kernel.o").read_bytes()
+def _obtain(program: Program, path: Path) -> bytes:
+    if (code := _read(path)) is not None:
+        return code
     try:
-        return _publish(path, code)
+        with tempfile.TemporaryDirectory(prefix="coda-build-") as workspace:
+            build(program, Path(workspace))
+            code = (Path(workspace) / "kernel.o").read_bytes()
+    except OSError as error:
+        raise KernelCompileError(f"compiling {program.name} failed: {error}") from error
+    try:
+        _publish(path, code)
     except OSError as error:
         _warn_once(f"cannot use the kernel cache ({error}); set CODA_CACHE_DIR to a folder of your own")
-        return _publish(_scratch() / path.name, code)
+    return code
 
 
 @functools.cache
@@ -137,17 +139,19 @@ def _seal(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
-def _is_intact(path: Path) -> bool:
+def _read(path: Path) -> bytes | None:
+    """An entry's contents, if it is there, trusted and whole."""
     if why_untrusted(path.parent) or why_untrusted(path):
-        return False
+        return None
     try:
         stored = path.read_bytes()
     except OSError:
-        return False
-    return stored[-_DIGEST_BYTES:] == _seal(path, stored[:-_DIGEST_BYTES])
+        return None
+    code, seal = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    return code if seal == _seal(path, code) else None
 
 
-def _publish(path: Path, code: bytes) -> Path:
+def _publish(path: Path, code: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if problem := why_untrusted(path.parent):
         raise PermissionError(problem)
@@ -159,14 +163,31 @@ def _publish(path: Path, code: bytes) -> Path:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
-    return path
 
 
 @functools.cache
 def _toolchain() -> str:
+    """All that decides the object code, besides the program."""
     versions = [importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")]
     sources = source_digest("program.py", "tiling.py", "kernels/source.py", "kernels/sm90/*.py")
-    return " ".join([*versions, platform.machine(), sources])
+    return " ".join([*versions, _cuda_flavour(), platform.machine(), _cpu_features(), sources])
+
+
+def _cuda_flavour() -> str:
+    """Of its installed builds, such as cu12 and cu13, CuTeDSL picks the newest that the driver runs."""
+    names = {distribution.name or "" for distribution in importlib.metadata.distributions()}
+    builds = sorted(name for name in names if name.replace("_", "-").startswith("nvidia-cutlass-dsl-libs-cu"))
+    driver = ctypes.c_int(0)
+    if len(builds) > 1:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    return f"{builds} {driver.value // 1000}"
+
+
+def _cpu_features() -> str:
+    """A kernel's host code uses every instruction of the CPU that built it, and CuTeDSL offers no choice."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line for line in lines if line.startswith(("flags", "Features"))), "")
 
 
 @functools.cache
@@ -175,13 +196,6 @@ def _pool() -> ThreadPoolExecutor:
     # Python would otherwise run every waiting build before it exits, also after Ctrl-C.
     threading._register_atexit(pool.shutdown, wait=False, cancel_futures=True)  # type: ignore[attr-defined]
     return pool
-
-
-@functools.cache
-def _scratch() -> Path:
-    path = tempfile.mkdtemp(prefix="coda-cache-")
-    atexit.register(shutil.rmtree, path, ignore_errors=True)
-    return Path(path)
 
 
 def _forget_threads() -> None:

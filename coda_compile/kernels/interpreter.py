@@ -17,12 +17,12 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
         *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos"),
         *("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "logical_not"),
     )
-} | {"to_float": Tensor.float}
+} | {"to_float": Tensor.float, "precise_tanh": torch.tanh}
 
 
 def run(program: Program, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Fill `outputs`, which have the program's output layouts."""
-    if program.is_conditional and not operands[-1].item():
+    if program.is_conditional and not operands[-1].any():
         return
     rows, widths = program.extents([operand.shape for operand in operands])
     left, shares = program.split(operands, outputs)
@@ -40,6 +40,9 @@ def run(program: Program, operands: Sequence[Tensor], outputs: Sequence[Tensor])
             ]
         # Written last, since an output may be an input's buffer.
         for output, result in zip(outputs, results):
+            if program.is_conditional and not program.terms:
+                is_wanted = _cut(operands[-1][None], 16, False).any(2).repeat_interleave(16)[:rows]
+                result = torch.where(is_wanted[:, None], result, output)
             output.copy_(result)
 
 
@@ -87,7 +90,8 @@ def _apply(op: Op, args: list[Tensor], columns: Tensor) -> Tensor:
         bits = torch.tensor([bool(op.attrs[0] >> bit & 1) for bit in range(op.period)], device=x.device)
         return torch.where(bits[columns % op.period], x, args[1])
     if op.name == "group_sum":
-        return x.unflatten(1, (-1, op.period)).sum(2)[:, columns // op.period]
+        # Equal terms add up exactly, as in the kernels.
+        return x.unflatten(1, (-1, op.period)).double().sum(2).float()[:, columns // op.period]
     return ELEMENTWISE[op.name](*args)
 
 

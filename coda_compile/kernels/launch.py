@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from coda_compile.kernels import cache, interpreter
+from coda_compile.kernels.samples import random_operands, smallest_problem
 from coda_compile.program import Program, aligned_pitch
+from coda_compile.torch_internals import disable_current_modes
+
+_proven_devices: set[torch.device] = set()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,7 +44,7 @@ class Launcher:
 
     def __init__(self, program: Program, band: int) -> None:
         self._program = program
-        self._object_file = cache.request(program)
+        cache.request(program)
         self._kernel: Any = None
         self._processors, self._band = 0, band
         axes = program.contiguous_axes()
@@ -68,7 +72,7 @@ class Launcher:
 
     def _prepare(self, tensors: Sequence[Tensor]) -> None:
         self._processors = torch.cuda.get_device_properties(tensors[0].device).multi_processor_count
-        self._kernel = _load(self._object_file.result(), self._program.name)
+        self._kernel = _load(self._program)
 
     def _launch_on_copies(self, tensors: Sequence[Tensor]) -> None:
         axes = self._program.contiguous_axes() + [
@@ -90,8 +94,31 @@ def _aligned(matrix: Tensor, axis: int) -> Tensor:
     return matrix.new_empty_strided(matrix.shape, (pitch, 1) if axis else (1, pitch)).copy_(matrix.detach())
 
 
-@functools.cache
-def _load(path: Path, name: str) -> Any:
-    from cutlass import cute
+def check_kernel(program: Program, device: torch.device) -> None:
+    """Raises `KernelCompileError` unless the kernel builds and loads, and the driver runs our kernels."""
+    _load(program)
+    if device not in _proven_devices:
+        try:
+            with disable_current_modes(), torch.cuda.device(device):
+                operands = random_operands(program, smallest_problem(program), device)
+                Launcher(program, 1).launch(*operands, *allocate_outputs(program, operands))
+        except Exception as error:
+            raise cache.KernelCompileError(
+                f"{program.name} does not start; is the driver old? {error}"
+            ) from error
+        _proven_devices.add(device)
 
-    return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[name]
+
+@functools.cache
+def _load(program: Program) -> Any:
+    code = cache.request(program).result()
+    try:
+        from cutlass import cute
+
+        # From a private copy, since the cache may be deleted or changed at any time.
+        with tempfile.NamedTemporaryFile(suffix=".o") as file:
+            file.write(code)
+            file.flush()
+            return cute.runtime.load_module(file.name, enable_tvm_ffi=True)[program.name]
+    except Exception as error:
+        raise cache.KernelCompileError(f"loading {program.name} failed: {error}") from error

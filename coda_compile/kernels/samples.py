@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from coda_compile.program import Input, Program, aligned_pitch
-from coda_compile.tiling import Problem
+from coda_compile.tiling import K_TILE, Problem
+
+
+def smallest_problem(program: Program) -> Problem:
+    """One tile of each section."""
+    widths = tuple(map(program.section_columns, program.sections))
+    return Problem(program.tiling.rows, widths, (K_TILE,) * program.terms)
 
 
 def random_operands(program: Program, problem: Problem, device: torch.device | str) -> list[Tensor]:
@@ -42,4 +48,8 @@ def random_operands(program: Program, problem: Problem, device: torch.device | s
         for depth in problem.depths * section.lanes:
             operands.append(gemm_operand(depth, width, program.b_major == "n", sum(problem.depths) ** -0.5))
         operands += [epilogue_operand(operand, width) for operand in section.inputs]
+    if program.is_conditional:
+        # Few rows of a pass, so that some of its blocks have none.
+        drawn = torch.rand(1 if program.terms else problem.rows, generator=generator, device=device)
+        operands.append(drawn < (1 if program.terms else 0.05))
     return operands

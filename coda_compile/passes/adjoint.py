@@ -20,6 +20,7 @@ from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, hint, is_op, shape
 from coda_compile.passes.products import Factor
 from coda_compile.passes.scale import Projection, ScaledNorm
+from coda_compile.pins import pin
 
 STATISTIC = "coda_statistic"  # tags the row sums that this rule makes
 # The pass that the rule removes moves four matrices of the norm's width.
@@ -34,7 +35,9 @@ class _Term:
     rotated: rotation.Rotated | None
 
 
-def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> None:
+def move_statistics(
+    graph: Graph, norms: list[ScaledNorm], rounded_heads: set[Node], context: Context
+) -> None:
     by_factors = defaultdict(list)
     for norm in norms:
         by_factors[_signature(norm.unscaled)].append(norm)
@@ -55,6 +58,11 @@ def move_statistics(graph: Graph, norms: list[ScaledNorm], context: Context) -> 
                         raise Decline(
                             "a learned scalar on the float32 stream would get a noisier gradient; "
                             "the norm's backward fuses on a bfloat16 stream"
+                        )
+                    # A trained head's gradient lies in a few columns, whose roundings do not average out.
+                    if any(x.gemm in rounded_heads for norm in found for x in norm.projections):
+                        raise Decline(
+                            "the logits are stored in 16 bits, too coarse for the last norm's statistic"
                         )
                     moved |= _move_statistic(total, gemms.summands(part.value), others, found, context)
                     break
@@ -185,6 +193,9 @@ def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
             result, biases = users[0], [*biases, factor.value]
         elif nodes.is_tensor(other) and context.thrifty:
             raise Decline("a projection's result is not kept on its own, and the statistic would need it")
+    following = list(nodes.users_through(result, nodes.keeps_rows))
+    if len(following) == 1 and following[0].target is pin:
+        (result,) = following
     reaches = list(
         nodes.users_through(result, lambda user: nodes.is_light(user) and not nodes.is_backward(user))
     )

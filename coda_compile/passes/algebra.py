@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.passes import (
     adjoint,
+    budget,
     chunked_loss,
     cleanup,
     complex_numbers,
@@ -15,33 +16,41 @@ from coda_compile.passes import (
     gemms,
     loss,
     merged,
+    mutation,
     nodes,
-    pinning,
+    rounding,
     saving,
     scale,
 )
 from coda_compile.passes.context import Context
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten
+from coda_compile.torch_internals import memory_budget
 
 _HIDDEN = "coda_hidden"
+_READ_BY_EAGER = "coda_read_by_eager"  # on the output node, for `finish`
 
 
 def rewrite(graph: Graph, context: Context) -> None:
     if not gemms.eligible(graph, context):
         return
+    notes = graph.output_node().meta
+    if memory_budget(graph) < 1 and any(map(nodes.is_backward, graph.nodes)):
+        notes[budget.ORIGINAL] = budget.copy_of(graph)
+    notes[_READ_BY_EAGER] = mutation.read_by_eager(graph)
     complex_numbers.as_real_pairs(graph)
     cleanup.clean(graph)
-    pinning.pin_compared_values(graph, context)
     if context.enabled("merged"):
         merged.split_merged(graph, context)
     _separate_biases(graph, context)
+    rounding.pin_shared_values(graph, context)
+    graph.eliminate_dead_code()
     if context.enabled("loss"):
         loss.simplify_losses(graph, context)
     if context.enabled("scale"):
         norms = scale.move_scales(graph, context)
         if context.enabled("adjoint"):
-            adjoint.move_statistics(graph, norms, context)
+            adjoint.move_statistics(graph, norms, _heads_with_rounded_logits(graph, context), context)
     graph.eliminate_dead_code()
     if context.options.low_memory_loss:
         chunked_loss.chunk_losses(graph, context)
@@ -50,11 +59,20 @@ def rewrite(graph: Graph, context: Context) -> None:
         graph.eliminate_dead_code()
     if context.enabled("embedding"):
         embedding.sum_by_token(graph, context)
+    loss.tag_logits(graph, context)
     cleanup.merge_duplicates(graph)
     if context.enabled("recompute"):
         saving.steer(graph, context)
     _disguise(graph, context)
     graph.eliminate_dead_code()
+
+
+def _heads_with_rounded_logits(graph: Graph, context: Context) -> set[Node]:
+    """Those whose backward pass will read the logits from memory, in 16 bits."""
+    heads = {head for head in loss.heads(graph, context) if nodes.fake(head).element_size() == 2}
+    if context.options.low_memory_loss:
+        return heads - chunked_loss.suitable_heads(graph, context)
+    return heads - (exponent.suitable_heads(graph, context) if context.enabled("exponent") else set())
 
 
 def _separate_biases(graph: Graph, context: Context) -> None:
@@ -81,7 +99,12 @@ def _disguise(graph: Graph, context: Context) -> None:
 def finish(graph: Graph, context: Context) -> None:
     """After Inductor's own joint passes, and just before the graph is partitioned."""
     _reveal(graph)
-    pinning.pin_overwritten_inputs(graph)
+    notes = graph.output_node().meta
+    read = notes.pop(_READ_BY_EAGER, None)
+    if read and any(map(nodes.is_backward, graph.nodes)):
+        # Under a budget, Inductor too recomputes from any input.
+        mutation.copy_inputs(graph, None if budget.ORIGINAL in notes else read.inputs)
+        mutation.copy_outputs(graph, read.outputs)
 
 
 def _reveal(graph: Graph) -> None:

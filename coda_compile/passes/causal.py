@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 
-from coda_compile.passes import masks, nodes
+from coda_compile.passes import masks, nodes, writes
 from coda_compile.passes.context import Context, Decline
-from coda_compile.passes.dynamo_graphs import Outer, example, with_blocks
+from coda_compile.passes.dynamo_graphs import Outer, callable_of, example, with_blocks
 from coda_compile.passes.nodes import same, same_shape
 from coda_compile.torch_internals import HigherOrderOperator, enable_python_dispatcher
 
@@ -32,7 +32,7 @@ def drop_masks(graph: Graph, context: Context) -> None:
             continue
         with context.attempt(call):
             if mask not in verdicts:
-                verdicts[mask] = _verdict(mask, outer)
+                verdicts[mask] = _verdict(mask, outer, graph)
             if isinstance(verdict := verdicts[mask], Decline):
                 raise verdict
             lengths = [example(arguments[name]).shape[-2] for name in ("query", "key")]
@@ -57,16 +57,14 @@ def _attention_calls(graph: Graph) -> list[tuple[Node, Outer]]:
     ]
 
 
-def _verdict(mask: Node, outer: Outer) -> torch.Size | Decline:
+def _verdict(mask: Node, outer: Outer, graph: Graph) -> torch.Size | Decline:
     formulas = masks.Formulas()
     values: dict[Node, Any] = {}
     try:
         with example(mask).fake_mode, enable_python_dispatcher(), torch.no_grad():
             result = _replay(mask, outer, formulas, values)
-        for node, value in values.items():
-            # The traced tensor counted every change in place, also those that are not among its ancestors.
-            if isinstance(value, torch.Tensor) and value._version != example(node)._version:
-                raise Decline(masks.CHANGED)
+        if writes.first_write(graph.nodes, values):
+            raise Decline(masks.CHANGED)
         return result.shape if formulas.is_causal(result) else Decline(masks.NOT_CAUSAL)
     except Decline as decline:
         return decline
@@ -83,9 +81,8 @@ def _replay(mask: Node, outer: Outer, formulas: masks.Formulas, values: dict[Nod
             values[node] = values[outer[node]]
         elif node not in values:
             args, kwargs = map_arg((node.args, node.kwargs), lambda x: values.get(x, example(x)))
-            function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
             with formulas:
-                values[node] = function(*args, **kwargs)
+                values[node] = callable_of(node)(*args, **kwargs)
     return values[mask]
 
 
@@ -108,7 +105,15 @@ def _ungrouped(arguments: dict[str, Any]) -> dict[str, Any]:
     # Only the kernels for 16-bit heads of up to 256 take groups; others would fall back to plain math.
     heads = example(arguments["value"])
     has_kernel = not heads.is_cuda or (heads.element_size() == 2 and nodes.hint(heads.shape[-1]) <= 256)
-    if has_kernel and key and value and same(example(key).shape[1], example(value).shape[1]):
+    # A query with one head is broadcast over the keys' heads, which groups cannot express.
+    is_grouped = same_shape(example(arguments["query"]).shape[:-2], heads.shape[:-2])
+    if (
+        has_kernel
+        and is_grouped
+        and key
+        and value
+        and same_shape(example(key).shape[:2], example(value).shape[:2])
+    ):
         return {"key": key, "value": value, "enable_gqa": True}
     return {}
 
@@ -123,7 +128,7 @@ def _before_repeat(node: Node) -> Node | None:
     whole = slice(None)
     repeated, expanded, _, source = map(example, chain)
     is_inserted = chain[2].args[1] in ((whole, whole, None, whole, whole), (whole, whole, None))
-    if not is_inserted or source.dim() != 4 or source._version:
+    if not is_inserted or source.dim() != 4 or writes.first_write(node.graph.nodes, chain):
         return None
     batch, heads, length, size = source.shape
     copies = expanded.shape[2]

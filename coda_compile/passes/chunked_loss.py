@@ -6,15 +6,17 @@ all tokens, so it is summed in float32, and the input gradient is carried in flo
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_compile.passes import gemms, loss, merged, nodes
+from coda_compile.passes import gemms, loss, merged, nodes, rounding, saving
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, is_op, same, shape, static
+from coda_compile.pins import pin
 from coda_compile.program import ceil_div
 
 _CHUNKS = 8
@@ -27,6 +29,15 @@ def chunk_losses(graph: Graph, context: Context) -> None:
             _chunk(head, context)
 
 
+def suitable_heads(graph: Graph, context: Context) -> set[Node]:
+    found = set()
+    for head in loss.heads(graph, context):
+        with contextlib.suppress(Decline):
+            _family_and_uses(head)
+            found.add(head)
+    return found
+
+
 def _is_elementwise(node: Node) -> bool:
     return nodes.is_pointwise(node) or nodes.keeps_rows(node)
 
@@ -35,28 +46,21 @@ def _chunk(head: Node, context: Context) -> None:
     width = static(shape(head)[1])
     if width is None:
         raise Decline("coda.low_memory_loss needs a fixed vocabulary size")
-    family = {head}
-
-    def follows(user: Node) -> bool:
-        if _is_elementwise(user):
-            family.add(user)
-        return _is_elementwise(user) or gemms.is_transpose(user)
-
-    ends = sorted(nodes.users_through(head, follows))
-    if any(end.op == "output" for end in ends):
-        raise Decline("coda.low_memory_loss cannot drop logits that are returned; return only the loss")
-    uses = [(end, *_splitter(end, family)) for end in ends if nodes.is_backward(end)]
+    family, uses = _family_and_uses(head)
     if not uses:
         return
+    for pinned in [node for node in family if node.target is pin]:
+        rounding.pin_before_rounding(pinned)
+    head.graph.eliminate_dead_code()
+    family, uses = _family_and_uses(head)
+    # Recomputed operands would be rounded otherwise, and the logits would not fit their log-sum-exp.
+    for operand in nodes.tensor_inputs(head):
+        saving.advise_saving(nodes.without_views(operand))
     grain = _TILE_COLUMNS if width >= _CHUNKS * _TILE_COLUMNS else 64
     step = ceil_div(ceil_div(width, _CHUNKS), grain) * grain
     starts = [start for start in range(0, width, step) if start == 0 or width - start >= 8]
     # Everything that the chunks need exists by the last use, and a chunk is done before the next starts.
     last = uses[-1][0]
-    if any(
-        use in nodes.ancestors_after(other.all_input_nodes, use) for use, _, _ in uses for other, _, _ in uses
-    ):
-        raise Decline("coda.low_memory_loss cannot chunk a gradient that needs a sum over all logits first")
     nodes.delay_users([use for use, _, _ in uses], last)
     shares: dict[Node, list[merged.Piece]] = {use: [] for use, _, _ in uses}
     for start, stop in zip(starts, [*starts[1:], width]):
@@ -72,6 +76,25 @@ def _chunk(head: Node, context: Context) -> None:
     context.rewrote(last, "loss", f"the logits' gradient is made in {len(starts)} chunks")
     for (use, _, _), result in zip(uses, results):
         replace(use, result)
+
+
+def _family_and_uses(head: Node) -> tuple[set[Node], list[tuple[Node, Node, Any]]]:
+    """The logit-sized nodes; and each backward use of one, with that one and the way to chunk the use."""
+    family = {head}
+
+    def follows(user: Node) -> bool:
+        if _is_elementwise(user):
+            family.add(user)
+        return _is_elementwise(user) or gemms.is_transpose(user)
+
+    ends = sorted(nodes.users_through(head, follows))
+    if any(end.op == "output" for end in ends):
+        raise Decline("coda.low_memory_loss cannot drop logits that are returned; return only the loss")
+    uses = list(filter(nodes.is_backward, ends))
+    splitters = [(use, *_splitter(use, family)) for use in uses]
+    if any(use in nodes.ancestors_after(other.all_input_nodes, use) for use in uses for other in uses):
+        raise Decline("coda.low_memory_loss cannot chunk a gradient that needs a sum over all logits first")
+    return family, splitters
 
 
 def _splitter(use: Node, family: set[Node]) -> tuple[Node, Any]:
@@ -106,7 +129,10 @@ class _Chunk:
         if node is self._head:
             return emit(gemms.MM, arg(node, 0), emit.slice(arg(node, 1), 1, self._start, self._stop))
         columns: Any = arg(node, 1) if node.target is aten.eq.Tensor else None
-        if is_op(columns, nodes.prims.iota) and not nodes.same(nodes.numel(arg(node, 0)), nodes.numel(node)):
+        is_one_hot = is_op(columns, nodes.prims.iota) and not same(
+            nodes.numel(arg(node, 0)), nodes.numel(node)
+        )
+        if is_one_hot and all(nodes.fake(x).dtype in nodes.INDICES for x in nodes.tensor_inputs(node)):
             # The labels move instead of the columns, so that all chunks share one kernel.
             labels = emit(aten.sub.Tensor, self.of(arg(node, 0)), self._start * columns.kwargs["step"])
             return emit(node.target, labels, emit(columns.target, sizes[-1], **columns.kwargs))

@@ -63,6 +63,7 @@ def _is_mergeable(node: Node) -> bool:
         nodes.prims.iota,
         aten.constant_pad_nd,
         aten.index,
+        aten.gather,
         aten.view_as_real,
     )
     return is_tensor(node) and (nodes.is_light(node) or is_op(node, *simple))

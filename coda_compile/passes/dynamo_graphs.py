@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from coda_compile.passes import nodes
@@ -15,6 +16,10 @@ Outer = dict[Node, Node]  # what the enclosing graphs pass for a checkpointed bl
 
 def example(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def callable_of(call: Node) -> Any:
+    return getattr(torch.Tensor, call.target) if isinstance(call.target, str) else call.target
 
 
 def with_blocks(graph: Graph, outer: Outer | None = None) -> Iterator[tuple[Graph, Outer]]:

@@ -14,6 +14,7 @@ from coda_compile.passes import nodes
 from coda_compile.passes.context import Decline
 from coda_compile.passes.nodes import fake
 from coda_compile.passes.ops import Ops
+from coda_compile.passes.rounding import PRECISE
 
 Rule = Callable[..., int]
 _LARGEST_UNROLLED_POWER = 8
@@ -112,7 +113,8 @@ def translate(ops: Ops, node: Node, value_of: Callable[[Any], int]) -> int:
         arguments = list(map(number, node.args))
         if "alpha" in node.kwargs:
             arguments[1] = ops("mul", arguments[1], number(node.kwargs["alpha"]))
-        value = _ARITHMETIC[name](ops, *arguments)
+        is_precise = name == "tanh" and PRECISE in node.meta
+        value = ops("precise_tanh", *arguments) if is_precise else _ARITHMETIC[name](ops, *arguments)
     return rounded(ops, value, dtype)
 
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from coda_compile.passes import gemms, nodes
 from coda_compile.passes.context import Context
 from coda_compile.passes.emit import Emitter, replace
-from coda_compile.passes.nodes import arg, aten, fake, hint, prims, shape
+from coda_compile.passes.nodes import arg, aten, fake, hint, shape
 
 _PUT = aten.index_put.default
 _MASKED_PUT = aten._unsafe_masked_index_put_accumulate.default  # newer versions of torch use this
@@ -60,15 +60,7 @@ def _rewrite(table: Node, ids: Node, values: Node, context: Context) -> None:
     emit = Emitter(end, table)
     (entries, width), tokens = shape(table), nodes.numel(ids)
     ids, values = emit.reshape(ids, [tokens]), emit.reshape(values, [tokens, width])
-    places = emit(
-        prims.iota.default,
-        tokens,
-        start=0,
-        step=1,
-        dtype=torch.int64,
-        device=emit.device,
-        requires_grad=False,
-    )
+    places = emit.arange(tokens)
     # One occurrence of each entry, whichever is written last, collects the sum.
     collectors = emit(_PUT, emit.full([entries], 0, torch.int64), [ids], places)
     zeros = emit.full([tokens, width], 0, fake(table).dtype)

@@ -23,6 +23,7 @@ from coda_compile.passes.nodes import (
     fake,
     is_op,
     is_tensor,
+    prims,
     same_shape,
     shape,
     static,
@@ -100,6 +101,10 @@ class Emitter:
 
     def full(self, sizes: Sequence[Size], number: Any, dtype: torch.dtype = torch.float32) -> Node:
         return self(aten.full.default, list(sizes), number, dtype=dtype, device=self.device)
+
+    def arange(self, count: Size) -> Node:
+        placed = {"dtype": torch.int64, "device": self.device, "requires_grad": False}
+        return self(prims.iota.default, count, start=0, step=1, **placed)
 
     def row_sum(self, node: Node) -> Node:
         return self(aten.sum.dim_IntList, node, [-1], True)

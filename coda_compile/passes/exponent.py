@@ -10,6 +10,7 @@ instead, and the head runs a second time (see `speculation`).
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from coda_compile.passes.adjoint import STATISTIC
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import GLUE, arg, aten, fake, is_op, same, shape
+from coda_compile.pins import pin
 
 # Stored values then lie between exp(-25) and exp(39) at a row's maximum.
 _HEADROOM, _WIDEST_GAP = 25.0, 64.0
@@ -39,17 +41,24 @@ class _Match:
 
 
 def store_exponentials(graph: Graph, context: Context) -> None:
+    for match, head, uses in _candidates(graph, context):
+        with context.attempt(head):
+            _rewrite(match, head, uses)
+            context.rewrote(head, "exponent", "exp(logits) is stored, so their gradient takes no pass")
+
+
+def suitable_heads(graph: Graph, context: Context) -> set[Node]:
+    return {head for _, head, _ in _candidates(graph, context)}
+
+
+def _candidates(graph: Graph, context: Context) -> Iterator[tuple[_Match, Node, list[Node]]]:
     heads = loss.heads(graph, context)
     for node in nodes.find(graph, aten.sub.Tensor) if heads else ():
         if not node._erased and nodes.is_backward(node) and (match := _match(node)):
             head = next((head for head in heads if _is_affine_in(match.logits, head)), None)
             uses = _uses(match) if head else None
             if head and uses and fake(head).dtype != torch.float16 and "recompute" not in match.logits.meta:
-                with context.attempt(head):
-                    _rewrite(match, head, uses)
-                    context.rewrote(
-                        head, "exponent", "exp(logits) is stored, so their gradient takes no pass"
-                    )
+                yield match, head, uses
 
 
 def _match(gradient: Node) -> _Match | None:
@@ -89,7 +98,7 @@ def _match(gradient: Node) -> _Match | None:
 
 def _is_affine_in(node: Node, head: Node) -> bool:
     node = nodes.origin(node)
-    if node is head or not is_op(node, aten.add, aten.sub, aten.mul):
+    if node is head or not (is_op(node, aten.add, aten.sub, aten.mul) or node.target is pin):
         return node is head
     return any(_is_affine_in(x, head) for x in nodes.tensor_inputs(node)[:1])
 
@@ -127,13 +136,16 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     forward = _Forward(emit)
     labels = emit.matrix(forward.of(arg(match.one_hot, 0)))
     at_label = _AtColumn(emit, head, labels)
-    picked, peak = at_label.of(match.logits), emit.cast(emit.matrix(match.peak))
-    is_near = emit(aten.le.Scalar, emit(aten.sub.Tensor, peak, picked), _WIDEST_GAP)
+    estimate, peak = at_label.of(match.logits), emit.cast(emit.matrix(match.peak))
+    is_near = emit(aten.le.Scalar, emit(aten.sub.Tensor, peak, estimate), _WIDEST_GAP)
     is_any_far = emit(aten.any.dims, emit(aten.logical_not.default, is_near))
-    shift = emit(aten.where.self, is_any_far, peak, emit(aten.add.Tensor, picked, _HEADROOM))
+    shift = emit(aten.where.self, is_any_far, peak, emit(aten.add.Tensor, estimate, _HEADROOM))
     shift.meta[speculation.LIKELY_FALSE] = head.meta[speculation.LIKELY_FALSE] = True
 
-    powers = emit(aten.exp.default, emit(aten.sub.Tensor, emit.cast(emit.matrix(match.logits)), shift))
+    logits = emit.cast(emit.matrix(match.logits))
+    # The estimate may be rounded otherwise than the GEMM's own result, so it only places the shift.
+    picked = emit(aten.gather.default, logits, 1, labels)
+    powers = emit(aten.exp.default, emit(aten.sub.Tensor, logits, shift))
     is_label = emit(aten.eq.Tensor, labels, forward.of(arg(match.one_hot, 1)))
     others = emit(aten.where.self, is_label, emit.full([], 0), powers)
     stored = emit.cast(others, fake(head).dtype)
@@ -148,7 +160,7 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
         statistics[use] = emit(
             aten.add.Tensor, emit.row_sum(emit(aten.mul.Tensor, emit.cast(stored), factor)), own
         )
-    rows = emit(nodes.prims.iota.default, shape(head)[0], **arg(match.one_hot, 1).kwargs)
+    rows = emit.arange(shape(head)[0])
     indices = [rows, emit.reshape(labels, [shape(head)[0]])]
     matrix = emit(aten.index_put.default, stored, indices, emit.reshape(correction, [shape(head)[0]]))
     matrix.meta[GLUE] = True  # these few elements are written in place
@@ -156,10 +168,6 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     replacements = {
         match.total: emit(aten.mul.Tensor, total, emit(aten.exp.default, emit(aten.sub.Tensor, shift, peak)))
     }
-    for user in nodes.users_through(nodes.origin(match.logits), nodes.keeps_rows):
-        if is_op(user, aten.gather) and loss.picks_one_column(user):
-            later = Emitter(user)
-            replacements[user] = _AtColumn(later, head, later.matrix(arg(user, 2))).of(match.logits)
     for use in uses:
         later = Emitter(use)
         scale = later(aten.div.Tensor, later(aten.neg.default, later.cast(later.matrix(match.weight))), total)
@@ -225,19 +233,25 @@ class _AtColumn:
 
     def _pick(self, node: Node) -> Node:
         emit, head = self._emit, self._head
-        if not shape(node) or not same(shape(node)[-1], shape(head)[1]):
-            return self._widened(emit.matrix(node) if shape(node) else node)
         if node is head:
             weights = emit(aten.embedding.default, emit.permute(arg(head, 1), [1, 0]), self._columns)
             return emit.row_sum(emit(aten.mul.Tensor, emit.cast(arg(head, 0)), emit.cast(weights)))
-        if same(nodes.numel(node), shape(head)[1]):
-            vector = emit.reshape(node, [shape(head)[1], 1])
-            return self._widened(emit(aten.index.Tensor, vector, [self._columns]))
-        if nodes.keeps_rows(node):
+        if nodes.keeps_rows(node) or node.target is pin:
             return self.of(arg(node, 0))
-        if not nodes.is_pointwise(node) or not same(nodes.numel(node), nodes.numel(head)):
+        if not nodes.is_pointwise(node):
             raise Decline(f"the label's logit cannot be had without {nodes.op_name(node)}")
-        return emit(node.target, *map(self.of, node.args), **node.kwargs)
+        return emit(node.target, *(self._operand(x, node) for x in node.args), **node.kwargs)
+
+    def _operand(self, operand: Any, user: Node) -> Any:
+        """An operand may broadcast over any of its user's dimensions."""
+        if not nodes.is_tensor(operand) or nodes.same_shape(shape(operand), shape(user)):
+            return self.of(operand)
+        emit, (*leading, width) = self._emit, shape(user)
+        if not shape(operand) or same(shape(operand)[-1], 1):
+            return self._widened(emit.matrix(emit.expand(operand, [*leading, 1])))
+        columns = emit.reshape(self._columns, [*leading, 1])
+        picked = emit(aten.gather.default, emit.expand(operand, [*leading, width]), len(leading), columns)
+        return self._widened(emit.matrix(picked))
 
     def _widened(self, node: Node) -> Node:
         return self._emit.cast(node) if fake(node).is_floating_point() else node

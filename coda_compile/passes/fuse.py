@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch.fx import Graph, Node
 
+from coda_compile import journal
 from coda_compile.passes import (
     anchors,
     attention_layouts,
+    centring,
     cleanup,
     frames,
     gemms,
     leftovers,
+    loss,
+    mutation,
     nodes,
+    rounding,
     speculation,
     sweeps,
     wgrads,
@@ -51,12 +57,15 @@ def _fuse_gemms(graph: Graph, everything: list[Node], context: Context) -> None:
         cleanup.detach_sizes(graph)
     _Fuser(graph, context).run()
     if eligible:
+        rounding.drop_needless_pins(graph)
+        centring.launch_centring(graph, context)
         cleanup.merge_duplicates(graph)
         graph.eliminate_dead_code()
         _patch_results_in_place(graph)
     if context.is_watched:
         leftovers.report(graph, context, smallest)
     _keep_short_sums_whole(graph)
+    mutation.copy_vectors_together(graph)
 
 
 def _patch_results_in_place(graph: Graph) -> None:
@@ -143,7 +152,9 @@ class _Fuser:
         plan = self._plan(anywhere, [[root] for root in roots], [[] for _ in roots])
         replaced = [end.node for region in plan.regions for end in (*region.exports, *region.sinks)]  # type: ignore[attr-defined]
         has_gain = any(region.exports or region.roots[0].op != "placeholder" for region in plan.regions)
-        if not has_gain or not all(region.sinks for region in plan.regions):
+        if not has_gain or not all(
+            region.sinks or loss.LOGITS in region.roots[0].meta for region in plan.regions
+        ):
             return
         plan.schedule = Schedule(replaced, self._mutations)
         plan.schedule.check_reach(max(replaced))
@@ -154,8 +165,14 @@ class _Fuser:
         plan.apply(self._context.options.target).meta[leftovers.PASS_OPS] = names
 
     def _tunes(self, plan: Plan) -> bool:
-        is_asked = inductor_config.max_autotune or inductor_config.max_autotune_gemm
-        return is_asked and self._context.options.target == "sm90" and plan.device.type == "cuda"
+        if not (inductor_config.max_autotune or inductor_config.max_autotune_gemm):
+            return False
+        if torch.are_deterministic_algorithms_enabled() or inductor_config.deterministic:
+            journal.warn_once(
+                "timings differ between runs, so our kernels are not tuned in deterministic mode"
+            )
+            return False
+        return self._context.options.target == "sm90" and plan.device.type == "cuda"
 
     def _plan(self, schedule: Schedule, roots: Sequence[Roots], sections: Sequence[Sequence[Anchor]]) -> Plan:
         """An epilogue that no tiling can hold is tried again with less in it."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_compile.passes import nodes
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, same, shape
+from coda_compile.pins import pin
 from coda_compile.tiling import MULTIPROCESSORS, Problem
-from coda_compile.torch_internals import inductor_config, saved_tensor_hooks
+from coda_compile.torch_internals import has_declared_range, inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
 KEEP_APART = "coda_keep_apart"  # tags GEMMs that must run in their turn, so that their operands can be freed
@@ -46,9 +48,7 @@ def check(gemm: Node, context: Context) -> None:
         raise Decline(f"the GEMM is on {value.device.type}, not on the GPU")
     if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
         raise Decline("the kernels are launched from Inductor's Python wrapper; turn off cpp_wrapper to fuse")
-    if value.dtype not in (
-        nodes.FLOATS if options.target == "reference" else (torch.bfloat16, torch.float16)
-    ):
+    if value.dtype not in (nodes.FLOATS if options.target == "reference-float32" else nodes.FLOATS[:2]):
         name = str(value.dtype).removeprefix("torch.")
         raise Decline(
             f"the GEMM is {name}, and the kernels take bfloat16 or float16; use autocast or cast the model"
@@ -59,12 +59,31 @@ def check(gemm: Node, context: Context) -> None:
         raise Decline("the GEMM's size depends on tensor values; pad it to a fixed size")
     if min(map(hint, (*shape(a), *shape(b)))) < 2:
         raise Decline("the GEMM has a side of length 0 or 1")
-    if hint(shape(a)[0]) < options.min_rows:
+    if not _has_rows(shape(a)[0], options.min_rows):
         raise Decline(
             f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
     _check_padding(shape(b)[1])
     contiguous_axis(a), contiguous_axis(b)
+
+
+def _has_rows(rows: nodes.Size, least: int) -> bool:
+    """Dynamic rows get a guard, so that no graph, cached or not, serves both small and large batches."""
+    if statically_known_true(rows >= least) or statically_known_true(rows < least):
+        return hint(rows) >= least
+    # A guard must not narrow a range that the user declared, or leave a dynamic size only the value 2.
+    return (
+        has_declared_range(rows)
+        or (hint(rows) < least and not _is_spread(rows, least))
+        or bool(rows >= least)
+    )
+
+
+def _is_spread(rows: torch.SymInt, least: int) -> bool:
+    """Whether every symbol can also be 3 while the rows stay under the limit."""
+    expression = rows.node.expr
+    smallest = dict.fromkeys(expression.free_symbols, 2)
+    return all(expression.subs(smallest | {symbol: 3}) < least for symbol in smallest)
 
 
 def _check_padding(width: nodes.Size) -> None:
@@ -118,10 +137,33 @@ def summands(node: Node, shared: bool = True) -> list[Node]:
 
 def is_plain_sum(node: Node) -> bool:
     return (
-        node.target is aten.add.Tensor
-        and not node.kwargs
+        nodes.is_float_arithmetic(node, aten.add)
         and all(nodes.is_tensor(x) and nodes.same_shape(shape(x), shape(node)) for x in node.args)  # type: ignore[arg-type]
     )
+
+
+def stored_result(gemm: Node) -> Node:
+    """A GEMM's result after the scale and bias that only it feeds."""
+    node = best = gemm
+    while len(node.users) == 1:
+        (node,) = node.users
+        large = [x for x in nodes.tensor_inputs(node) if _is_dense(x, gemm)]
+        is_affine = is_op(node, aten.add, aten.sub, aten.mul) and len(large) == 1
+        if node.target is pin:
+            return node
+        if nodes.is_backward(node) or not (nodes.keeps_rows(node) or is_affine):
+            break
+        if not is_op(node, *nodes.VIEWS) and fake(node).element_size() <= fake(best).element_size():
+            best = node
+    return best
+
+
+def _is_dense(node: Node, gemm: Node) -> bool:
+    """Whether a node is as large as a GEMM's result, and not just a row vector times a column vector."""
+    sizes = (
+        [nodes.numel(x) for x in nodes.tensor_inputs(node)] if is_op(node, aten.mul) else [nodes.numel(node)]
+    )
+    return any(nodes.same(size, nodes.numel(gemm)) for size in sizes)
 
 
 def is_ragged(gemm: Node) -> bool:

@@ -14,9 +14,10 @@ from torch.fx import Graph, Node
 from coda_compile.passes import gemms, nodes, products
 from coda_compile.passes.context import Context
 from coda_compile.passes.emit import Emitter, replace
-from coda_compile.passes.nodes import arg, aten, fake, is_op, prims, same_shape, shape
+from coda_compile.passes.nodes import arg, aten, fake, is_op, same_shape, shape
 
 ONE_HOT = "coda_one_hot"  # tags `where(labels == columns, value, 0)`
+LOGITS = "coda_logits"  # tags a head's stored result
 ROW_SUM_OF = "coda_row_sum_of"  # on a sum in closed form: the name of the matrix that it is the sum of
 
 
@@ -27,6 +28,12 @@ def heads(graph: Graph, context: Context) -> list[Node]:
         for gemm in gemms.eligible(graph, context)
         if not nodes.is_backward(gemm) and _feeds_softmax(gemm)
     ]
+
+
+def tag_logits(graph: Graph, context: Context) -> None:
+    """If they are saved, their gradient is one of our passes, which can overwrite them."""
+    for head in heads(graph, context):
+        gemms.stored_result(head).meta[LOGITS] = True
 
 
 def _feeds_softmax(node: Node) -> bool:
@@ -67,6 +74,8 @@ def simplify_losses(graph: Graph, context: Context) -> None:
     for node in nodes.find(graph, *targets):
         if not node._erased and is_logit_sized(arg(node, 0)):
             with context.attempt(node):
+                if not is_op(node, aten.sum, aten.mean) and picks_one_column(node):
+                    node.update_arg(2, _checked_labels(arg(node, 2), node))
                 for rule, detail in _RULES:
                     if simpler := rule(Emitter(node), node):
                         context.rewrote(node, "loss", detail)
@@ -80,10 +89,21 @@ def picks_one_column(node: Node) -> bool:
     return arg(node, 1) % len(sizes) == len(sizes) - 1 and same_shape(shape(arg(node, 2)), (*sizes[:-1], 1))
 
 
+def _checked_labels(labels: Node, user: Node) -> Node:
+    """The same labels, looked up in a range so that one outside it raises, as in eager.
+
+    A comparison with the columns would let it pass, and Inductor's gather counts -1 from the end.
+    """
+    emit, width = Emitter(user).as_glue(), shape(arg(user, 0))[-1]
+    beyond = emit.full([], width, torch.int64)
+    unwrapped = emit(aten.where.self, emit(aten.lt.Scalar, labels, 0), beyond, emit.cast(labels, torch.int64))
+    return emit(aten.index.Tensor, emit.arange(width), [unwrapped])
+
+
 def unshifted(node: Node) -> tuple[Node, list[Node]]:
     """A matrix as another less some per-row values."""
     shifts: list[Node] = []
-    while (inner := nodes.origin(node)).target is aten.sub.Tensor and not inner.kwargs:
+    while nodes.is_float_arithmetic(inner := nodes.origin(node), aten.sub):
         kinds = [products.classify(operand, shape(inner)) for operand in inner.args]
         if not (kinds[0] and kinds[1] and (kinds[0].kind, kinds[1].kind) == ("full", "row")):
             break
@@ -119,15 +139,7 @@ def _as_comparison(emit: Emitter, node: Node) -> Node | None:
         nodes.is_tensor(value) and not same_shape(shape(value), shape(arg(node, 2)))
     ):
         return None
-    columns = emit(
-        prims.iota.default,
-        shape(node)[-1],
-        start=0,
-        step=1,
-        dtype=torch.int64,
-        device=emit.device,
-        requires_grad=False,
-    )
+    columns = emit.arange(shape(node)[-1])
     hot = value if nodes.is_tensor(value) else emit.full([], value, dtype)
     result = emit(aten.where.self, emit(aten.eq.Tensor, arg(node, 2), columns), hot, emit.full([], 0, dtype))
     result.meta[ONE_HOT] = True
@@ -135,9 +147,9 @@ def _as_comparison(emit: Emitter, node: Node) -> Node | None:
 
 
 def _closed_sum(emit: Emitter, node: Node) -> Node | None:
-    if not nodes.reduces_last(node, aten.sum) or not (
-        total := _row_sum(emit, arg(node, 0), shape(arg(node, 0)))
-    ):
+    if not nodes.reduces_last(node, aten.sum) or fake(node).dtype not in nodes.FLOATS:
+        return None
+    if not (total := _row_sum(emit, arg(node, 0), shape(arg(node, 0)))):
         return None
     rows = nodes.numel(arg(node, 0)) // shape(arg(node, 0))[-1]
     result = emit.like(emit(aten.mul.Tensor, emit.expand(total, [rows, 1]), 1), node)
@@ -163,7 +175,7 @@ def _row_sum(emit: Emitter, operand: Any, sizes: tuple[nodes.Size, ...]) -> Node
         return _small(emit, arg(node, 1))
     if is_op(node, aten.expand):
         return _row_sum(emit, node, shape(node))
-    if node.kwargs or not is_op(node, aten.add, aten.sub, aten.neg, aten.mul, aten.div):
+    if not nodes.is_float_arithmetic(node, aten.add, aten.sub, aten.neg, aten.mul, aten.div):
         return None
     if is_op(node, aten.mul, aten.div):
         kinds = [products.classify(x, shape(node)) for x in node.args]

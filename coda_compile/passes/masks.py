@@ -27,6 +27,7 @@ NOT_CAUSAL = "the attention mask is not exactly causal at every size, so it stay
 FROM_INPUTS = "the attention mask depends on an input's values, so it stays"
 CHANGED = "the attention mask is changed in place, so it stays"
 _INTEGERS = (torch.int32, torch.int64)
+_LONGEST_SIDE = 2**24  # of a dense mask: a longer one would not fit in memory
 _FILLS = {"ones": 1, "zeros": 0, "full": None, "scalar_tensor": None}
 _RESHAPES = (*nodes.RESHAPES, *nodes.COPIES, aten.lift_fresh, aten.lift_fresh_copy)
 _ARITHMETIC = ("add", "sub", "mul", "neg")
@@ -88,6 +89,19 @@ class Formulas(TorchDispatchMode):
             raise Decline(NOT_CAUSAL)
         return bool(outcomes.pop())
 
+    def _stored(self, value: Any, dtype: torch.dtype) -> Any:
+        """As a tensor of this type holds it. Raises `Decline` if an integer could wrap around."""
+        if not isinstance(value, sympy.Basic):
+            with nodes.real_tensors():
+                return torch.full([], value, dtype=dtype, device="cpu").item()
+        if not value.is_integer or dtype not in _INTEGERS:
+            raise Decline(NOT_CAUSAL)
+        largest = {symbol: self._largest.get(symbol, _LONGEST_SIDE) for symbol in value.free_symbols}
+        terms = sympy.expand(value).as_coefficients_dict().items()
+        if sum(abs(factor * term.subs(largest)) for term, factor in terms) > torch.iinfo(dtype).max:
+            raise Decline("the attention mask's index arithmetic could wrap around, so it stays")
+        return value
+
     def _at(self, value: Any, index: Index) -> Any:
         """An element of an operand that broadcasts to `index`."""
         if not isinstance(value, Tensor):
@@ -102,14 +116,14 @@ class Formulas(TorchDispatchMode):
         name = packet.__name__.removeprefix("new_").removesuffix("_like")
         if op.namespace == "aten" and name in _FILLS:
             number = _expression(args[-1]) if _FILLS[name] is None else _FILLS[name]
-            return lambda index: _stored(number, result.dtype)
+            return lambda index: self._stored(number, result.dtype)
         if packet is aten.lift_fresh and id(args[0]) not in self._known and args[0].dim() == 0:
             with nodes.real_tensors():
                 number = args[0].item()
             return lambda index: number
         if packet is aten.arange and result.dtype in _INTEGERS:
             start, _, step = map(_expression, (0, *args, 1) if len(args) == 1 else (*args, 1)[:3])
-            return lambda index: _stored(start + step * index[0], result.dtype)
+            return lambda index: self._stored(start + step * index[0], result.dtype)
         if source := self._source_index(op, args, result):
             return lambda index: self._at(args[0], source(index))
         if packet in (aten.tril, aten.triu):
@@ -120,7 +134,7 @@ class Formulas(TorchDispatchMode):
         if packet is aten.cat and all(part.dtype == result.dtype for part in args[0]):
             return lambda index: self._joined(args[0], (*args, 0)[1], index)
         if packet is aten.cumsum and result.dtype in _INTEGERS:
-            return lambda index: self._running_sum(args[0], args[1], index)
+            return lambda index: self._stored(self._running_sum(args[0], args[1], index), result.dtype)
         is_pointwise = torch.Tag.pointwise in op.tags or packet in (
             aten._to_copy,
             aten.masked_fill,
@@ -184,7 +198,7 @@ class Formulas(TorchDispatchMode):
         first, other = (self._at(source, _with(index, dim, position)) for position in (0, later))
         if first != other:
             raise Decline(NOT_CAUSAL)
-        return _stored(first, torch.int64) * (index[dim] + 1)
+        return self._stored(first, torch.int64) * (index[dim] + 1)
 
     def _pointwise(self, op: Any, args: Any, kwargs: Any, dtype: torch.dtype, index: Index) -> Any:
         values, name = [self._at(x, index) for x in args], op.overloadpacket.__name__
@@ -202,26 +216,17 @@ class Formulas(TorchDispatchMode):
             x.dtype in _INTEGERS if torch.is_tensor(x) else isinstance(x, (int, torch.SymInt)) for x in args
         ):
             if name == "_to_copy":
-                return _stored(values[0], dtype)
+                return self._stored(values[0], dtype)
             if name in _ARITHMETIC and not kwargs and len(args) <= 2:
-                return getattr(operator, name)(*values)
+                return self._stored(getattr(operator, name)(*values), dtype)
             if name in _COMPARISONS:
-                return self._holds(name, *values)
+                common = torch.result_type(*args)
+                return self._holds(name, *(self._stored(sympy.sympify(x), common) for x in values))
         raise Decline(NOT_CAUSAL)
 
 
 def _expression(value: Any) -> Any:
     return value.node.expr if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else value
-
-
-def _stored(value: Any, dtype: torch.dtype) -> Any:
-    """As a tensor of this type holds it."""
-    if not isinstance(value, sympy.Basic):
-        with nodes.real_tensors():
-            return torch.full([], value, dtype=dtype, device="cpu").item()
-    if not value.is_integer or dtype not in _INTEGERS:
-        raise Decline(NOT_CAUSAL)
-    return value
 
 
 def _with_defaults(args: Sequence[Any], *defaults: Any) -> list[Any]:

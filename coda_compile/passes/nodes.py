@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.torch_internals import OpOverload, disable_current_modes, inductor_prims
 
@@ -19,6 +21,7 @@ Size = Any  # an int or a SymInt
 
 CAST = prims.convert_element_type.default
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
 COPIES = (aten.clone, aten.alias, aten.detach)
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
 VIEWS = (*RESHAPES, aten.alias, aten.permute, aten.expand, aten.slice, aten.select)
@@ -60,6 +63,11 @@ def tensor_inputs(node: Node) -> list[Node]:
     return list(filter(is_tensor, node.all_input_nodes))
 
 
+def tensor_arguments(node: Node) -> list[Node]:
+    """Like `tensor_inputs`, but a tensor that is passed twice is listed twice."""
+    return [x for x in node.args if isinstance(x, Node) and is_tensor(x)]
+
+
 def shape(node: Node) -> tuple[Size, ...]:
     return tuple(fake(node).shape)
 
@@ -96,12 +104,27 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -hint(tensor.stride(dim)))
 
 
+def is_dense(node: Node) -> bool:
+    """Whether a tensor's elements fill its memory, so that a copy of it has the same strides."""
+    value, expected = fake(node), 1
+    for dim in reversed(memory_order(value)):
+        if not (same(value.shape[dim], 1) or same(value.stride(dim), expected)):
+            return False
+        expected *= value.shape[dim]
+    return True
+
+
 def is_data_dependent(node: Node) -> bool:
     return bool(free_unbacked_symbols(fake(node)))
 
 
 def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether the backward pass has to compute a node again."""
+    return node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def is_pointwise(node: Node) -> bool:
@@ -135,6 +158,11 @@ def is_light(node: Node) -> bool:
 
 def is_float_cast(node: Node) -> bool:
     return node.target is CAST and fake(node).dtype in FLOATS and fake(arg(node, 0)).dtype in FLOATS
+
+
+def is_float_arithmetic(node: Node, *packets: Any) -> bool:
+    """Whether a node is one of these operators, on real numbers: booleans saturate, and integers wrap."""
+    return is_op(node, *packets) and not node.kwargs and fake(node).dtype in FLOATS
 
 
 def is_widening(node: Node) -> bool:
@@ -217,6 +245,13 @@ def find(graph: Graph, *targets: Any) -> list[Node]:
     return sorted(node for target in targets for node in graph.find_nodes(op="call_function", target=target))
 
 
+def copy_nodes(source: Graph, target: Graph) -> None:
+    copies: dict[Node, Node] = {}
+    for node in source.nodes:
+        copies[node] = target.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name
+
+
 def storage(node: Node) -> StorageWeakRef:
     return StorageWeakRef(fake(node).untyped_storage())
 
@@ -235,6 +270,16 @@ def ancestors_after(nodes: Iterable[Node], start: Node) -> set[Node]:
             seen.add(node)
             pending += node.all_input_nodes
     return seen
+
+
+@dataclass(frozen=True)
+class LatestFirst:
+    """Makes a heap give the latest node first."""
+
+    node: Node
+
+    def __lt__(self, other: LatestFirst) -> bool:
+        return other.node < self.node
 
 
 def real_tensors() -> Any:

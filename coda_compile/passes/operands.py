@@ -14,7 +14,7 @@ from coda_compile.passes import frames, nodes
 from coda_compile.passes.context import Decline
 from coda_compile.passes.emit import Emitter
 from coda_compile.passes.frames import LONGEST_PERIOD, Dim, Frame
-from coda_compile.passes.nodes import aten, fake, hint, prims, same, static
+from coda_compile.passes.nodes import aten, fake, hint, same, static
 from coda_compile.program import Input, InputKind
 
 
@@ -76,8 +76,7 @@ class Operand:
     def _repeat_columns(self, emit: Emitter, matrix: Node) -> Node:
         if self.indices() == list(range(hint(nodes.shape(matrix)[1]))):
             return matrix
-        placed = {"dtype": torch.int64, "device": emit.device, "requires_grad": False}
-        columns = emit(prims.iota.default, self.spec.period, start=0, step=1, **placed)
+        columns = emit.arange(self.spec.period)
         return emit(aten.index.Tensor, matrix, [None, self._index(_Integers(emit, columns)).node])
 
 

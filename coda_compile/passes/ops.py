@@ -6,6 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from coda_compile.kernels.launch import dtype_name
 from coda_compile.passes.operands import Operand
 from coda_compile.program import Op, Output, Section
 
@@ -19,6 +22,7 @@ class Ops:
         self.table: list[Op] = []
         self.operands: list[Operand] = []
         self._keeps_roundings = keeps_roundings
+        self._pinned: set[int] = set()
         self._numbers: dict[str, int] = {}
         self._slots: dict[Any, int] = {}
         self._reads: list[frozenset[int]] = []
@@ -42,6 +46,14 @@ class Ops:
             self.operands.append(operand)
         return self("load", attrs=(slot,))
 
+    def pinned(self, value: int, dtype: torch.dtype) -> int:
+        """The value with a rounding that its readers will see, if it is stored."""
+        if dtype.itemsize != 2:
+            return value
+        rounded = self("round", value, attrs=(dtype_name(dtype),))
+        self._pinned.add(rounded)
+        return rounded
+
     def reads(self, *values: int) -> frozenset[int]:
         """The slots of the operands that these values depend on."""
         return frozenset().union(*(self._reads[value] for value in values))
@@ -52,11 +64,9 @@ class Ops:
     def section(self, lanes: int, outputs: Sequence[Output]) -> tuple[Section, list[Operand]]:
         """What the outputs need. As in Inductor, values are not rounded between ops.
 
-        A softmax's sums and a pass's statistics do see stored values as they read back, since the
-        backward pass relies on their cancelling exactly.
+        But a pinned value that is stored is used as it reads back, and so is all that a pass stores.
         """
-        reads_back = not lanes or any(output.kind == "row_max" for output in outputs)
-        stored = {output.value for output in outputs if output.kind == "tile" and reads_back}
+        stored = {x.value for x in outputs if x.kind == "tile" and (x.value in self._pinned or not lanes)}
         plain = Ops()
         renamed: dict[int, int] = {}
         for number in self._live([output.value for output in outputs]):

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from coda_compile.passes import nodes
 from coda_compile.passes.emit import Emitter
-from coda_compile.passes.nodes import arg, aten, fake, is_op, is_tensor, same, same_shape, shape
+from coda_compile.passes.nodes import arg, aten, is_op, is_tensor, same, same_shape, shape
 
 Kind = Literal["full", "row", "column", "scalar"]
 SEALED = "coda_sealed"  # tags a product that stands for a GEMM's result, and is never opened up
@@ -32,7 +32,7 @@ class Factor:
 def as_centred(factor: Factor) -> tuple[Node, Node] | None:
     """The matrix and the row values of a factor that is the one less the other."""
     node = nodes.origin(factor.value) if factor.kind == "full" else None
-    if node is None or node.target is not aten.sub.Tensor or node.kwargs:
+    if node is None or not nodes.is_float_arithmetic(node, aten.sub):
         return None
     matrix, rows = (classify(operand, shape(node)) for operand in node.args)
     if matrix and rows and (matrix.kind, rows.kind) == ("full", "row"):
@@ -60,10 +60,9 @@ def factors(node: Node, worth_opening: Callable[[list[Factor]], bool] = lambda p
     """A product is opened up only if `worth_opening` likes what is inside."""
     product = nodes.origin(node)
     parts: list[Factor] = []
-    if is_op(product, aten.neg):
+    if nodes.is_float_arithmetic(product, aten.neg):
         parts = [*factors(arg(product, 0), worth_opening), Factor(-1, "scalar")]
-    is_product = is_op(product, aten.mul, aten.div) and not product.kwargs and SEALED not in product.meta
-    if is_product and fake(product).dtype in nodes.FLOATS:
+    if nodes.is_float_arithmetic(product, aten.mul, aten.div) and SEALED not in product.meta:
         for operand, power in zip(product.args, (1, -1 if is_op(product, aten.div) else 1)):
             factor = classify(operand, shape(product))
             if factor is None:

@@ -15,6 +15,10 @@ from torch.overrides import TorchFunctionMode
 from coda_compile.torch_internals import tree_leaves
 
 
+class Unrecordable(ValueError):
+    """The message is the end of a sentence about the function."""
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -27,18 +31,18 @@ class _Recorder(TorchFunctionMode):
 
     def node_of(self, value: Any) -> Any:
         if isinstance(value, Tensor) and id(value) not in self._nodes:
-            raise ValueError("uses a tensor that is not one of its inputs")
+            raise Unrecordable("uses a tensor that is not one of its inputs")
         return self._nodes[id(value)] if isinstance(value, Tensor) else value
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             if function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__", "__setitem__"):
-                raise ValueError(f"reads or writes a tensor's values with {function.__name__}")
+                raise Unrecordable(f"reads or writes a tensor's values with {function.__name__}")
             return result
         name = function.__name__
         if name.endswith("_") and not name.endswith("__"):
-            raise ValueError(f"changes a tensor in place with {name}")
+            raise Unrecordable(f"changes a tensor in place with {name}")
         args, kwargs = map_aggregate((args, kwargs or {}), self.node_of)
         if name == "__get__":
             node = self.graph.call_function(getattr, (args[0], function.__self__.__name__))
@@ -53,7 +57,6 @@ class _Recorder(TorchFunctionMode):
 
 
 def record(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Graph:
-    """Raises `ValueError`, with the end of a sentence about the function, if it cannot be recorded."""
     recorder = _Recorder()
     # Aliases, so that one tensor given twice makes two inputs.
     distinct = [torch.detach(value) for value in inputs]
@@ -62,6 +65,6 @@ def record(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Graph:
     with recorder:
         result = function(*distinct)
     if not isinstance(result, Tensor):
-        raise ValueError("must return one tensor")
+        raise Unrecordable("must return one tensor")
     recorder.graph.output(recorder.node_of(result))
     return recorder.graph

@@ -17,6 +17,7 @@ from coda_compile.passes.operands import Operand
 from coda_compile.passes.ops import Ops
 from coda_compile.passes.schedule import NEEDS_WHOLE_RESULT, Schedule
 from coda_compile.passes.tracer import Traced, Tracer, compared_index
+from coda_compile.pins import pin
 from coda_compile.program import Output
 from coda_compile.torch_internals import inductor_config
 
@@ -116,6 +117,7 @@ class Region:
         if node not in self._stored:
             self._stored[node] = (
                 not (nodes.is_light(node) or is_op(node, *nodes.GENERATED))
+                or node.target is pin
                 or any(user.op == "output" for user in nodes.consumers(node))
                 or node in nodes.ancestors_after(self._gemm_operands, node)
             )
@@ -176,7 +178,7 @@ class Region:
                 inputs += sum(
                     fake(x).element_size() / 2 for x in others if same(nodes.numel(x), nodes.numel(node))
                 )
-                stores = node in self.roots or not nodes.is_light(node) or own < inputs
+                stores = node in self.roots or not nodes.is_light(node) or node.target is pin or own < inputs
                 costs[node] = (own, True) if stores else (inputs, False)
         return costs
 

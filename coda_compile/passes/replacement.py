@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from coda_compile import patterns
-from coda_compile.passes import nodes
+from coda_compile.passes import nodes, writes
 from coda_compile.passes.context import Context, Decline
 from coda_compile.passes.dynamo_graphs import example, with_blocks
 from coda_compile.passes.frames import inverse
@@ -53,12 +54,13 @@ def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context)
     old, new = (example(_root(side)) for side in (search, replacement))
     if old.dtype != new.dtype or not nodes.same_shape(old.shape, new.shape):
         raise Decline(f"the sides of the pattern {pattern.name} differ in shape or type for these inputs")
-    step = min(node for own, node in binding.items() if own not in known)
+    step, between = min(node for own, node in binding.items() if own not in known), []
     while step is not root:
         if _changes_state(step := step.next):
             raise Decline(f"{step.name} changes state in the middle of the pattern {pattern.name}")
-        if step not in binding.values() and _takes_changed_tensor(step):
-            raise Decline(f"{step.name} may change a tensor in the middle of the pattern {pattern.name}")
+        between += [] if step in binding.values() else [step]
+    if writer := writes.first_write(between, binding.values()):
+        raise Decline(f"{writer.name} may change a tensor in the middle of the pattern {pattern.name}")
     if _is_view_of_input(search):
         raise Decline(f"the pattern {pattern.name} gives a view of an input, and a replacement would not")
     with nodes.real_tensors():
@@ -103,11 +105,6 @@ def _changes_state(node: Node) -> bool:
     return node.op.startswith("call") and bool(is_in_place or "out" in node.kwargs or example(node) is None)
 
 
-def _takes_changed_tensor(node: Node) -> bool:
-    """A traced tensor counts its writes however they are spelled, but not which call made them."""
-    return any(getattr(example(source), "_version", 0) for source in node.all_input_nodes)
-
-
 def _insert(replacement: Graph, inputs: list[Node], before: Node) -> Node:
     graph, copies = before.graph, dict(zip(replacement.find_nodes(op="placeholder"), inputs))
 
@@ -128,19 +125,28 @@ def _insert(replacement: Graph, inputs: list[Node], before: Node) -> Node:
     return copies[_root(replacement)]
 
 
-def _spelling(node: Node) -> tuple[str, tuple[Any, ...]]:
-    """The same for `x * y`, `x.mul(y)` and `torch.mul(x, y)`."""
+def _spelling(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    """The same for `x * y`, `x.mul(y)` and `torch.mul(x, y)`, and with or without default arguments."""
+    args, kwargs = node.args, dict(node.kwargs)
     packet = getattr(node.target, "overloadpacket", node.target)
     if qualified := getattr(packet, "_qualified_op_name", None):
-        return qualified.removeprefix("aten::"), node.args
+        return qualified.removeprefix("aten::"), args, kwargs
     name = nodes.op_name(node)
     if name.startswith("__r") and name not in ("__repr__", "__rshift__"):
-        return _SYNONYMS.get(name[3:-2], name[3:-2]), node.args[::-1]
+        return _SYNONYMS.get(name[3:-2], name[3:-2]), args[::-1], kwargs
+    # A function written in Python passes all its arguments on to the recorder, and Dynamo keeps the caller's.
+    function = getattr(torch.Tensor, name, None) if node.op == "call_method" else node.target
+    if inspect.isfunction(function) and not name.startswith("__"):
+        signature = inspect.signature(function)
+        bound = signature.bind(*args, **kwargs).arguments
+        defaults = {key: parameter.default for key, parameter in signature.parameters.items()}
+        args = tuple(value for key, value in bound.items() if defaults[key] is inspect.Parameter.empty)
+        kwargs = {key: x for key, x in bound.items() if defaults[key] not in (inspect.Parameter.empty, x)}
     is_torch = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(
         ("torch", "_operator")
     )
     name = name.removeprefix("__").removesuffix("__")
-    return _SYNONYMS.get(name, name) if is_torch else f"{name} {id(node.target)}", node.args
+    return _SYNONYMS.get(name, name) if is_torch else f"{name} {id(node.target)}", args, kwargs
 
 
 def _bindings(own: Any, other: Any, binding: Binding, exact: bool) -> Iterator[Binding]:
@@ -168,10 +174,10 @@ def _node_bindings(own: Node, other: Node, binding: Binding, exact: bool) -> Ite
     elif own.op == "placeholder":
         yield from [binding | {own: other}] if isinstance(example(other), torch.Tensor) else ()
     elif other.op in ("call_function", "call_method") and not other._erased:
-        (name, args), (other_name, other_args) = _spelling(own), _spelling(other)
-        if name == other_name and own.kwargs.keys() == other.kwargs.keys():
-            keywords = [[node.kwargs[key] for key in own.kwargs] for node in (own, other)]
-            for order in (args, args[::-1]) if name in _COMMUTATIVE and not own.kwargs else (args,):
+        (name, args, kwargs), (other_name, other_args, other_kwargs) = _spelling(own), _spelling(other)
+        if name == other_name and kwargs.keys() == other_kwargs.keys():
+            keywords = [[given[key] for key in kwargs] for given in (kwargs, other_kwargs)]
+            for order in (args, args[::-1]) if name in _COMMUTATIVE and not kwargs else (args,):
                 yield from _bindings(
                     (order, keywords[0]), (other_args, keywords[1]), binding | {own: other}, exact
                 )

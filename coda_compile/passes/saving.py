@@ -13,6 +13,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 from coda_compile.passes import gemms, nodes
 from coda_compile.passes.context import Context
 from coda_compile.passes.nodes import arg, aten, fake, hint, is_backward, is_op
+from coda_compile.pins import pin
+
+ADVISED = "coda_advised"  # tags what this rule, and not the user, asks the partitioner to save
 
 
 def steer(graph: Graph, context: Context) -> None:
@@ -21,36 +24,19 @@ def steer(graph: Graph, context: Context) -> None:
         _Steering(graph, forward).run(context)
 
 
+def advise_saving(node: Node) -> None:
+    """Have the partitioner save a node, unless checkpointing or a memory budget says otherwise."""
+    if node.op == "call_function" and "recompute" not in node.meta and not nodes.is_getitem(node):
+        node.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, ADVISED: True}
+
+
 def _is_view(node: Node) -> bool:
     return is_op(node, *nodes.VIEWS)
 
 
-def _stored_result(gemm: Node) -> Node:
-    """A GEMM's result after the scale and bias that only it feeds."""
-    node = best = gemm
-    while len(node.users) == 1:
-        (node,) = node.users
-        large = [x for x in nodes.tensor_inputs(node) if _is_dense(x, gemm)]
-        if is_backward(node) or not (
-            nodes.keeps_rows(node) or (is_op(node, aten.add, aten.sub, aten.mul) and len(large) == 1)
-        ):
-            break
-        if not _is_view(node) and fake(node).element_size() <= fake(best).element_size():
-            best = node
-    return best
-
-
-def _is_dense(node: Node, gemm: Node) -> bool:
-    """Whether a node is as large as a GEMM's result, and not just a row vector times a column vector."""
-    sizes = (
-        [nodes.numel(x) for x in nodes.tensor_inputs(node)] if is_op(node, aten.mul) else [nodes.numel(node)]
-    )
-    return any(nodes.same(size, nodes.numel(gemm)) for size in sizes)
-
-
 class _Steering:
     def __init__(self, graph: Graph, forward: list[Node]) -> None:
-        self._results = set(map(_stored_result, forward))
+        self._results = set(map(gemms.stored_result, forward))
         self._sizes = {hint(nodes.numel(x)) for gemm in forward for x in (gemm, arg(gemm, 0))}
         # For each activation, the activations that are kept and that it can be recomputed from.
         self._sources: dict[Node, frozenset[Node]] = {}
@@ -69,6 +55,8 @@ class _Steering:
             return False
         if not inputs or not nodes.is_pointwise(node) or node in self._results or "recompute" in node.meta:
             return True
+        if node.target is pin:
+            return True
         joins_streams = gemms.is_plain_sum(node) and len(set(inputs)) > 1
         is_mask = fake(node).dtype == torch.bool and not any(source in self._results for source in inputs[0])
         return joins_streams or is_mask or any(map(_needs_memory, nodes.consumers(node)))
@@ -80,7 +68,7 @@ class _Steering:
         }
         for node in wanted:
             sources = self._sources[node]
-            checkpointed = any("recompute" in source.meta for source in sources)
+            checkpointed = any("recompute" in x.meta and ADVISED not in x.meta for x in sources)
             if checkpointed or sum(map(nodes.byte_size, sources - saved)) > nodes.byte_size(node):
                 continue
             saved |= sources
@@ -92,8 +80,7 @@ class _Steering:
                     recomputed[0], "recompute", "recomputed in the backward pass instead of saved"
                 )
         for node in saved:
-            if node.op == "call_function" and "recompute" not in node.meta and not nodes.is_getitem(node):
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            advise_saving(node)
 
     def _alone(self, node: Node) -> frozenset[Node]:
         """The kept activation that this node is but for a cast or a view."""

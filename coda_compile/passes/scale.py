@@ -25,6 +25,7 @@ from coda_compile.passes.products import Factor
 class Projection:
     """`result = scales * (unscaled @ weight) + offset`, for its norm's factors."""
 
+    gemm: Node
     weight: Node
     result: Node
     offset: Node | None = None
@@ -50,7 +51,7 @@ def move_scales(graph: Graph, context: Context) -> list[ScaledNorm]:
             if any(map(_is_norm_scale, parts)) and (context.enabled("shift") or not is_shifted):
                 _check(siblings, [part for part in parts if not _is_norm_scale(part)], context)
                 if not is_shifted and _is_of_an_embedding(parts):
-                    norms.append(_norm_of(parts, [Projection(arg(gemm, 1), gemm) for gemm in siblings]))
+                    norms.append(_norm_of(parts, [Projection(gemm, arg(gemm, 1), gemm) for gemm in siblings]))
                     continue
                 for part in parts:
                     centring.split(part)
@@ -114,16 +115,18 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
     first = next(part for part in unscaled if part.kind == "full" and part.power == 1)
     rest = list(unscaled)
     rest.remove(first)
-    centred = centring.of(first) if all(part.kind in ("column", "scalar") for part in rest) else None
+    moments = centring.of(first) if all(part.kind in ("column", "scalar") for part in rest) else None
     emit = inner_emitter(siblings[0])
-    operand = emit.matrix(centred.values if centred else first.value)
+    operand = moments.x if moments else emit.matrix(first.value)
     operand = products.multiply(emit, emit.cast(operand), rest) if rest else operand
     operand = emit.cast(operand, fake(siblings[0]).dtype)
+    if moments:
+        operand, remainder = shift.centred_where_needed(emit, operand, moments, rest)
     for gemm in siblings:
         emit, weight = inner_emitter(gemm), arg(gemm, 1)
-        value = emit.cast(emit(gemms.MM, operand, weight))
-        if centred:
-            drift = emit(aten.mul.Tensor, emit.matrix(centred.remainder), shift.project(emit, weight, rest))
+        value = emit.cast(unscaled_gemm := emit(gemms.MM, operand, weight))
+        if moments:
+            drift = emit(aten.mul.Tensor, remainder, shift.project(emit, weight, rest))
             value = emit(aten.sub.Tensor, value, drift)
         value = products.multiply(emit, value, norm.scales)
         moved = shift.project(emit, weight, [Factor(offset, "column")]) if offset else None
@@ -138,10 +141,10 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
         result = emit.cast(value, fake(replaced).dtype)
         result.meta.update(Emitter(gemm).tags)
         context.rewrote(gemm, "scale", "the norm's row scale is applied after the GEMM")
-        if centred or offset:
+        if moments or offset:
             context.rewrote(gemm, "shift", "the norm's mean and bias are applied after the GEMM")
         replace(replaced, result)
-        norm.projections.append(Projection(weight, result, moved))
+        norm.projections.append(Projection(unscaled_gemm, weight, result, moved))
     return norm
 
 

@@ -2,31 +2,34 @@
 
 `((x - mean) * g + beta) @ W = (x * g) @ W - mean * (g @ W) + beta @ W`
 
-So that nothing cancels when a row's mean is large, `x` is first centred on the part of its mean that
-is known before its GEMM runs: that of the residual which the GEMM is added to.
+The right side cancels in a row whose mean is not small beside its deviation. Such rows are found at run
+time, and `coda::centre_rows` writes `(x - mean) * g` over their `x * g` before the GEMM reads it.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
 
-from coda_compile.passes import gemms, nodes, products
+from coda_compile.centred_rows import centre_rows
+from coda_compile.passes import nodes, products
 from coda_compile.passes.emit import Emitter, replace
 from coda_compile.passes.nodes import arg, aten, is_op, shape
 from coda_compile.passes.products import Factor
 
-_FURTHEST_GEMM = 4  # pointwise steps, such as a bias and dropout, between a GEMM and its residual
+_FURTHEST_GEMM = 6  # pointwise steps, such as a bias, dropout and a residual, between a GEMM and the norm
+_WIDEST_GROUP = 64  # columns whose moments an epilogue takes together
+_LARGEST_MEAN = 0.5  # in standard deviations; rounding `x * g` then costs at most 12% more than in eager
 
 
 @dataclass(frozen=True)
-class Centred:
-    """`x - mean = values - remainder`, where `values` needs no statistic of a GEMM's result."""
+class Moments:
+    """Of each row of `x` [M, N], as [M, 1]."""
 
-    values: Node
-    remainder: Node
+    x: Node
     mean: Node
     variance: Node
 
@@ -59,45 +62,32 @@ def project(emit: Emitter, weight: Node, columns: Sequence[Factor]) -> Node:
 
 
 class Centring:
-    """Rewrites `var_mean` as sums that an epilogue can take, and remembers the pieces."""
+    """Rewrites `var_mean` as sums that an epilogue can take, and remembers the results."""
 
     def __init__(self) -> None:
-        self._by_input: dict[Node, Centred] = {}
-        self._means: dict[Node, Node] = {}
+        self._by_input: dict[Node, Moments] = {}
 
     def split(self, factor: Factor) -> None:
         """If the factor is `x - mean(x)`, and `x` comes from a GEMM."""
         pair = products.as_centred(factor)
         if not pair or not nodes.is_getitem(pair[1]) or arg(pair[1], 1) != 1:
             return
-        x, moments = pair[0], arg(pair[1], 0)
-        if not is_row_moments(moments) or nodes.origin(arg(moments, 0)) is not x:
+        x, both = pair[0], arg(pair[1], 0)
+        if not is_row_moments(both) or nodes.origin(arg(both, 0)) is not x:
             return
         if x not in self._by_input:
-            known = self._known_means(x)
-            if None not in known:
-                self._means[x] = pair[1]
+            if (nodes.static(shape(x)[-1]) or 1) % 8 or not _follows_gemm(x, _FURTHEST_GEMM):
                 return
-            self._by_input[x] = _centre(Emitter(moments, pair[1]), arg(moments, 0), [x for x in known if x])
-            self._means[x] = self._by_input[x].mean
-        centred = self._by_input[x]
-        if centred.mean < moments:
-            for user in list(moments.users):
-                replace(user, Emitter(user).like(centred.mean if arg(user, 1) else centred.variance, user))
+            self._by_input[x] = _moments_by_groups(Emitter(both, pair[1]), x)
+        moments = self._by_input[x]
+        if moments.mean < both:
+            for user in list(both.users):
+                replace(user, Emitter(user).like(moments.mean if arg(user, 1) else moments.variance, user))
 
-    def of(self, factor: Factor) -> Centred | None:
+    def of(self, factor: Factor) -> Moments | None:
         pair = products.as_centred(factor)
-        centred = self._by_input.get(pair[0]) if pair else None
-        return centred if pair and centred and nodes.origin(centred.mean) is pair[1] else None
-
-    def _known_means(self, node: Node) -> list[tuple[Node, bool] | None]:
-        """For each term of a sum: its mean (True), the term itself (False), or None for a GEMM's result."""
-        node = nodes.origin(node)
-        if node in self._means:
-            return [(self._means[node], True)]
-        if gemms.is_plain_sum(node):
-            return [known for term in nodes.tensor_inputs(node) for known in self._known_means(term)]
-        return [None if _follows_gemm(node, _FURTHEST_GEMM) else (node, False)]
+        moments = self._by_input.get(pair[0]) if pair else None
+        return moments if pair and moments and nodes.origin(moments.mean) is pair[1] else None
 
 
 def _follows_gemm(node: Node, steps: int) -> bool:
@@ -108,18 +98,45 @@ def _follows_gemm(node: Node, steps: int) -> bool:
     return steps > 0 and nodes.is_pointwise(node) and any(_follows_gemm(x, steps - 1) for x in large)
 
 
-def _centre(emit: Emitter, x: Node, known: list[tuple[Node, bool]]) -> Centred:
-    """Any guess of the mean gives the same statistics; a good one keeps them accurate."""
+def _moments_by_groups(emit: Emitter, x: Node) -> Moments:
+    """An epilogue takes the moments of groups of columns, each about its own mean, so nothing cancels."""
 
-    def row_mean(node: Node) -> Node:
-        return emit(aten.mean.dim, emit.cast(node), [-1], True)
+    def mean(node: Node) -> Node:
+        return emit(aten.mean.dim, node, [-1], True)
 
-    sizes = [*shape(x)[:-1], 1]
-    guesses = [emit.reshape(emit.cast(node) if is_mean else row_mean(node), sizes) for node, is_mean in known]
-    guess = emit.total(guesses) if guesses else None
-    values = emit(aten.sub.Tensor, emit.cast(x), guess) if guess else emit.cast(x)
-    remainder = row_mean(values)
-    squares = row_mean(emit(aten.mul.Tensor, values, values))
-    variance = emit(aten.sub.Tensor, squares, emit(aten.mul.Tensor, remainder, remainder))
-    mean = emit(aten.add.Tensor, guess, remainder) if guess else remainder
-    return Centred(values, remainder, mean, emit(aten.clamp_min.default, variance, 0.0))
+    def squared(node: Node) -> Node:
+        return emit(aten.mul.Tensor, node, node)
+
+    matrix = emit.matrix(x)
+    rows, width = shape(matrix)
+    size = math.gcd(nodes.hint(width), _WIDEST_GROUP)
+    groups = emit.reshape(emit.cast(matrix), [rows, width // size, size])
+    means = mean(groups)
+    variances = mean(squared(emit(aten.sub.Tensor, groups, means)))
+    emit = emit.as_glue()
+    means, variances = (emit.reshape(node, [rows, width // size]) for node in (means, variances))
+    # Counted from the first group, so that the mean of a constant row is exact.
+    first = emit.slice(means, 1, 0, 1)
+    offsets = emit(aten.sub.Tensor, means, first)
+    between = squared(emit(aten.sub.Tensor, offsets, offset := mean(offsets)))
+    return Moments(
+        matrix, emit(aten.add.Tensor, first, offset), mean(emit(aten.add.Tensor, variances, between))
+    )
+
+
+def centred_where_needed(
+    emit: Emitter, weighted: Node, moments: Moments, columns: Sequence[Factor]
+) -> tuple[Node, Node]:
+    """From `weighted = x * g`: the GEMM's operand, and the part [M, 1] of the mean that is still in it."""
+    small, mean = emit.as_glue(), moments.mean
+    limit = small(aten.mul.Tensor, moments.variance, _LARGEST_MEAN**2)
+    is_far = small(aten.gt.Tensor, small(aten.mul.Tensor, mean, mean), limit)
+    zero = small.full([], 0)
+    centres, remainder = (small(aten.where.self, is_far, *pair) for pair in ((mean, zero), (zero, mean)))
+    width = shape(weighted)[1]
+    if len(columns) == 1 and (columns[0].kind, columns[0].power) == ("column", 1):
+        gain = nodes.narrowest(columns[0].value)
+    else:
+        gain = products.multiply(small, small.full([1, width], 1), columns)
+    per_row = [small.reshape(node, shape(weighted)[:1]) for node in (centres, is_far)]
+    return small(centre_rows, weighted, moments.x, small.reshape(gain, [width]), *per_row), remainder

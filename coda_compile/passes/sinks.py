@@ -142,9 +142,10 @@ def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Sink | None:
     def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
         columns = emit.permute(frames.to_matrix(emit, arg(node, 2), kept), [1, 0])
         tiles = emit(aten.div.Tensor_mode, columns, width, rounding_mode="floor")
-        # An index past the last column must fail the gather's bounds check, as it would have.
+        # An index outside the row must fail the gather's bounds check, as it does in eager.
+        in_row = emit(aten.lt.Scalar, columns, source.frame.columns), emit(aten.ge.Scalar, columns, 0)
         beyond = emit.full([], shape(partials[0])[0], fake(columns).dtype)
-        tiles = emit(aten.where.self, emit(aten.lt.Scalar, columns, source.frame.columns), tiles, beyond)
+        tiles = emit(aten.where.self, emit(aten.logical_and.default, *in_row), tiles, beyond)
         return frames.from_matrix(emit, emit(aten.gather.default, partials[0], 0, tiles), kept)
 
     return Sink(node, arg(node, 0), [Output("row_sum", value)], finish)

@@ -1,7 +1,7 @@
 """Where to start an epilogue that has no GEMM before it.
 
-RoPE's and cross-entropy's backward follow no GEMM, but the adjoint rule takes a row statistic from
-their results. As one of our passes, each writes its result and that statistic in a single sweep.
+RoPE's backward follows no GEMM, but the adjoint rule takes a row statistic from its result. As one of our
+passes, it writes both in a single sweep. A loss's backward, as our pass, overwrites the saved logits.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from coda_compile.passes import elementwise, frames, nodes
 from coda_compile.passes.adjoint import STATISTIC
 from coda_compile.passes.context import Decline
 from coda_compile.passes.frames import Frame
+from coda_compile.passes.loss import LOGITS
 from coda_compile.passes.nodes import arg, aten, fake, shape
 from coda_compile.passes.tracer import frame_before
 
@@ -30,6 +31,12 @@ def roots(graph: Graph) -> list[list[tuple[Node, Frame]]]:
             if found := min(stored, key=lambda source: source[0].op == "placeholder", default=None):
                 root, frame = found
                 groups.setdefault(arg(root, 0) if nodes.is_getitem(root) else root, {})[root] = frame
+    for logits in graph.find_nodes(op="placeholder"):
+        if LOGITS in logits.meta:
+            width = shape(logits)[-1]
+            groups[logits] = {
+                logits: frames.of_matrix(nodes.numel(logits) // width, width).reshape(shape(logits))
+            }
     return [sorted(group.items()) for group in groups.values()]
 
 

@@ -17,6 +17,7 @@ from coda_compile.passes.context import Decline
 from coda_compile.passes.frames import LONGEST_PERIOD, UNIT, Dim, Frame
 from coda_compile.passes.nodes import arg, aten, fake, hint, is_op, prims, same, shape, static
 from coda_compile.passes.ops import Ops
+from coda_compile.pins import pin
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class Tracer:
         if is_op(node, *nodes.VIEWS):
             source = self.traced[arg(node, 0)]
             return Traced(source.value, _viewed(node, source.frame))
+        if node.target is pin:
+            source = self.traced[arg(node, 0)]
+            if source.frame.period:
+                raise Decline("a pinned value covers only some of the GEMM's columns")
+            return Traced(self.ops.pinned(source.value, fake(node).dtype), source.frame)
         if is_op(node, *nodes.JOINS):
             return self._join(node)
         if is_op(node, aten.sum, aten.mean):
@@ -83,7 +89,7 @@ class Tracer:
     def is_column(self, index: Node, frame: Frame, user: Frame) -> int:
         """Whether an element's column is the one that its row's index names."""
         own = frame.of_operand(shape(index))
-        if own.along("column") or fake(index).dtype not in (torch.int32, torch.int64):
+        if own.along("column") or fake(index).dtype not in nodes.INDICES:
             raise Decline("an index is not one integer for each row")
         return self.ops("is_column", self._load(index, own, user, is_index=True))
 
@@ -210,7 +216,7 @@ def compared_index(node: Node, frame: Frame) -> Node | None:
                 0,
                 1,
             )
-            if counts and same(nodes.numel(columns), frame.columns):
+            if counts and fake(columns).dtype in nodes.INDICES and same(nodes.numel(columns), frame.columns):
                 return index
     return None
 

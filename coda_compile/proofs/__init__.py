@@ -1,9 +1,9 @@
-"""Whether two functions of tensors are equal: by sympy where it can tell, and always in float64."""
+"""Whether two functions of tensors are equal: by sympy where it can tell, and always at random points."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from coda_compile.proofs.numeric import PatternError
 
 __all__ = ["Evidence", "PatternError", "doubt_at", "prove"]
 
-Evidence = Literal["proved with sympy", "tested in float64"]
+Evidence = str  # "proved with sympy", or "tested in" and a type
 _SECONDS = 10.0
 _MOST_ELEMENTS = 2**24
 
@@ -30,10 +30,14 @@ def prove(
         is_large = any(size > 8 for example in examples for size in example.shape)
         can_shrink = is_large and all(example.is_floating_point() for example in examples)
         small = (_small(left, right, examples) if can_shrink else None) or examples
-        numeric.compare(left, right, small)
+        dtype = numeric.compare(left, right, small)
         if small is not examples:
             numeric.compare(left, right, examples)
-        return "proved with sympy" if symbolic.are_equal(left, right, small, seconds) else "tested in float64"
+        # sympy would see only the examples' own integers.
+        is_general = dtype == torch.float64 and all(example.is_floating_point() for example in examples)
+        if is_general and symbolic.are_equal(left, right, small, seconds):
+            return "proved with sympy"
+        return f"tested in {str(dtype).removeprefix('torch.')}"
 
 
 def doubt_at(left: Callable[..., Any], right: Callable[..., Any], fakes: Sequence[Tensor]) -> str | None:

@@ -79,7 +79,8 @@ def are_equal(
     ]
     with torch.no_grad():
         graphs = [
-            make_fx(side, select_decomp_table())(*(x.clone() for x in examples)) for side in (left, right)
+            make_fx(lambda *xs, side=side: side(*xs), select_decomp_table())(*(x.clone() for x in examples))
+            for side in (left, right)
         ]
     try:
         with _time_limit(seconds):

@@ -55,7 +55,11 @@ def _fake_arguments(program: Program) -> list[Any]:
         ]
         operands += [_fake(operand, rows, width) for operand in section.inputs]
         outputs += [_fake(output, rows, width) for output in section.outputs]
-    operands += [_fake(Input("scalar", "bool"), rows, None)] if program.is_conditional else []
+    operands += (
+        [_fake(Input("scalar" if program.terms else "row", "bool"), rows, None)]
+        if program.is_conditional
+        else []
+    )
     if program.full_sums:
         outputs.append(_tensor("float32", (cute.sym_int(), cute.sym_int()), (cute.sym_int64(), 1), 4))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)

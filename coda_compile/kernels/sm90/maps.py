@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cutlass import Boolean, Float32
@@ -45,6 +45,11 @@ def _erf(x: Float32) -> Float32:
     return _near_zero(x, x * (x * x * (-slope / 3) + slope), signed)
 
 
+def _precise_tanh(x: Float32) -> Float32:
+    closed = 1.0 - _reciprocal(scalar_exp(x + x) + 1.0) * 2.0
+    return _near_zero(x, x * (x * x * (-1 / 3) + 1.0), closed)
+
+
 def _within_one_turn(x: Float32) -> Float32:
     turns = ptx.float_op("cvt.rni.f32", x * (0.5 / math.pi))
     coarse = 6.2831854820251465  # 2 pi in float32
@@ -68,6 +73,7 @@ expm1 = elementwise(lambda x: _near_zero(x, x * (1.0 + x * (0.5 + x * (1 / 6))),
 log = elementwise(_log)
 log1p = elementwise(lambda x: _near_zero(x, x * (1.0 + x * (-0.5 + x * (1 / 3))), _log(x + 1.0)))
 tanh = elementwise(_instruction("tanh.approx"))  # off by at most a quarter of a bfloat16 rounding
+precise_tanh = elementwise(_precise_tanh)
 erf = elementwise(_erf)
 sin = elementwise(_sin)
 cos = elementwise(lambda x: ptx.float_op("cos.approx", _within_one_turn(x)))
@@ -119,10 +125,16 @@ def across_row(combine: Callable[[Any, Any], Float32], partial: Float32) -> Floa
     return partial
 
 
+def _pairwise_sum(terms: Sequence[Float32]) -> Float32:
+    """Equal terms then add up exactly, so a constant row has no deviation from its mean."""
+    half = len(terms) // 2
+    return _pairwise_sum(terms[:half]) + _pairwise_sum(terms[half:]) if half else terms[0]
+
+
 def group_sum(x: Value | float, period: int) -> Value:
     value = as_value(x)
     return Value(
-        lambda row, column, *elements: across_row(operator.add, functools.reduce(operator.add, elements)),
+        lambda row, column, *elements: across_row(operator.add, _pairwise_sum(elements)),
         lambda column: [(value, source) for source in thread_columns(column, period)],
         period,
     )

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import cutlass
 from cutlass import Int32, cute
 
+from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import when
 from coda_compile.kernels.sm90.epilogue import Epilogue
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
+from coda_compile.kernels.sm90.place import address
 from coda_compile.kernels.sm90.staging import Staging
-from coda_compile.tiling import BARRIER_BYTES
+from coda_compile.tiling import BARRIER_BYTES, BOX_ROWS
 
 
 class MemoryPass(Kernel):
@@ -29,8 +32,17 @@ class MemoryPass(Kernel):
         tile, across = cute.arch.block_idx()[0], sum(self.column_tiles(arguments))
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        for index, inside, column_tile in self.sections_at(arguments, tile % across):
-            with when(inside):
-                at = (tile // across, column_tile, warp)
-                self.begin_tile(arguments, index, epilogues[index], at, staging).finish(None)
+        with when(self._is_wanted(arguments, tile // across * self.tiling.rows + warp * BOX_ROWS)):
+            for index, inside, column_tile in self.sections_at(arguments, tile % across):
+                with when(inside):
+                    at = (tile // across, column_tile, warp)
+                    self.begin_tile(arguments, index, epilogues[index], at, staging).finish(None)
         staging.drain()
+
+    def _is_wanted(self, arguments: Arguments, first_row: Int32) -> Any:
+        """Whether a conditional pass has a flag set in this warp's rows."""
+        if not self.program.is_conditional:
+            return True
+        row = cutlass.min(first_row + ptx.lane() % BOX_ROWS, arguments.rows - 1)
+        flag = ptx.load_global("bool", address(arguments.operands[-1], "bool", row))
+        return ptx.ballot(ptx.decode("bool", flag)) != 0

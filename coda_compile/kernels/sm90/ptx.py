@@ -45,6 +45,12 @@ def shuffle(mode: str, value: Float32, lane: Any) -> Float32:
     return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", [Float32], value, Int32(lane), ordered=True)[0]
 
 
+def ballot(condition: Boolean) -> Int32:
+    """Bit `i` is set if the condition holds in lane `i`."""
+    text = "{.reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
+    return asm(text, [Int32], Int32(condition), ordered=True)[0]
+
+
 def pack(dtype: str, even: Float32, odd: Float32) -> Int32:
     """Two columns rounded to a 16-bit type, in one register."""
     return asm(f"cvt.rn.{_HALF_SUFFIXES[dtype]}x2.f32 $0, $2, $1;", [Int32], even, odd)[0]

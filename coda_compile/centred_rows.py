@@ -1,0 +1,21 @@
+"""`coda::centre_rows`: the shift rule's cure for rows with a large mean."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("coda", "FRAGMENT")
+# `weighted = x * gain` [M, N] becomes `(x - centres) * gain`. A row's centre is zero unless it `is_far`.
+_library.define(
+    "centre_rows(Tensor weighted, Tensor x, Tensor gain, Tensor centres, Tensor is_far) -> Tensor"
+)
+centre_rows = torch.ops.coda.centre_rows.default
+
+
+@torch.library.register_fake("coda::centre_rows", lib=_library)
+def _centred(weighted: Tensor, x: Tensor, gain: Tensor, centres: Tensor, is_far: Tensor) -> Tensor:
+    return ((x - centres[:, None]) * gain).to(weighted.dtype).contiguous()
+
+
+_library.impl("centre_rows", _centred, "CompositeExplicitAutograd")
