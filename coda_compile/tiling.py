@@ -161,7 +161,8 @@ def _registers(section: Section, tiling: Tiling) -> int:
     total += sum(tiling.box // 2 for output in section.outputs if output.kind.endswith("column_sum"))
     # Each element of a ragged row's reduction is masked.
     total += 24 * (tiling.ragged and any(output.kind.startswith("row") for output in section.outputs))
-    return total + _summed_columns(section) // 2
+    # A group of 32 columns is summed in the accumulator's own registers.
+    return total + (_summed_columns(section) // 2 if _summed_columns(section) > 32 else 0)
 
 
 def _summed_columns(section: Section) -> int:

@@ -73,7 +73,7 @@ MODELS = {
         {"down_proj": "mean"},
     ),
     "Olmo2": (decoder("Olmo2"), PRE_NORM, {"q_proj": "mean", "up_proj": "exp", "down_proj": "mean"}),
-    "GPT2": (gpt2, PRE_NORM | {"shift", "merged"}, {"c_fc": "tanh", "mlp.c_proj": "mean"}),
+    "GPT2": (gpt2, PRE_NORM | {"shift", "merged", "exponent"}, {"c_fc": "tanh", "mlp.c_proj": "mean"}),
     "GPTNeoX": (
         decoder("GPTNeoX"),
         PRE_NORM | {"shift"},

@@ -108,7 +108,7 @@ def test_a_model_that_has_learned_its_batch(name, device):
     family, wrap, options, budget = CONFIDENT[name]
     changes = {"logits_scaling": 0.7} if family == "Granite" else {}
     model = wrap(causal_model(family, num_hidden_layers=1, tie_word_embeddings=False, **changes))
-    weights = trained(model, predictable_tokens, loss=lambda output: tree_leaves(output)[0])
+    weights = trained(model, predictable_tokens, loss=lambda output: tree_leaves(output)[0], rate=2e-3)
     with torch._functorch.config.patch(activation_memory_budget=budget):
         report = check(
             model, predictable_tokens, device=device, draws=6, states={"trained": weights}, **options

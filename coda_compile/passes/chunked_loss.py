@@ -51,6 +51,11 @@ def _chunk(head: Node, context: Context) -> None:
         return
     for pinned in [node for node in family if node.target is pin]:
         rounding.pin_before_rounding(pinned)
+    # The last norm's statistic must see the very numbers that the gradient's GEMMs read.
+    for gradient in {
+        nodes.narrowest(x) for use, _, _ in uses if use.target is gemms.MM for x in family & {*use.args}
+    }:
+        rounding.pin_in_place(gradient)
     head.graph.eliminate_dead_code()
     family, uses = _family_and_uses(head)
     # Recomputed operands would be rounded otherwise, and the logits would not fit their log-sum-exp.

@@ -148,7 +148,8 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     powers = emit(aten.exp.default, emit(aten.sub.Tensor, logits, shift))
     is_label = emit(aten.eq.Tensor, labels, forward.of(arg(match.one_hot, 1)))
     others = emit(aten.where.self, is_label, emit.full([], 0), powers)
-    stored = emit.cast(others, fake(head).dtype)
+    # The statistics must see the very numbers that the backward GEMMs will read.
+    stored = emit(pin, emit.cast(others, fake(head).dtype))
     rest = emit.row_sum(others)
     total = emit(aten.add.Tensor, rest, emit(aten.exp.default, emit(aten.sub.Tensor, picked, shift)))
     # `powers` less `total` at the label, with nothing left to cancel.
@@ -156,7 +157,7 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     statistics = {}
     for use in (use for use in uses if use.target is not gemms.MM):
         factor = forward.of(arg(arg(use, 0), 1))
-        own = emit(aten.mul.Tensor, emit.cast(correction), at_label.of(factor))
+        own = emit(aten.mul.Tensor, emit.cast(correction), at_label.of_operand(factor, head))
         statistics[use] = emit(
             aten.add.Tensor, emit.row_sum(emit(aten.mul.Tensor, emit.cast(stored), factor)), own
         )
@@ -168,6 +169,9 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     replacements = {
         match.total: emit(aten.mul.Tensor, total, emit(aten.exp.default, emit(aten.sub.Tensor, shift, peak)))
     }
+    for user in nodes.users_through(nodes.origin(match.logits), nodes.keeps_rows):
+        if is_op(user, aten.gather) and user is not picked and _formula(arg(user, 2)) == _formula(labels):
+            replacements[user] = picked
     for use in uses:
         later = Emitter(use)
         scale = later(aten.div.Tensor, later(aten.neg.default, later.cast(later.matrix(match.weight))), total)
@@ -179,6 +183,21 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
         )
     for old, new in replacements.items():
         replace(old, Emitter(old).like(new, old))
+
+
+def _formula(labels: Any) -> Any:
+    """Equal for the forward and the backward pass's labels, which differ in where they are reshaped."""
+    if not isinstance(labels, Node):
+        return labels
+    if is_op(labels, *nodes.RESHAPES, *nodes.COPIES):
+        return _formula(arg(labels, 0))
+    others = [x for x in nodes.tensor_inputs(labels) if shape(x) and not is_op(x, nodes.prims.iota)]
+    is_elementwise = nodes.is_pointwise(labels) or is_op(
+        labels, aten.index, nodes.prims.iota, *nodes.CONSTANTS
+    )
+    if not is_elementwise or not all(nodes.same_shape(shape(x), shape(labels)) for x in others):
+        return labels
+    return labels.target, torch.fx.map_arg((labels.args, labels.kwargs), _formula)
 
 
 def _scaled_gemm(emit: Emitter, gemm: Node, match: _Match, matrix: Node, scale: Node) -> Node:
@@ -240,9 +259,9 @@ class _AtColumn:
             return self.of(arg(node, 0))
         if not nodes.is_pointwise(node):
             raise Decline(f"the label's logit cannot be had without {nodes.op_name(node)}")
-        return emit(node.target, *(self._operand(x, node) for x in node.args), **node.kwargs)
+        return emit(node.target, *(self.of_operand(x, node) for x in node.args), **node.kwargs)
 
-    def _operand(self, operand: Any, user: Node) -> Any:
+    def of_operand(self, operand: Any, user: Node) -> Any:
         """An operand may broadcast over any of its user's dimensions."""
         if not nodes.is_tensor(operand) or nodes.same_shape(shape(operand), shape(user)):
             return self.of(operand)

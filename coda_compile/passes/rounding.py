@@ -76,6 +76,12 @@ def pin_shared_values(graph: Graph, context: Context) -> None:
     _widen(sorted(steps - pinned.keys()), {})
 
 
+def pin_in_place(value: Node) -> Node:
+    pinned = Emitter(value.next, value)(pin, value)
+    value.replace_all_uses_with(pinned, lambda user: user is not pinned)
+    return pinned
+
+
 def pin_before_rounding(pinned: Node) -> None:
     """For a value that two launches compute: neither rounds it, whether it stores the value or not."""
     if fake(pinned).dtype == torch.float32:
@@ -192,8 +198,7 @@ def _follows_our_gemm(node: Node, context: Context, steps: int = 8) -> bool:
 
 def _pin(value: Node, meetings: list[_Meeting]) -> None:
     """The partitioner saves an operator that it does not know, unless checkpointing tags it."""
-    pinned = Emitter(value.next, value)(pin, value)
-    value.replace_all_uses_with(pinned, lambda user: user is not pinned)
+    pinned = pin_in_place(value)
     statistics = [statistic for meeting in meetings for statistic in meeting.statistics]
     is_recomputed_with_statistics = all(
         nodes.is_checkpointed(x) and x.meta.get("ac_graph_id") == value.meta.get("ac_graph_id")

@@ -21,7 +21,7 @@ from coda_compile.passes.nodes import arg, aten, is_op, shape
 from coda_compile.passes.products import Factor
 
 _FURTHEST_GEMM = 6  # pointwise steps, such as a bias, dropout and a residual, between a GEMM and the norm
-_WIDEST_GROUP = 64  # columns whose moments an epilogue takes together
+_WIDEST_GROUP = 32  # columns whose moments an epilogue takes together
 _LARGEST_MEAN = 0.5  # in standard deviations; rounding `x * g` then costs at most 12% more than in eager
 
 
