@@ -110,7 +110,7 @@ class KernelRunner:
                 self._row.function
             )
         elif self._contender == "coda":
-            from coda_compile.standalone import fuse
+            from coda_compile.api.standalone import fuse
 
             self._compiled[size] = fuse(self._row.function, *inputs)
         self._bind(size, inputs)()

@@ -6,12 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from coda_compile.epilogues import EpilogueError, gemm_epilogue
-    from coda_compile.explaining import explain
-    from coda_compile.integration import disable, enable, inductor_options
-    from coda_compile.patterns import register_pattern
-    from coda_compile.proofs import PatternError
-    from coda_compile.report import Report
+    from coda_compile.api.epilogues import EpilogueError, gemm_epilogue
+    from coda_compile.api.explaining import explain
+    from coda_compile.api.integration import disable, enable, inductor_options
+    from coda_compile.api.patterns import register_pattern
+    from coda_compile.passes.patterns.proofs.numeric import PatternError
+    from coda_compile.report.report import Report
 
 __all__ = [
     "EpilogueError",
@@ -27,15 +27,15 @@ __all__ = [
 
 # Resolved on first use: kernel compile workers import this package and must not pay for torch.
 _HOMES = {
-    "EpilogueError": "epilogues",
-    "PatternError": "proofs",
+    "EpilogueError": "api.epilogues",
+    "PatternError": "passes.patterns.proofs.numeric",
     "Report": "report",
-    "disable": "integration",
-    "enable": "integration",
-    "explain": "explaining",
-    "gemm_epilogue": "epilogues",
-    "inductor_options": "integration",
-    "register_pattern": "patterns",
+    "disable": "api.integration",
+    "enable": "api.integration",
+    "explain": "api.explaining",
+    "gemm_epilogue": "api.epilogues",
+    "inductor_options": "api.integration",
+    "register_pattern": "api.patterns",
 }
 
 

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from coda_compile import failures, hooks, lowering, target
-from coda_compile.journal import warn_once
-from coda_compile.kernels.cache import KernelCompileError
-from coda_compile.options import split_options
+from coda_compile.ir.target import KernelError
+from coda_compile.kernels.target import TARGETS, is_blocked
+from coda_compile.notices import warn_once
+from coda_compile.ops import loading
+from coda_compile.options import Options, split_options
+from coda_compile.passes import hooks
+from coda_compile.passes.pipeline import RULES
+from coda_compile.report import failures
 from coda_compile.torch_internals import (
     compile_fx,
     compile_fx_inner,
@@ -22,14 +26,18 @@ from coda_compile.torch_internals import (
 )
 
 
-def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+def parse_options(
+    options: Mapping[str, Any] | None, mode: str | None = None
+) -> tuple[Options, dict[str, Any]]:
+    """Ours, and Inductor's settings."""
+    ours, others = split_options(options, TARGETS, RULES)
     settings = dict(list_mode_options(mode)) if mode else {}
-    settings |= {key.replace("-", "_"): value for key, value in options.items()}
+    settings |= {key.replace("-", "_"): value for key, value in others.items()}
     if unknown := settings.keys() - inductor_config.get_config_copy().keys():
         raise ValueError(
             f"unknown option {min(unknown)!r}: it is not Inductor's, and ours start with 'coda.'"
         )
-    return settings
+    return ours, settings
 
 
 def devices_of(inputs: Sequence[Any]) -> set[torch.device]:
@@ -44,13 +52,13 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     """The Dynamo backend."""
-    ours, others = split_options(options)
-    settings = inductor_settings(mode, others)
-    if obstacle := target.obstacle(ours.target, devices_of(inputs)):
-        target.warn_of(obstacle)
+    ours, settings = parse_options(options, mode)
+    if is_blocked(ours.target, devices_of(inputs)):
         return compile_fx(graph, inputs, config_patches=settings)
-    with lowering.raising_kernel_errors():
-        return compile_fx(graph, inputs, _compile_or_unfuse, settings | hooks.hooks(ours, settings))
+    with loading.raising_kernel_errors():
+        return compile_fx(
+            graph, inputs, _compile_or_unfuse, settings | hooks.hooks(ours, TARGETS[ours.target], settings)
+        )
 
 
 def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -58,11 +66,11 @@ def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any)
     ours: Any = getattr(inductor_config, hooks.FUSE)
     snapshot = hooks.Snapshot(graph.graph)
     try:
-        with lowering.raising_kernel_errors():
+        with loading.raising_kernel_errors():
             return compile_fx_inner(graph, inputs, **kwargs)
     except Exception as error:
         cause: BaseException | None = error
-        while cause and not isinstance(cause, KernelCompileError):
+        while cause and not isinstance(cause, KernelError):
             cause = cause.__cause__ or cause.__context__
         if ours.options.strict or cause is None:
             raise

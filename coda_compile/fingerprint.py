@@ -12,6 +12,11 @@ _PACKAGE = Path(__file__).parent
 @functools.cache
 def source_digest(*patterns: str) -> str:
     digest = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern)):
-        digest.update(f"{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes())
+    for pattern in patterns:
+        if not (paths := sorted(_PACKAGE.glob(pattern))):
+            raise FileNotFoundError(
+                f"no source file matches {pattern}, so edits would not reach the cache key"
+            )
+        for path in paths:
+            digest.update(f"{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes())
     return digest.hexdigest()

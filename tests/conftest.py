@@ -1,9 +1,14 @@
+import os
+
+# Otherwise each process first compiles and loads a probe for every instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 import pytest
 import torch
 
 from coda_compile import backend
-from coda_compile.explaining import run_fusion_pass
-from coda_compile.target import why_no_hopper
+from coda_compile.api.explaining import run_fusion_pass
+from coda_compile.kernels.sm90.machine import why_no_hopper
 
 
 def pytest_collection_modifyitems(items):

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from coda_compile.api.epilogues import EpilogueError, GemmEpilogue
 from coda_compile.cli.loading import UsageError, load
-from coda_compile.epilogues import EpilogueError, GemmEpilogue
 from coda_compile.kernels import binary
-from coda_compile.target import why_no_hopper
+from coda_compile.kernels.sm90.machine import why_no_hopper
+from coda_compile.kernels.sm90.tuning import sustained_ms
 from coda_compile.torch_internals import tree_leaves, tree_map
-from coda_compile.tuning import sustained_ms
 
 _GPU_SIZE, _CPU_SIZE = (16384, 2048, 2048), (256, 256, 128)
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import coda_compile
-from coda_compile.target import why_no_hopper
+from coda_compile.kernels.sm90.machine import why_no_hopper
 
 _HEAD = 64
 

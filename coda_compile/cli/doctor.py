@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from coda_compile import standalone, target
+from coda_compile.api import standalone
+from coda_compile.ir import target
 from coda_compile.kernels import cache
+from coda_compile.kernels.sm90 import machine
 
 
 def _backend() -> str | None:
@@ -27,14 +29,14 @@ def _cache() -> str | None:
 
 
 def _kernel() -> str | None:
-    if target.why_no_compiler():
+    if machine.why_no_compiler():
         return "it needs CuTeDSL"
-    device = "cpu" if target.why_no_hopper() else "cuda"
+    device = "cpu" if machine.why_no_hopper() else "cuda"
     a, b = torch.randn(2, 256, 256, device=device, dtype=torch.bfloat16)
     fused = standalone.fuse(lambda a, b: (a @ b).relu(), a, b)
     try:
         cache.request(fused.program).result()
-    except cache.KernelCompileError as error:
+    except target.KernelError as error:
         return str(error)
     return (
         None if torch.allclose(fused(a, b), (a @ b).relu(), rtol=0.02, atol=0.02) else "its result is wrong"
@@ -43,10 +45,10 @@ def _kernel() -> str | None:
 
 _CHECKS: dict[str, Callable[[], str | None]] = {
     'backend="coda"': _backend,
-    "CuTeDSL": target.why_no_compiler,
+    "CuTeDSL": machine.why_no_compiler,
     "kernel cache": _cache,
     "a test kernel": _kernel,
-    "Hopper GPU": target.why_no_hopper,
+    "Hopper GPU": machine.why_no_hopper,
 }
 
 

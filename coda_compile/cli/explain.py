@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from coda_compile.api.explaining import explain_without_running
 from coda_compile.cli.loading import UsageError, load
-from coda_compile.explaining import explain_without_running
 
 
 def run(model: str, batch: int, sequence: int, html: str | None) -> None:

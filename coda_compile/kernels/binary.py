@@ -10,8 +10,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from coda_compile.ir.program import Program
 from coda_compile.kernels import cache
-from coda_compile.program import Program
 
 
 @dataclass(frozen=True)

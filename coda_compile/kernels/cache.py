@@ -17,21 +17,18 @@ import subprocess
 import sys
 import tempfile
 import threading
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from coda_compile.fingerprint import source_digest
-from coda_compile.program import Program
+from coda_compile.ir.program import Program
+from coda_compile.ir.target import KernelError
+from coda_compile.notices import warn_once
 
 _BUILD_SECONDS = 900
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _lock = threading.Lock()
 _requests: dict[tuple[Path, Program], Future[bytes]] = {}
-
-
-class KernelCompileError(RuntimeError):
-    pass
 
 
 def folder() -> Path:
@@ -104,14 +101,12 @@ def build(program: Program, workspace: Path) -> None:
             timeout=_BUILD_SECONDS,
         )
     except subprocess.TimeoutExpired as error:
-        raise KernelCompileError(f"compiling {program.name} took over {_BUILD_SECONDS} s") from error
+        raise KernelError(f"compiling {program.name} took over {_BUILD_SECONDS} s") from error
     finally:
         os.close(lifeline)
         os.close(held)
     if worker.returncode:
-        raise KernelCompileError(
-            f"compiling {program.name} failed ({worker.returncode}):\n{worker.stderr[-4000:]}"
-        )
+        raise KernelError(f"compiling {program.name} failed ({worker.returncode}):\n{worker.stderr[-4000:]}")
 
 
 def _obtain(program: Program, path: Path) -> bytes:
@@ -122,17 +117,12 @@ def _obtain(program: Program, path: Path) -> bytes:
             build(program, Path(workspace))
             code = (Path(workspace) / "kernel.o").read_bytes()
     except OSError as error:
-        raise KernelCompileError(f"compiling {program.name} failed: {error}") from error
+        raise KernelError(f"compiling {program.name} failed: {error}") from error
     try:
         _publish(path, code)
     except OSError as error:
-        _warn_once(f"cannot use the kernel cache ({error}); set CODA_CACHE_DIR to a folder of your own")
+        warn_once(f"cannot use the kernel cache ({error}); set CODA_CACHE_DIR to a folder of your own")
     return code
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(f"coda: {message}", stacklevel=1)
 
 
 def _seal(path: Path, code: bytes) -> bytes:
@@ -169,7 +159,7 @@ def _publish(path: Path, code: bytes) -> None:
 def _toolchain() -> str:
     """All that decides the object code, besides the program."""
     versions = [importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")]
-    sources = source_digest("program.py", "tiling.py", "kernels/source.py", "kernels/sm90/*.py")
+    sources = source_digest("ir/*.py", "kernels/sm90/*.py")
     return " ".join([*versions, _cuda_flavour(), platform.machine(), _cpu_features(), sources])
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32
 
+from coda_compile.ir.sections import Section
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.place import Place, address
 from coda_compile.kernels.sm90.reductions import REDUCTIONS, Reduction
 from coda_compile.kernels.sm90.staging import Box, Staging
 from coda_compile.kernels.sm90.values import Value, as_value, thread_columns
-from coda_compile.program import Section
 
 Epilogue = Callable[["Tile"], None]
 
@@ -53,18 +53,18 @@ class Tile:
         self._reads = self._plan_reads()
         staging.begin_tile([self._input_box(*read) for reads in self._reads for read in reads])
 
-    def accumulator(self, lane: int) -> Value:
+    def accumulator(self, index: int) -> Value:
         width = self._place.width
 
         def element(row: int, column: int) -> Float32:
-            eights = (row // 2 * self._section.lanes * width + lane * width + column) // 8
+            eights = (row // 2 * self._section.accumulators * width + index * width + column) // 8
             return self._accumulator[4 * eights + 2 * (row % 2) + column % 2]
 
         return Value(element)
 
     def load(self, slot: int) -> Value:
         operand = self._section.inputs[slot]
-        if operand.kind in ("tile", "table"):
+        if operand.traits.is_matrix:
             return self._load_staged(slot)
         return self._load_column(slot) if operand.kind == "column" else self._load_per_row(slot)
 
@@ -87,10 +87,10 @@ class Tile:
         reductions = [
             REDUCTIONS[output.kind](output, value, tensor, self._place)
             for output, value, tensor in outputs
-            if output.kind != "tile"
+            if not output.traits.is_matrix
         ]
         # What is reduced along with the stores need not stay in registers for a whole box.
-        early = [x for x in reductions if x.is_cheap_in_pieces and self._section.staged_outputs]
+        early = [x for x in reductions if x.is_cheap_in_pieces and self._section.matrix_outputs]
         late = [x for x in reductions if x not in early]
         for (block, column), reads in zip(self._steps, self._reads):
             done = len(self._registers)
@@ -99,7 +99,7 @@ class Tile:
             stores = [
                 (Box(out.dtype, tensor, origin), value)
                 for out, value, tensor in outputs
-                if out.kind == "tile"
+                if out.traits.is_matrix
             ]
             if stores:
                 self._staging.write(stores, block, column, functools.partial(self._reduce, early, block, 16))

@@ -106,7 +106,7 @@ def _moved(source: Callable[[int], tuple[Value | float, int]]) -> Value:
     return Value(lambda row, column, element: element, needs)
 
 
-def shift(x: Value | float, delta: int, period: int) -> Value:
+def roll(x: Value | float, delta: int, period: int) -> Value:
     return _moved(lambda column: (x, column - column % period + (column + delta) % period))
 
 

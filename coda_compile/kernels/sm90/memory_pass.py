@@ -14,7 +14,7 @@ from coda_compile.kernels.sm90.epilogue import Epilogue
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.place import address
 from coda_compile.kernels.sm90.staging import Staging
-from coda_compile.tiling import BARRIER_BYTES, BOX_ROWS
+from coda_compile.kernels.sm90.tiling import BARRIER_BYTES, BOX_ROWS
 
 
 class MemoryPass(Kernel):
@@ -44,5 +44,5 @@ class MemoryPass(Kernel):
         if not self.program.is_conditional:
             return True
         row = cutlass.min(first_row + ptx.lane() % BOX_ROWS, arguments.rows - 1)
-        flag = ptx.load_global("bool", address(arguments.operands[-1], "bool", row))
+        flag = ptx.load_global("bool", address(self.program.group(arguments.tensors).flags[0], "bool", row))
         return ptx.ballot(ptx.decode("bool", flag)) != 0

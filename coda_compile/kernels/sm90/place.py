@@ -7,8 +7,8 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64
 
+from coda_compile.ir.sizes import ITEM_BYTES
 from coda_compile.kernels.sm90 import ptx
-from coda_compile.program import ITEM_BYTES
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Place:
     width: int
     ragged: bool
     column_tile: Int32
-    band: Int32  # this warp's row among the column partials
+    partial_row: Int32  # this warp's row in the workspace of column sums
     in_range: Boolean  # false for the tiles that only fill up a cluster
     lane: Int32 = field(default_factory=ptx.lane)
 

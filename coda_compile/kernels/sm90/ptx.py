@@ -9,7 +9,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
-from coda_compile.program import ITEM_BYTES
+from coda_compile.ir.sizes import ITEM_BYTES
 
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l"}
 _HALF_SUFFIXES = {"bfloat16": "bf16", "float16": "f16"}

@@ -9,11 +9,11 @@ from typing import Any
 
 from cutlass import Float32
 
+from coda_compile.ir.sections import Output
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.maps import across_row, scalar_exp, scalar_maximum
 from coda_compile.kernels.sm90.place import Place, address
 from coda_compile.kernels.sm90.values import Value
-from coda_compile.program import Output
 
 _LOWEST = -3.4028234663852886e38
 
@@ -114,6 +114,11 @@ def _finite(peak: Float32) -> Float32:
 
 
 class ColumnSum(Reduction):
+    """Its tensor is a float32 workspace, which `column_sums` adds up and rounds."""
+
+    def __init__(self, output: Output, value: Value, tensor: Any, place: Place) -> None:
+        super().__init__(Output(output.kind, output.value), value, tensor, place)
+
     def visit(self, block: int, columns: list[int]) -> None:
         place = self.place
         for row in (2 * block, 2 * block + 1):
@@ -138,14 +143,7 @@ class ColumnSum(Reduction):
         for offset, total in enumerate(sums):
             index = first + offset
             column = place.thread_column + columns[0] + (index >> 1) * 8 + (index & 1)
-            self.store((place.band, column), total, place.in_range & (column < place.columns))
-
-
-class FullColumnSum(ColumnSum):
-    """Its tensor is a workspace, which `column_sums` adds up and rounds."""
-
-    def __init__(self, output: Output, value: Value, tensor: Any, place: Place) -> None:
-        super().__init__(Output("column_sum", output.value), value, tensor, place)
+            self.store((place.partial_row, column), total, place.in_range & (column < place.columns))
 
 
 REDUCTIONS: dict[str, type[Reduction]] = {
@@ -154,5 +152,4 @@ REDUCTIONS: dict[str, type[Reduction]] = {
     "row_max": RowMax,
     "row_sumexp": RowSumExp,
     "column_sum": ColumnSum,
-    "full_column_sum": FullColumnSum,
 }

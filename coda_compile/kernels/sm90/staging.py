@@ -11,12 +11,12 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from coda_compile import tiling
-from coda_compile.kernels.sm90 import ptx
+from coda_compile.ir.program import Program
+from coda_compile.ir.sizes import ITEM_BYTES
+from coda_compile.kernels.sm90 import ptx, tiling
 from coda_compile.kernels.sm90.control import Variable
 from coda_compile.kernels.sm90.tma import SharedTile, shared_pointer
 from coda_compile.kernels.sm90.values import Value
-from coda_compile.program import ITEM_BYTES, Program
 
 
 @dataclass(frozen=True)

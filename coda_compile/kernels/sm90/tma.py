@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from coda_compile.program import ITEM_BYTES
+from coda_compile.ir.sizes import ITEM_BYTES
 
 ELEMENT_TYPES = {
     "bfloat16": cutlass.BFloat16,

@@ -1,0 +1,89 @@
+"""`@gemm_epilogue`: an epilogue written as plain PyTorch, which takes the compiler's own path."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from coda_compile import backend
+from coda_compile.api import explaining
+from coda_compile.kernels.sm90.machine import why_no_hopper
+from coda_compile.passes.rules.mutation import COPIED
+from coda_compile.report.entries import Fusion
+
+Example = Callable[[int, int, int], Sequence[Any]]
+
+
+class EpilogueError(ValueError):
+    """A function cannot run as one fused kernel."""
+
+
+class GemmEpilogue:
+    """Call it as `(a, b, *operands)`. With a pair of matrices for `b`, the function gets both products."""
+
+    def __init__(self, function: Callable[..., Any], example: Example | None) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.example = function, example
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+
+    def unfused(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Any:
+        """The same result from plain PyTorch."""
+        return self.function(
+            *[(a @ weight).float() for weight in ([b] if isinstance(b, Tensor) else b)], *operands
+        )
+
+    def __call__(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.unfused(a, b, *operands)
+        weights = [b] if isinstance(b, Tensor) else b
+        # Only the rows may become dynamic, so each size of weight has a compile of its own.
+        kind = tuple(
+            (x.dtype, x.device, x.dim(), x.requires_grad) if isinstance(x, Tensor) else x
+            for x in (a, *weights, *operands, *(weight.shape for weight in weights))
+        )
+        if kind not in self._compiled:
+            self.plan(a, b, *operands)
+            own = explaining.in_a_new_frame(self.unfused)
+            self._compiled[kind] = torch.compile(
+                own, backend=backend.compile_graph, options=_options(a), fullgraph=True
+            )
+        return self._compiled[kind](a, b, *operands)
+
+    def plan(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Fusion:
+        """The forward launch for these arguments. Raises `EpilogueError` if it would not be the only one."""
+        report = explaining.explain_without_running(self.unfused, _options(a))(a, b, *operands)
+        launches = [fusion for fusion in report.fusions if fusion.phase == "forward"]
+        name = self.function.__name__
+        for declined in report.declined:
+            if declined.phase == "forward":
+                raise EpilogueError(f"{name} cannot be fused: {declined.reason}")
+        for leftover in report.leftovers:
+            if leftover.phase == "forward" and leftover.reason != COPIED:
+                raise EpilogueError(
+                    f"{name} cannot fuse {leftover.stopped_at} at {leftover.source}: {leftover.reason}"
+                )
+        if len(launches) != 1:
+            raise EpilogueError(f"{name} needs {len(launches)} launches; an epilogue follows one GEMM")
+        return launches[0]
+
+
+def _options(a: Tensor) -> dict[str, Any]:
+    has_kernels = a.is_cuda and not why_no_hopper([a.device])
+    target = "sm90" if has_kernels else "reference-float32"
+    return {"coda.target": target, "coda.min_rows": 0, "coda.strict": True}
+
+
+@overload
+def gemm_epilogue(function: Callable[..., Any], /) -> GemmEpilogue: ...
+@overload
+def gemm_epilogue(*, example: Example) -> Callable[[Callable[..., Any]], GemmEpilogue]: ...
+def gemm_epilogue(function: Callable[..., Any] | None = None, /, *, example: Example | None = None) -> Any:
+    """Turn `f(accumulator, *operands)` into one kernel on `(a, b, *operands)`.
+
+    The accumulator is `a @ b` in float32. `example(m, n, k)` makes arguments for the `check` command.
+    """
+    return GemmEpilogue(function, example) if function else functools.partial(GemmEpilogue, example=example)

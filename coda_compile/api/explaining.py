@@ -1,0 +1,140 @@
+"""`explain`: plan a function as the backend would, and report on it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from coda_compile import backend
+from coda_compile.kernels.target import TARGETS, why_blocked
+from coda_compile.passes import hooks
+from coda_compile.passes.graph.nodes import arg, fake, hint, is_tensor
+from coda_compile.report.entries import Declined
+from coda_compile.report.report import Report
+from coda_compile.torch_internals import (
+    TracingContext,
+    V,
+    compile_fx,
+    dynamo_config,
+    fake_tensor_prop,
+    functorch_config,
+    inductor_config,
+    view_to_reshape,
+)
+
+_calls = itertools.count()
+
+
+def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) -> Callable[..., Report]:
+    """`explain(fn)(*args, **kwargs)` tells what `torch.compile(fn, backend="coda", options=options)` does.
+
+    It calls `fn` once and plans both passes. It compiles no kernel, computes no gradient, and
+    puts back the random state and any buffer that the call changes.
+    """
+    return _explainer(fn, options, computes=True)
+
+
+def explain_without_running(
+    fn: Callable[..., Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Report]:
+    """Compiled graphs return uninitialised memory, so that a model of any size can be planned."""
+    return _explainer(fn, options, computes=False)
+
+
+def _explainer(
+    fn: Callable[..., Any], options: Mapping[str, Any] | None, computes: bool
+) -> Callable[..., Report]:
+    ours, settings = backend.parse_options(options)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        report = Report()
+        with contextlib.ExitStack() as undo:
+
+            def plan(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+                if obstacle := why_blocked(ours.target, backend.devices_of(inputs)):
+                    report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
+                    return graph.forward
+                patches = settings | hooks.hooks(ours, TARGETS[ours.target], settings, report)
+                return compile_fx(graph, inputs, _planner(undo, computes), patches)
+
+            undo.enter_context(_planning())
+            torch.compile(in_a_new_frame(fn), backend=plan)(*args, **kwargs)
+        return report
+
+    return run
+
+
+def in_a_new_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo counts compiles for each code object, and ours must not use up the function's own limit."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=f"explained_{next(_calls)}")
+    return call
+
+
+@contextlib.contextmanager
+def _planning() -> Iterator[None]:
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with (
+        torch.random.fork_rng(devices),
+        functorch_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
+        dynamo_config.patch(recompile_limit=dynamo_config.accumulated_recompile_limit),
+    ):
+        yield
+
+
+def run_fusion_pass(graph: GraphModule, inputs: Sequence[Any], is_inference: bool = False) -> None:
+    """What Inductor does to a partitioned graph, up to and including our hook."""
+    view_to_reshape(graph)
+    with torch.no_grad():
+        fake_mode = fake_tensor_prop(graph, inputs)
+    with V.set_fake_mode(fake_mode):
+        getattr(inductor_config, hooks.FUSE)(graph.graph, is_inference)
+    _report_strides(graph)
+    graph.recompile()
+
+
+def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
+    def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        view_to_reshape(graph)
+        graph.recompile()
+        unfused = graph.forward
+        names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+        copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        mutated = [names.index(arg(node, 0).name) for node in copies if arg(node, 0).name in names]
+        run_fusion_pass(graph, inputs, kwargs.get("is_inference", False))
+        results = [x.meta.get("val") if isinstance(x, Node) else x for x in arg(graph.graph.output_node(), 0)]
+
+        def call(arguments: list[Any]) -> Any:
+            if not computes:
+                return list(map(_uninitialised, results))
+            for index in mutated:
+                undo.callback(arguments[index].data.copy_, arguments[index].detach().clone())
+            return unfused(*arguments)
+
+        call._boxed_call = True  # type: ignore[attr-defined]
+        return call
+
+    return plan_without_compiling
+
+
+def _report_strides(graph: GraphModule) -> None:
+    """As Inductor does: the backward pass is planned for the strides that saved tensors really have."""
+    reported = TracingContext.get().output_strides
+    if reported is not None:
+        for node in arg(graph.graph.output_node(), 0):
+            reported.append(fake(node).stride() if is_tensor(node) else None)
+
+
+def _uninitialised(like: Any) -> Any:
+    if not isinstance(like, torch.Tensor):
+        return hint(like)
+    sizes, strides = (list(map(hint, values)) for values in (like.shape, like.stride()))
+    return torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)

@@ -1,0 +1,97 @@
+"""Every kind of input and output of an epilogue, with its shape and its meaning.
+
+As in `primitives`, the meanings use only tensor methods.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+_LOWEST_FLOAT = -3.4028234663852886e38
+
+
+class Extents(NamedTuple):
+    """What the shape of an input or output can be made of. Any of it may be symbolic."""
+
+    rows: Any  # M
+    width: Any  # N
+    period: Any  # of this input or output; N if it has none
+    groups: Any  # N / period
+    tiles: Any  # how many tiles cover N
+
+
+@dataclass(frozen=True)
+class Kind:
+    shape: Callable[[Extents], tuple[Any, ...]]
+    is_matrix: bool = False  # it moves tile by tile, so its rows must be contiguous and aligned
+    is_grouped: bool = False  # a tile must not split its period
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputKind(Kind):
+    spread: Callable[[Any, int], Any]  # from the tensor and N, something that broadcasts to [M, N]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputKind(Kind):
+    collect: Callable[[Any, int, int], Any]  # from the [M, N] value, the period and a tile's width
+    reduces: Literal["rows", "columns"] | None = None
+    operator: str = ""  # the ATen reduction that it stands for, and that combines its partial results
+
+
+def _repeated(x: Any, width: int) -> Any:
+    return x.tile(-(-width // x.shape[-1]))[..., :width]
+
+
+INPUT_KINDS = {
+    "scalar": InputKind(lambda e: (1,), spread=lambda x, width: x),
+    "row": InputKind(lambda e: (e.rows,), spread=lambda x, width: x[:, None]),
+    "column": InputKind(lambda e: (e.period,), spread=_repeated),
+    "group": InputKind(
+        lambda e: (e.rows, e.groups),
+        is_grouped=True,
+        spread=lambda x, width: x.repeat_interleave(width // x.shape[1], 1),
+    ),
+    "tile": InputKind(lambda e: (e.rows, e.width), is_matrix=True, spread=lambda x, width: x),
+    "table": InputKind(lambda e: (e.rows, e.period), is_matrix=True, spread=_repeated),
+}
+
+
+def in_tiles(x: Any, tile_width: int, fill: float) -> Any:
+    """[M, N] as [tiles, M, tile_width], with the last tile filled up."""
+    padded = x.new_full((x.shape[0], x.shape[1] + -x.shape[1] % tile_width), fill)
+    padded[:, : x.shape[1]] = x
+    return padded.unflatten(1, (-1, tile_width)).transpose(0, 1)
+
+
+def _row_reduction(operator: str, identity: float) -> OutputKind:
+    """One partial result for each row of each tile."""
+    return OutputKind(
+        lambda e: (e.tiles, e.rows),
+        collect=lambda x, period, tile_width: getattr(in_tiles(x, tile_width, identity), operator)(2),
+        reduces="columns",
+        operator=operator,
+    )
+
+
+def _sum_of_exponentials(x: Any, period: int, tile_width: int) -> Any:
+    tiles = in_tiles(x, tile_width, -math.inf)
+    return (tiles - tiles.amax(2, keepdim=True).clamp(min=_LOWEST_FLOAT)).exp().sum(2)
+
+
+OUTPUT_KINDS = {
+    "tile": OutputKind(lambda e: (e.rows, e.width), is_matrix=True, collect=lambda x, *sizes: x),
+    "group": OutputKind(
+        lambda e: (e.rows, e.groups), is_grouped=True, collect=lambda x, period, tile_width: x[:, ::period]
+    ),
+    "column_sum": OutputKind(
+        lambda e: (e.width,), collect=lambda x, *sizes: x.sum(0), reduces="rows", operator="sum"
+    ),
+    "row_sum": _row_reduction("sum", 0.0),
+    "row_max": _row_reduction("amax", -math.inf),
+    # `sum(exp(x - m))` over each row of each tile, where `m` is that part's maximum.
+    "row_sumexp": OutputKind(lambda e: (e.tiles, e.rows), collect=_sum_of_exponentials, reduces="columns"),
+}

@@ -1,0 +1,231 @@
+"""The description of one launch: GEMMs, their epilogues, and how the work is cut into tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from coda_compile.ir.kinds import Extents
+from coda_compile.ir.sections import Input, Op, Output, Section
+from coda_compile.ir.sizes import aligned_pitch, ceil_div
+
+T = TypeVar("T")
+Shape = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sizes of one call. They may be symbolic. A kernel serves any, but may count on fixed widths."""
+
+    rows: Any  # M
+    widths: tuple[Any, ...]  # N, of each section
+    depths: tuple[Any, ...]  # K, of each term
+    is_fixed: bool = True
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile's `columns` cover all accumulators of a section. An epilogue moves `box` columns at a time.
+
+    Without `ragged`, every N is a multiple of `box`, and reductions mask boxes instead of elements.
+    """
+
+    rows: int
+    columns: int
+    schedule: Literal["pingpong", "cooperative", "pass"]
+    cluster: tuple[int, int] = (1, 1)
+    box: int = 32
+    stages: int = 0
+    load_slots: int = 0
+    store_slots: int = 1
+    ragged: bool = True
+
+    @property
+    def warps(self) -> int:
+        """How many warps share one tile."""
+        return 8 if self.schedule == "cooperative" else 4
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One tensor of a launch."""
+
+    role: Literal["left", "weight", "input", "flag", "output"]
+    dtype: str
+    section: int = 0
+    index: int = 0  # of a weight's accumulator, or of an input or output within its section
+    term: int = 0
+    spec: Input | Output | None = None
+    contiguous_axis: int | None = None  # of a matrix: the axis that must have stride 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}_{self.section}_{self.index}_{self.term}"
+
+
+@dataclass
+class SectionArguments(Generic[T]):
+    weights: list[list[T]]  # by accumulator, then term
+    inputs: list[T]
+    outputs: list[T]
+
+
+@dataclass
+class Grouped(Generic[T]):
+    """Something for each argument, sorted by role."""
+
+    lefts: list[T]
+    sections: list[SectionArguments[T]]
+    flags: list[T]
+
+    def list_of(self, argument: Argument) -> list[T]:
+        section = self.sections[argument.section]
+        if argument.role == "weight":
+            return section.weights[argument.index]
+        lists = {"left": self.lefts, "flag": self.flags, "input": section.inputs, "output": section.outputs}
+        return lists[argument.role]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Each accumulator of each section is `sum(left[t] @ weight[t] for t in range(terms))`, as [M, N].
+
+    With no terms there is no GEMM, and the program is a memory pass over its tile inputs.
+
+    A conditional GEMM has one flag, and leaves its outputs as they are unless that is set. A conditional
+    memory pass has a flag for each row, and runs on each block of 16 rows in which one is set.
+    """
+
+    dtype: str
+    terms: int
+    sections: tuple[Section, ...]
+    tiling: Tiling
+    a_major: Literal["k", "m"] = "k"
+    b_major: Literal["k", "n"] = "k"
+    is_conditional: bool = False
+
+    @functools.cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        """The one order in which every caller passes a launch's tensors: operands, then outputs."""
+        terms, left_axis, weight_axis = range(self.terms), int(self.a_major == "k"), int(self.b_major == "n")
+        found = [Argument("left", self.dtype, term=term, contiguous_axis=left_axis) for term in terms]
+        for number, section in enumerate(self.sections):
+            for index in range(section.accumulators):
+                found += [Argument("weight", self.dtype, number, index, t, None, weight_axis) for t in terms]
+            found += _epilogue_arguments("input", number, section.inputs)
+        if self.is_conditional:
+            found.append(Argument("flag", "bool", spec=Input("scalar" if self.terms else "row", "bool")))
+        for number, section in enumerate(self.sections):
+            found += _epilogue_arguments("output", number, section.outputs)
+        return tuple(found)
+
+    @property
+    def operands(self) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.role != "output"]
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [output for section in self.sections for output in section.outputs]
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The kernel's name, as a profiler shows it."""
+        digest = hashlib.sha256(self.to_json().encode()).hexdigest()
+        return f"coda_{'gemm' if self.terms else 'pass'}_{digest[:10]}"
+
+    def group(self, values: Sequence[T]) -> Grouped[T]:
+        """Sort values that are in the order of `arguments`. The outputs may be left out."""
+        sections = [SectionArguments[T]([[] for _ in range(x.accumulators)], [], []) for x in self.sections]
+        grouped = Grouped[T]([], sections, [])
+        for argument, value in zip(self.arguments, values):
+            grouped.list_of(argument).append(value)
+        return grouped
+
+    def flatten(self, grouped: Grouped[T]) -> list[T]:
+        """The operands, in the order of `arguments`."""
+        return [grouped.list_of(x)[x.index if x.spec else x.term] for x in self.operands]
+
+    def problem(self, shapes: Sequence[Sequence[Any]]) -> Problem:
+        """The sizes, from the operands' shapes."""
+        grouped = self.group(shapes)
+        if self.terms:
+            widths = tuple(section.weights[0][0][1] for section in grouped.sections)
+            return Problem(grouped.lefts[0][0], widths, tuple(left[1] for left in grouped.lefts))
+        tiles = [
+            next(shape for shape, operand in zip(own.inputs, section.inputs) if operand.kind == "tile")
+            for own, section in zip(grouped.sections, self.sections)
+        ]
+        return Problem(tiles[0][0], tuple(shape[1] for shape in tiles), ())
+
+    def tile_width(self, section: Section) -> int:
+        """The width of one tile of a section's outputs."""
+        return self.tiling.columns // max(section.accumulators, 1)
+
+    def shape_of(self, argument: Argument, problem: Problem, divide: Callable[..., Any] = ceil_div) -> Shape:
+        rows, width, spec = problem.rows, problem.widths[argument.section], argument.spec
+        if spec is None:
+            depth = problem.depths[argument.term]
+            return (rows, depth) if argument.role == "left" else (depth, width)
+        groups, tiles = (
+            divide(width, n) for n in (spec.period or 1, self.tile_width(self.sections[argument.section]))
+        )
+        return spec.traits.shape(Extents(rows, width, spec.period or width, groups, tiles))
+
+    def layout_of(self, argument: Argument, problem: Problem) -> tuple[Shape, Shape]:
+        """The shape and strides with which we allocate an argument."""
+        shape, axis = self.shape_of(argument, problem), argument.contiguous_axis
+        if axis is None:
+            return shape, (*shape[1:], 1)
+        pitch = aligned_pitch(shape[axis], argument.dtype)
+        return shape, (pitch, 1) if axis else (1, pitch)
+
+    def without_gemm(self) -> Program:
+        """The same epilogues as a memory pass, with a tile input for each accumulator. The tiling
+        is stale.
+        """
+        sections = []
+        for section in self.sections:
+            first = len(section.inputs)
+            ops = [
+                Op("load", (), (first + op.attrs[0],)) if op.name == "accumulator" else op
+                for op in section.ops
+            ]
+            inputs = section.inputs + (Input("tile", self.dtype),) * section.accumulators
+            sections.append(Section(0, inputs, tuple(ops), section.outputs))
+        return dataclasses.replace(self, terms=0, sections=tuple(sections))
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.astuple(self), separators=(",", ":"))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def from_json(text: str) -> Program:
+        dtype, terms, sections, tiling, *rest = _as_tuples(json.loads(text))
+        parsed = tuple(
+            Section(
+                accumulators,
+                tuple(Input(*fields) for fields in inputs),
+                tuple(Op(*fields) for fields in ops),
+                tuple(Output(*fields) for fields in outputs),
+            )
+            for accumulators, inputs, ops, outputs in sections
+        )
+        return Program(dtype, terms, parsed, Tiling(*tiling), *rest)
+
+
+def _epilogue_arguments(role: Any, section: int, specs: Sequence[Input | Output]) -> list[Argument]:
+    return [
+        Argument(
+            role, spec.dtype, section, index, spec=spec, contiguous_axis=1 if spec.traits.is_matrix else None
+        )
+        for index, spec in enumerate(specs)
+    ]
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

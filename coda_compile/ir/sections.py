@@ -1,0 +1,73 @@
+"""An epilogue: its inputs, its steps and its outputs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from coda_compile.ir.kinds import INPUT_KINDS, OUTPUT_KINDS, InputKind, OutputKind
+from coda_compile.ir.primitives import PRIMITIVES, Primitive
+
+
+@dataclass(frozen=True)
+class Input:
+    kind: str  # a key of `INPUT_KINDS`
+    dtype: str
+    period: int = 0  # in columns
+
+    @property
+    def traits(self) -> InputKind:
+        return INPUT_KINDS[self.kind]
+
+
+@dataclass(frozen=True)
+class Output:
+    kind: str  # a key of `OUTPUT_KINDS`
+    value: int  # the number of the op that it is made from
+    dtype: str = "float32"
+    period: int = 0
+
+    @property
+    def traits(self) -> OutputKind:
+        return OUTPUT_KINDS[self.kind]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str  # a key of `PRIMITIVES`
+    args: tuple[int, ...] = ()  # the numbers of earlier ops
+    attrs: tuple[Any, ...] = ()  # compile-time constants
+
+    @property
+    def traits(self) -> Primitive:
+        return PRIMITIVES[self.name]
+
+    @property
+    def period(self) -> int:
+        return self.attrs[-1] if self.traits.has_period else 0
+
+
+@dataclass(frozen=True)
+class Section:
+    """Output columns that share one epilogue. Each of its accumulators has weights of its own."""
+
+    accumulators: int
+    inputs: tuple[Input, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def period(self) -> int:
+        """The number of columns that a tile must not split."""
+        parts: list[Input | Output] = [*self.inputs, *self.outputs]
+        periods = [op.period for op in self.ops] + [part.period for part in parts if part.traits.is_grouped]
+        return math.lcm(*filter(None, periods))
+
+    @property
+    def matrix_inputs(self) -> list[Input]:
+        return [operand for operand in self.inputs if operand.traits.is_matrix]
+
+    @property
+    def matrix_outputs(self) -> list[Output]:
+        return [output for output in self.outputs if output.traits.is_matrix]

@@ -1,0 +1,44 @@
+"""Programs run in plain PyTorch, with the kernels' partial results and rounding points."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from coda_compile.ir.evaluation import evaluate
+from coda_compile.ir.kinds import in_tiles
+from coda_compile.ir.program import Program
+
+_FLAGGED_ROWS = 16  # that a conditional memory pass runs or skips together
+
+
+def run(program: Program, tensors: Sequence[Tensor]) -> None:
+    """Fill the outputs among `tensors`, which are in the order of `program.arguments`."""
+    given, problem = program.group(tensors), program.problem([tensor.shape for tensor in tensors])
+    if given.flags and not given.flags[0].any():
+        return
+    results = []
+    with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        for section, own, width in zip(program.sections, given.sections, problem.widths):
+            accumulators = [
+                torch.stack([a.float() @ b.float() for a, b in zip(given.lefts, weights)]).sum(0)
+                for weights in own.weights
+            ]
+            values = evaluate(section, accumulators, own.inputs, (problem.rows, width))
+            for spec, output in zip(section.outputs, own.outputs):
+                results.append(
+                    (
+                        output,
+                        spec.traits.collect(values[spec.value], spec.period, program.tile_width(section)),
+                    )
+                )
+        # Written last, since an output may be an input's buffer.
+        for output, result in results:
+            if given.flags and not program.terms:
+                blocks = in_tiles(given.flags[0][None], _FLAGGED_ROWS, False).any(2)
+                result = torch.where(
+                    blocks.repeat_interleave(_FLAGGED_ROWS, 0)[: problem.rows], result, output
+                )
+            output.copy_(result)

@@ -1,0 +1,105 @@
+"""Calling a program on tensors. Inductor's generated wrappers hold one launcher per kernel."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coda_compile.ir.program import Problem, Program
+from coda_compile.ir.sizes import ALIGNMENT, aligned_pitch, ceil_div, dtype_name
+from coda_compile.ir.target import KernelError
+from coda_compile.kernels import cache
+from coda_compile.kernels.sm90.tiling import K_TILE, column_sum_slots
+from coda_compile.kernels.tensors import allocate_outputs, random_operands
+from coda_compile.torch_internals import disable_current_modes
+
+_proven_devices: set[torch.device] = set()
+
+
+class Launcher:
+    """The kernel runs on its tensors' device and that device's current stream, both read at each launch."""
+
+    def __init__(self, program: Program, band: int) -> None:
+        self._program = program
+        cache.request(program)
+        self._kernel: Any = None
+        self._processors, self._band = 0, band
+        self._column_sums = column_sum_slots(program)
+        self._first_matrix = next(i for i, x in enumerate(program.arguments) if x.contiguous_axis is not None)
+
+    def launch(self, *tensors: Tensor) -> None:
+        if self._kernel is None:
+            self._prepare(tensors)
+        settings = self._settings(tensors)
+        try:
+            self._kernel(*tensors, *settings)
+        except ValueError:
+            # The kernel checks its arguments before it starts, so aligned calls pay for no check here.
+            self._launch_on_copies(tensors)
+
+    def _settings(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """The kernel's arguments after the outputs."""
+        if not self._column_sums:
+            return self._processors, self._band
+        matrix = tensors[self._first_matrix]
+        columns = sum([tensors[index].size(0) for index in self._column_sums])
+        tiling = self._program.tiling
+        warps = ceil_div(matrix.size(0), tiling.rows) * tiling.warps
+        workspace = matrix.new_empty((warps, columns), dtype=torch.float32)
+        return workspace, self._processors, self._band
+
+    def _prepare(self, tensors: Sequence[Tensor]) -> None:
+        self._processors = torch.cuda.get_device_properties(tensors[0].device).multi_processor_count
+        self._kernel = _load(self._program)
+
+    def _launch_on_copies(self, tensors: Sequence[Tensor]) -> None:
+        axes = [argument.contiguous_axis for argument in self._program.arguments]
+        copies = [tensor if axis is None else _aligned(tensor, axis) for tensor, axis in zip(tensors, axes)]
+        self._kernel(*copies, *self._settings(tensors))
+        count = len(self._program.outputs)
+        for output, copy in zip(tensors[-count:], copies[-count:]):
+            if copy is not output:
+                output.copy_(copy)
+
+
+def _aligned(matrix: Tensor, axis: int) -> Tensor:
+    pitch_bytes = matrix.stride(1 - axis) * matrix.element_size()
+    if matrix.stride(axis) == 1 and pitch_bytes % ALIGNMENT == 0 and matrix.data_ptr() % ALIGNMENT == 0:
+        return matrix
+    pitch = aligned_pitch(matrix.shape[axis], dtype_name(matrix.dtype))
+    return matrix.new_empty_strided(matrix.shape, (pitch, 1) if axis else (1, pitch)).copy_(matrix.detach())
+
+
+def check_kernel(program: Program, device: torch.device) -> None:
+    """Raises `KernelError` unless the kernel builds and loads, and the driver runs our kernels."""
+    _load(program)
+    if device not in _proven_devices:
+        try:
+            with disable_current_modes(), torch.cuda.device(device):
+                widths = tuple(map(program.tile_width, program.sections))
+                one_tile = Problem(program.tiling.rows, widths, (K_TILE,) * program.terms)
+                operands = random_operands(program, one_tile, device)
+                Launcher(program, 1).launch(*operands, *allocate_outputs(program, operands))
+        except Exception as error:
+            raise KernelError(f"{program.name} does not start; is the driver old? {error}") from error
+        _proven_devices.add(device)
+
+
+@functools.cache
+def _load(program: Program) -> Any:
+    code = cache.request(program).result()
+    try:
+        from cutlass import cute
+
+        # From a private copy, since the cache may be deleted or changed at any time.
+        with tempfile.NamedTemporaryFile(suffix=".o") as file:
+            file.write(code)
+            file.flush()
+            return cute.runtime.load_module(file.name, enable_tvm_ffi=True)[program.name]
+    except Exception as error:
+        raise KernelError(f"loading {program.name} failed: {error}") from error

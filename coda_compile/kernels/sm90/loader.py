@@ -1,0 +1,63 @@
+"""The GEMM's producer: one warp that fills the ring of stages by TMA."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cutlass import Int16, Int32, cute
+
+from coda_compile.ir.program import Argument, Program
+from coda_compile.kernels.sm90.control import loop
+from coda_compile.kernels.sm90.kernel import Arguments
+from coda_compile.kernels.sm90.ring import Cursor, Stages
+from coda_compile.kernels.sm90.tiling import K_TILE
+
+
+def describe_operand(program: Program, argument: Argument, matrix: Any) -> Any:
+    """On the host: the TMA descriptor of a left operand [M, K] or a weight [K, N]."""
+    stages, (cluster_rows, cluster_columns) = Stages(program), program.tiling.cluster
+    if argument.role == "left":
+        return stages.a_tile.describe(matrix, sharers=cluster_columns)
+    transposed = cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
+    return stages.b_tile(program.sections[argument.section].accumulators).describe(
+        transposed, sharers=cluster_rows
+    )
+
+
+class Loader:
+    def __init__(
+        self, program: Program, arguments: Arguments, ring: Any, shared: Int32, rank: tuple[Int32, Int32]
+    ) -> None:
+        self._program, self._arguments, self._ring, self._shared = program, arguments, ring, shared
+        self._stages, self._rank = Stages(program), rank
+        # One lap ahead, so that the first lap finds every stage free.
+        self._cursor = Cursor(self._stages.count, self._stages.count)
+
+    def load_tile(self, section: int, row_tile: Int32, column_tile: Int32) -> None:
+        """Blocks of a cluster that need the same tile each fetch a part of it, and send that to all."""
+        program, stages, ring = self._program, self._stages, self._ring
+        given = program.group(self._arguments.tensors)
+        weights = given.sections[section].weights
+        part = stages.b_tile(len(weights))
+        (cluster_rows, cluster_columns), (rank_row, rank_column) = program.tiling.cluster, self._rank
+        same_row = Int32(sum(1 << cluster_rows * column for column in range(cluster_columns))) << rank_row
+        same_column = Int32((1 << cluster_rows) - 1) << rank_column * cluster_rows
+        a_share = (rank_column, cluster_columns, Int16(same_row))
+        b_share = (rank_row, cluster_rows, Int16(same_column))
+        for term, depth in enumerate(self._arguments.depths):
+            with loop(0, depth, K_TILE) as k:
+                stage = self._cursor.take()
+                ring.producer_acquire(stage)
+                barrier = ring.producer_get_barrier(stage)
+                a_address = self._shared + stage.index * stages.a_bytes
+                stages.a_tile.load(
+                    given.lefts[term], (row_tile * program.tiling.rows, k), a_address, barrier, a_share
+                )
+                b_address = self._shared + stages.b_offset + stage.index * stages.b_bytes
+                for index, own in enumerate(weights):
+                    address = b_address + index * stages.b_bytes // len(weights)
+                    part.load(own[term], (column_tile * part.shape[0], k), address, barrier, b_share)
+
+    def finish(self) -> None:
+        """A block must not exit while its cluster can still signal its barriers."""
+        self._ring.producer_tail(self._cursor.take())

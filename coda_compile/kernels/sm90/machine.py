@@ -1,0 +1,35 @@
+"""Whether this machine can run our kernels."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from collections.abc import Collection
+
+import torch
+
+HOPPER = (9, 0)
+_DSL_SERIES = "4.8."
+_INSTALL = "pip install 'nvidia-cutlass-dsl>=4.8,<4.9' apache-tvm-ffi"
+
+
+def why_no_hopper(devices: Collection[torch.device] = ()) -> str | None:
+    """What keeps a graph with inputs on these devices from our kernels, if anything does."""
+    if not torch.cuda.is_available():
+        return "there is no CUDA device, and the kernels need a Hopper GPU (H100, H200)"
+    # A graph with no input on a GPU may still move its data to the current one.
+    for device in [device for device in devices if device.type == "cuda"] or [torch.device("cuda")]:
+        # ROCm reports gfx90a as capability 9.0.
+        if torch.version.hip or torch.cuda.get_device_capability(device) != HOPPER:
+            return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (H100, H200)"
+    return why_no_compiler()
+
+
+@functools.cache
+def why_no_compiler() -> str | None:
+    try:
+        importlib.metadata.version("apache-tvm-ffi")
+        version = importlib.metadata.version("nvidia-cutlass-dsl")
+    except importlib.metadata.PackageNotFoundError as missing:
+        return f"{missing.name} is not installed ({_INSTALL})"
+    return None if version.startswith(_DSL_SERIES) else f"CuTeDSL {version} is not supported ({_INSTALL})"

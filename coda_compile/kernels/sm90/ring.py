@@ -1,0 +1,69 @@
+"""The ring of shared-memory stages through which the loader feeds the mainloop."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cutlass import Int32, Int64, cute, pipeline
+
+from coda_compile.ir.program import Program
+from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90.control import Variable
+from coda_compile.kernels.sm90.tiling import K_TILE, stage_bytes
+from coda_compile.kernels.sm90.tma import SharedTile, shared_pointer
+
+
+class Stages:
+    """Where the tiles of A and B lie in shared memory: all stages of A, then all stages of B."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, tiling = program, program.tiling
+        self.count = tiling.stages
+        self.a_tile = SharedTile(program.dtype, (tiling.rows, K_TILE), int(program.a_major == "k"))
+        self.a_bytes, self.b_bytes = tiling.rows * K_TILE * 2, tiling.columns * K_TILE * 2
+        self.b_offset = self.count * self.a_bytes
+        self.bytes = self.count * stage_bytes(tiling)
+
+    def b_tile(self, accumulators: int = 1) -> SharedTile:
+        """One accumulator's part of the B tile. The parts lie end to end, so one WGMMA covers them all."""
+        program = self._program
+        shape = (program.tiling.columns // accumulators, K_TILE)
+        if program.b_major == "k":
+            return SharedTile(program.dtype, shape)
+        return SharedTile(
+            program.dtype, shape, major=0, slab=math.gcd(*map(program.tile_width, program.sections))
+        )
+
+    def barriers(self, address: Int32) -> Any:
+        """Sets up a "full" and an "empty" barrier for each stage, and waits for the whole cluster."""
+        tiling = self._program.tiling
+        releases = tiling.warps * (sum(tiling.cluster) - 1)
+        return pipeline.PipelineTmaAsync.create(
+            num_stages=self.count,
+            producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread),
+            consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, releases),
+            tx_count=stage_bytes(tiling),
+            barrier_storage=shared_pointer(Int64, address, 8),
+            cta_layout_vmnk=cute.make_layout((1, *tiling.cluster, 1)),
+        )
+
+
+class Cursor:
+    """A position in the ring of mainloop stages."""
+
+    def __init__(self, stages: int, position: Any) -> None:
+        self._stages = stages
+        self._index, self._phase = Variable(position % stages), Variable(position // stages & 1)
+
+    def take(self) -> Any:
+        """The current stage; the cursor moves to the next."""
+        index, phase = self._index.get(), self._phase.get()
+        wraps = index == self._stages - 1
+        self._index.set(ptx.select(wraps, Int32(0), index + 1))
+        self._phase.set(ptx.select(wraps, phase ^ 1, phase))
+        return stage_at(self._stages, index, phase)
+
+
+def stage_at(stages: int, index: Int32, phase: Any = 0) -> Any:
+    return pipeline.PipelineState(stages, Int32(0), index, Int32(phase))

@@ -1,0 +1,11 @@
+"""Warnings that users get once."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(f"coda: {message}", stacklevel=1)

@@ -1,0 +1,49 @@
+"""`coda::run` and `coda::rerun`: one launch of a program.
+
+The program travels whole in the operator's argument, so a cached graph needs no pass to have run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coda_compile.ir.program import Program
+from coda_compile.kernels.target import TARGETS
+from coda_compile.kernels.tensors import allocate_outputs
+
+_library = torch.library.Library("coda", "DEF")
+# `reusable[i]` is an operand that output i may overwrite if the backward pass owns it, or -1.
+_library.define(
+    "run(Tensor[] operands, str program, str target, int band, int[] reusable, str description) -> Tensor[]"
+)
+# A conditional program. Nothing may read `previous` afterwards, since the results take its buffers.
+_library.define("rerun(Tensor[] operands, str program, str target, int band, Tensor[] previous) -> Tensor[]")
+run, rerun = torch.ops.coda.run.default, torch.ops.coda.rerun.default
+
+
+@torch.library.register_fake("coda::rerun", lib=_library)
+@torch.library.register_fake("coda::run", lib=_library)
+def _outputs(operands: Sequence[Tensor], program: str, *settings: Any) -> list[Tensor]:
+    return allocate_outputs(Program.from_json(program), operands)
+
+
+def _run(operands: Sequence[Tensor], program: str, target: str, band: int, *unused: Any) -> list[Tensor]:
+    outputs = _outputs(operands, program)
+    TARGETS[target].launcher(Program.from_json(program), band)(*operands, *outputs)
+    return outputs
+
+
+def _rerun(
+    operands: Sequence[Tensor], program: str, target: str, band: int, previous: Sequence[Tensor]
+) -> list[Tensor]:
+    outputs = [output.copy_(old) for output, old in zip(_outputs(operands, program), previous)]
+    TARGETS[target].launcher(Program.from_json(program), band)(*operands, *outputs)
+    return outputs
+
+
+_library.impl("run", _run, "CompositeExplicitAutograd")
+_library.impl("rerun", _rerun, "CompositeExplicitAutograd")

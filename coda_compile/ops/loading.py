@@ -1,0 +1,63 @@
+"""Getting a launch's kernel ready, and what happens if that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from coda_compile.ir.program import Program
+from coda_compile.ir.target import KernelError
+from coda_compile.kernels.target import TARGETS
+from coda_compile.notices import warn_once
+from coda_compile.ops.launch import rerun, run
+from coda_compile.report import failures
+from coda_compile.torch_internals import LambdaFuture, get_compile_threads
+
+_raises = contextvars.ContextVar("coda_raises_kernel_errors", default=False)
+
+
+def wait_for_kernels(graph: Graph) -> None:
+    """Raises `KernelError` unless every kernel that the graph launches can be built and loaded."""
+    launches: list[Any] = [
+        node for op in (run, rerun) for node in graph.find_nodes(op="call_function", target=op)
+    ]
+    programs = [(TARGETS[node.args[2]], Program.from_json(node.args[1])) for node in launches]
+    for target, program in programs:
+        target.launcher(program, 1)  # so that all build side by side
+    for node, (target, program) in zip(launches, programs):
+        target.check(program, node.meta["val"][0].device)
+
+
+@contextlib.contextmanager
+def raising_kernel_errors() -> Iterator[None]:
+    """For a caller who can compile the graph again without fusion."""
+    token = _raises.set(True)
+    try:
+        yield
+    finally:
+        _raises.reset(token)
+
+
+def load(text: str, target: str, band: int, device: str) -> Any:
+    """Called by generated wrappers. Inductor waits for the result along with its own kernels."""
+    program = Program.from_json(text)
+    launch = TARGETS[target].launcher(program, band)
+
+    def checked() -> Any:
+        try:
+            TARGETS[target].check(program, torch.device(device))
+        except KernelError as error:
+            if _raises.get():
+                raise
+            # Only a wrapper that plain Inductor took from its cache gets here.
+            warn_once(f"a cached graph runs slowly, in plain PyTorch, until the next start: {error}")
+            failures.start_new_generation()
+            return TARGETS["reference"].launcher(program, band)
+        return launch
+
+    return LambdaFuture(checked) if get_compile_threads() > 1 else checked()

@@ -1,0 +1,153 @@
+"""Lowers a launch to a direct call from Inductor's wrapper, on buffers that Inductor allocates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from coda_compile.ir.program import Program
+from coda_compile.ir.sizes import ALIGNMENT, ITEM_BYTES, aligned_pitch, dtype_name
+from coda_compile.kernels.target import TARGETS
+from coda_compile.ops.launch import rerun, run
+from coda_compile.torch_internals import V, ir, register_lowering
+
+_IMPORTS = (
+    "from coda_compile.report.journal import replay as coda_replay",
+    "from coda_compile.ops.loading import load as coda_load",
+)
+
+
+class _Output(ir.InputsKernel):
+    """A buffer that Inductor allocates and a launch fills."""
+
+    def __init__(self, layout: Any, launch: _Launch) -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
+        self.launch = launch
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> Any:
+        return self.launch
+
+    def get_operation_name(self) -> str:
+        return self.launch.get_operation_name()
+
+    def should_allocate(self) -> bool:
+        return True
+
+
+class _Launch(ir.ExternKernel):
+    def __init__(
+        self, operands: list[Any], program: Program, target: str, band: int, description: str
+    ) -> None:
+        super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
+        self.launcher_name = f"{program.name}_{band}"
+        loaded = f"coda_load({program.to_json()!r}, {target!r}, {band}, {str(self.get_device())!r})"
+        # From torch 2.16, a wrapper whose text never names `async_compile` waits for no future.
+        self.definition = f"{self.launcher_name} = {loaded}  # async_compile waits for it"
+        self.operands, self.description = operands, description
+        self.written: list[Any] = []
+        self.results: list[Any] = []
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+
+    def allocate(self, layout: Any) -> Any:
+        self.written.append(_Output(layout, self))
+        self.results.append(self.written[-1])
+        return ir.TensorBox.create(self.written[-1])
+
+    def overwrite(self, operand: Any) -> Any:
+        self.written.append(ir.MutationOutput(ir.NoneLayout(device=self.get_device()), operand, self))
+        self.results.append(operand)
+        return operand if isinstance(operand, ir.TensorBox) else ir.TensorBox(operand)
+
+    def get_outputs(self) -> list[Any]:
+        return [self, *self.written]
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def codegen(self, wrapper: Any) -> None:
+        defined = vars(wrapper).setdefault("coda_definitions", set())
+        replay = [f"coda_replay({self.description!r})"] if self.description else []
+        for line in (*_IMPORTS, self.definition, *replay):
+            if line not in defined:
+                defined.add(line)
+                wrapper.header.writeline(line)
+        arguments: list[Any] = [*self.inputs, *self.results]
+        wrapper.writeline(f"{self.launcher_name}({', '.join(x.codegen_reference() for x in arguments)})")
+
+
+def _expression(size: Any) -> Any:
+    return int(size) if isinstance(size, (int, sympy.Integer)) else size
+
+
+def _is_aligned(operand: Any, axis: int) -> bool:
+    if not ir.is_storage_and_layout(operand) or isinstance(operand.get_layout(), ir.FlexibleLayout):
+        return False
+    layout, sizes = operand.get_layout(), V.graph.sizevars
+    grain = ALIGNMENT // ITEM_BYTES[dtype_name(operand.get_dtype())]
+    return (
+        sizes.statically_known_equals(layout.stride[axis], 1)
+        and sizes.statically_known_geq(layout.stride[1 - axis], layout.size[axis])
+        and all(
+            sizes.statically_known_multiple_of(x, grain) for x in (layout.stride[1 - axis], layout.offset)
+        )
+    )
+
+
+def _realize(operand: Any, axis: int | None) -> Any:
+    operand = ir.ExternKernel.realize_input(operand)
+    if axis is None:
+        ir.as_storage_and_layout(operand, freeze=True)
+    elif not _is_aligned(operand, axis):
+        pitch = aligned_pitch(_expression(operand.get_size()[axis]), dtype_name(operand.get_dtype()))
+        operand = ir.ExternKernel.require_exact_strides(operand, [pitch, 1] if axis else [1, pitch])
+    return operand
+
+
+def _is_donated(operand: Any, layout: Any) -> bool:
+    return isinstance(V.graph.graph_inputs_original.get(operand.get_name()), ir.DonatedBuffer) and list(
+        operand.get_stride()
+    ) == list(layout.stride)
+
+
+@register_lowering(run, type_promotion_kind=None)
+def _lower(
+    operands: list[Any], text: str, target: str, band: int, reusable: Sequence[int], description: str
+) -> list[Any]:
+    launch = _launch(operands, text, target, band, description)
+    operands = launch.operands
+    fakes = V.graph.current_node.meta["val"]
+    results = []
+    for fake, index in zip(fakes, reusable):
+        sizes, strides = _layout_of(fake)
+        layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
+        if index >= 0 and _is_donated(operands[index], layout):
+            results.append(launch.overwrite(operands[index]))
+        else:
+            results.append(launch.allocate(layout))
+    return results
+
+
+@register_lowering(rerun, type_promotion_kind=None)
+def _lower_rerun(operands: list[Any], text: str, target: str, band: int, previous: list[Any]) -> list[Any]:
+    launch = _launch(operands, text, target, band, "")
+    return [launch.overwrite(output) for output in previous]
+
+
+def _launch(operands: list[Any], text: str, target: str, band: int, description: str) -> _Launch:
+    program = Program.from_json(text)
+    TARGETS[target].launcher(program, band)  # the build then runs while Inductor works
+    realized = [_realize(operand, x.contiguous_axis) for operand, x in zip(operands, program.operands)]
+    return _Launch(realized, program, target, band, description)
+
+
+def _layout_of(fake: Tensor) -> tuple[list[Any], list[Any]]:
+    def expressions(sizes: Sequence[Any]) -> list[Any]:
+        return [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in sizes]
+
+    return expressions(fake.shape), expressions(fake.stride())

@@ -1,0 +1,64 @@
+"""Whether a rewrite or a fusion that is legal also pays. The thresholds are fits to timings on an H100.
+
+With `coda.min_rows = 0` nothing is judged, and whatever is legal is done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coda_compile.ir.program import Problem
+from coda_compile.ir.target import Target
+
+# A small step waits for the host. Splitting a merged projection spares it one copy for several more
+# launches: on GPT-2 that gains about 1% at 8,192 tokens, and loses 20% at 4,096.
+_CHEAP_COPY_ELEMENTS = 2**25
+_NORM_BACKWARD_MATRICES = 4  # that a norm's backward moves when it is a memory pass of its own
+_LEAST_ENTRIES_PER_TOKEN = 2
+_FEWEST_TOKENS_TO_TRANSPOSE = 8192
+_SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in all
+
+
+@dataclass(frozen=True)
+class CostModel:
+    target: Target
+    min_rows: int
+
+    @property
+    def allows_extra_passes(self) -> bool:
+        """Whether a rewrite may make the graph store, copy or read an activation that it otherwise
+        would not.
+        """
+        return self.min_rows == 0
+
+    def splits_projection(self, elements: int) -> bool:
+        """For a merged projection whose parts have no epilogues."""
+        return self.allows_extra_passes or elements > _CHEAP_COPY_ELEMENTS
+
+    def affords_statistic(self, extra_columns: int, width: int) -> bool:
+        """Whether reading so many columns for a norm's statistic costs less than the memory pass
+        that it saves.
+        """
+        return self.allows_extra_passes or extra_columns <= _NORM_BACKWARD_MATRICES * width
+
+    def sums_by_token(self, entries: int, tokens: int) -> bool:
+        return self.allows_extra_passes or entries >= _LEAST_ENTRIES_PER_TOKEN * tokens
+
+    def runs_bare_gemm(self, problem: Problem) -> bool:
+        """Whether our kernel should run a GEMM that has no epilogue."""
+        return self.allows_extra_passes or self.target.beats_cublas(problem)
+
+    def runs_weight_gradients(self) -> bool:
+        """They have no epilogue, and cuBLAS can split their long sums."""
+        return self.allows_extra_passes
+
+    def joins_weight_gradients(self, tokens: int, inputs: int, outputs: Sequence[int]) -> bool:
+        """For siblings that each leave half of the GPU idle, and together fill it once."""
+        waves = [self.target.waves(inputs, width) for width in outputs]
+        is_large = tokens >= _FEWEST_TOKENS_TO_TRANSPOSE and inputs >= self.min_rows
+        return is_large and max(waves) <= 0.5 and 0.9 <= sum(waves) <= 1
+
+    def is_short_sum(self, elements: int, results: int) -> bool:
+        """Whether one kernel should do a sum that Inductor would split in two."""
+        return elements <= min(_SHORT_SUM_TERMS * results, _SHORT_SUM_ELEMENTS)

@@ -1,0 +1,165 @@
+"""The fusion pass, on each partitioned graph: every GEMM takes the largest epilogue that is worth it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile import notices
+from coda_compile.passes.fusion import gemm_groups, memory_passes, speculation, weight_gradients
+from coda_compile.passes.fusion.gemm_groups import GemmSum
+from coda_compile.passes.fusion.plan import Plan
+from coda_compile.passes.fusion.region import Region
+from coda_compile.passes.fusion.schedule import Schedule
+from coda_compile.passes.graph import frames, gemms, nodes, tags
+from coda_compile.passes.graph.context import Context, Decline, module_of
+from coda_compile.passes.graph.frames import Frame
+from coda_compile.passes.graph.nodes import aten, is_op, shape
+from coda_compile.report.entries import Fusion
+from coda_compile.torch_internals import inductor_config
+
+Roots = Sequence[tuple[Node, Frame]]
+
+
+def fuse(graph: Graph, context: Context) -> None:
+    _Fuser(graph, context).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph, self._context = graph, context
+        self._mutations = list(filter(nodes.is_mutation, graph.nodes))
+        self._returned = nodes.returned_storages(graph)
+        self._sees_strides = any(is_op(node, *nodes.STRIDE_READERS) for node in graph.nodes)
+        self._done: set[Node] = set()
+
+    def run(self) -> None:
+        # Weight gradients go last, so that other epilogues can first adopt their operands.
+        self._fuse_gemms(over_tokens=False)
+        weight_gradients.turn_into_siblings(self._graph, self._context)
+        self._fuse_gemms(over_tokens=True)
+        for roots in memory_passes.roots(self._graph):
+            with self._context.attempt(roots[0][0]):
+                self._fuse_memory_pass(roots)
+
+    def _fuse_gemms(self, over_tokens: bool) -> None:
+        everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
+        for gemm in [x for x in everything if gemms.is_weight_gradient(x) == over_tokens]:
+            if gemm not in self._done and not gemm._erased:
+                with self._context.attempt(gemm), speculation.guessing(gemm):
+                    self._fuse_gemm(gemm)
+
+    def _fuse_gemm(self, gemm: Node) -> None:
+        context, done = self._context, self._done
+        is_needed = gemms.needs_our_kernel(gemm)
+        if gemms.is_weight_gradient(gemm) and not (is_needed or context.cost.runs_weight_gradients()):
+            return
+        gemms.check(gemm, context)
+        if gemm.target is not gemms.MM:
+            raise Decline("addmm has a scale of its own")
+        members = [gemm_groups.as_sum(gemm, context)]
+        done.update(members[0].terms)
+        schedule = Schedule([members[0].node], self._mutations)
+        if len(members[0].terms) == 1:
+            siblings = [node for node in gemm_groups.siblings(gemm, context) if node not in done]
+            alone = Schedule([gemm, *siblings], self._mutations)
+            members += [GemmSum(node, (node,)) for node in siblings if alone.is_ready(node.all_input_nodes)]
+            schedule = Schedule([member.node for member in members], self._mutations)
+        sections = gemm_groups.in_sections(members)
+        roots = [
+            [(x.node, frames.of_matrix(*shape(x.node))) for x in accumulators] for accumulators in sections
+        ]
+        plan = self._plan(schedule, roots, sections)
+        names = _taken_over(plan)
+        is_bare = not names and len(members[0].terms) == 1
+        if tunes := self._tunes():
+            done.update(member.node for member in members)
+            plan.tune()
+        if is_bare and not (tunes or is_needed or context.cost.runs_bare_gemm(plan.problem)):
+            for node, reason in plan.regions[0].refusals.items():
+                if nodes.is_light(node):
+                    raise Decline(f"nothing fuses: {reason}")
+            return
+        done.update(member.node for member in members)
+        assert plan.program
+        modules = tuple(module_of(term) for member in members for term in member.terms)
+        fusion = Fusion(
+            *context.locate(gemm), modules, names, plan.program, plan.removed_bytes if names else 0
+        )
+        plan.apply(str(fusion))
+        context.record(fusion)
+
+    def _fuse_memory_pass(self, roots: Roots) -> None:
+        # A memory pass has no place of its own: it goes where the first node that it replaces is.
+        anywhere = Schedule([self._graph.output_node()], [])
+        plan = self._plan(anywhere, [[root] for root in roots], [[] for _ in roots])
+        replaced = [end.node for region in plan.regions for end in (*region.exports, *region.reductions)]  # type: ignore[attr-defined]
+        has_gain = any(region.exports or region.roots[0].op != "placeholder" for region in plan.regions)
+        if not has_gain or not all(
+            region.reductions or tags.LOGITS in region.roots[0].meta for region in plan.regions
+        ):
+            return
+        plan.schedule = Schedule(replaced, self._mutations)
+        plan.schedule.check_reach(max(replaced))
+        plan.schedule.check_ready(operand.node for region in plan.regions for operand in region.operands)
+        if self._tunes():
+            plan.tune()
+        names = _taken_over(plan)
+        plan.apply().meta[tags.PASS_OPS] = names
+
+    def _tunes(self) -> bool:
+        if not (inductor_config.max_autotune or inductor_config.max_autotune_gemm):
+            return False
+        if torch.are_deterministic_algorithms_enabled() or inductor_config.deterministic:
+            notices.warn_once(
+                "timings differ between runs, so our kernels are not tuned in deterministic mode"
+            )
+            return False
+        return self._context.target.device_type == "cuda"
+
+    def _plan(
+        self, schedule: Schedule, roots: Sequence[Roots], sections: Sequence[Sequence[GemmSum]]
+    ) -> Plan:
+        """An epilogue that no tiling can hold is tried again with less in it."""
+        read = [
+            x
+            for accumulators in sections
+            for gemm_sum in accumulators
+            for x in (*gemm_sum.lefts, *gemm_sum.weights)
+        ]
+        limit = self._context.target.most_ops
+        while limit:
+            regions = [Region(schedule, read, limit, self._context) for _ in roots]
+            for region, own in zip(regions, roots):
+                region.grow(own)
+                for node, reason in region.refusals.items():
+                    node.meta.setdefault(tags.REASON, reason)
+            plan = Plan(self._context.target, schedule, regions, sections, self._returned)
+            if plan.program:
+                self._check_layouts(plan)
+                return plan
+            limit = min(limit, max(len(region.tracer.traced) for region in regions)) * 3 // 4
+        raise Decline("no tiling can run this GEMM")
+
+    def _check_layouts(self, plan: Plan) -> None:
+        for export in (export for region in plan.regions for export in region.exports):
+            if self._sees_strides and not export.keeps_strides:
+                raise Decline("the graph uses as_strided, and fusing would change a tensor's strides")
+
+
+def _taken_over(plan: Plan) -> tuple[str, ...]:
+    """The arithmetic that a launch does in place of the graph's nodes."""
+    names = []
+    for region in plan.regions:
+        ends = [export.node for export in region.exports] + [
+            reduction.node for reduction in region.reductions
+        ]
+        needed = nodes.ancestors_after(ends, min(region.roots))
+        own = [node for node in region.tracer.traced if node in needed and node not in region.roots]
+        own += [
+            node for reduction in region.reductions for node in (*reduction.covers, reduction.node)
+        ] + region.adopted
+        names += [nodes.op_name(node) for node in sorted(own) if not is_op(node, *nodes.VIEWS)]
+    return tuple(names)

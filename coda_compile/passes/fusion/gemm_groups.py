@@ -1,0 +1,116 @@
+"""Which GEMMs share a launch: sums of GEMMs along K, and siblings with one left operand along N."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.nodes import arg, fake, shape
+
+_LONGEST_WAIT = 8  # GEMMs between the first and last term of a sum
+
+
+@dataclass(frozen=True)
+class GemmSum:
+    """The GEMM, or the sum of GEMMs, that one accumulator holds."""
+
+    node: Node
+    terms: tuple[Node, ...]
+
+    @property
+    def lefts(self) -> list[Node]:
+        return [arg(term, 0) for term in self.terms]
+
+    @property
+    def weights(self) -> list[Node]:
+        return [arg(term, 1) for term in self.terms]
+
+
+def layout(gemm: Node) -> tuple[object, ...]:
+    """What two GEMMs must have in common to share a kernel."""
+    return fake(gemm).dtype, gemms.contiguous_axis(arg(gemm, 0)), gemms.contiguous_axis(arg(gemm, 1))
+
+
+def _can_share(gemm: Node, other: Node, context: Context) -> bool:
+    if other.target is not gemms.MM or tags.KEEP_APART in other.meta or tags.KEEP_APART in gemm.meta:
+        return False
+    return gemms.is_eligible(other, context) and layout(other) == layout(gemm)
+
+
+def as_sum(gemm: Node, context: Context) -> GemmSum:
+    """Match `gemm + other GEMMs + rest`, and regroup it so that one node is the sum of the GEMMs alone."""
+    root = last_sum = gemm
+    while len(root.users) == 1 and (
+        nodes.is_transparent(user := next(iter(root.users))) or gemms.is_plain_sum(user)
+    ):
+        root = user
+        last_sum = root if gemms.is_plain_sum(root) else last_sum
+    parts = gemms.summands(last_sum, shared=False)
+    terms = sorted(
+        part
+        for part in parts
+        if len(part.users) == 1
+        and parts.count(part) == 1
+        and _can_share(gemm, part, context)
+        and nodes.same_shape(shape(part), shape(gemm))
+        and not part < gemm
+        and _is_near(gemm, part)
+    )[: context.target.most_terms]
+    if len(terms) < 2 or terms[0] is not gemm:
+        return GemmSum(gemm, (gemm,))
+    total = Emitter(terms[-1].next, gemm).total(terms)
+    emit = Emitter(last_sum)
+    rest = [part for part in parts if part not in terms]
+    replace(last_sum, emit.total([emit.like(part, last_sum) for part in (total, *rest)]))
+    return GemmSum(total, tuple(terms))
+
+
+def _is_near(first: Node, last: Node) -> bool:
+    node, between = first, 0
+    while node is not last and between <= _LONGEST_WAIT:
+        node = node.next
+        between += node.target is gemms.MM
+        if nodes.is_mutation(node):
+            return False
+    return node is last
+
+
+def siblings(gemm: Node, context: Context) -> list[Node]:
+    """The GEMM and later ones with the same left operand."""
+    others = [
+        user
+        for user in arg(gemm, 0).users
+        if gemm < user
+        and _can_share(gemm, user, context)
+        and arg(user, 0) is arg(gemm, 0)
+        and _is_near(gemm, user)
+    ]
+    return [gemm, *sorted(others)][: context.target.most_siblings]
+
+
+def in_sections(gemm_sums: list[GemmSum]) -> list[list[GemmSum]]:
+    """Two siblings whose results meet element by element share their tiles; others get tiles of their own."""
+    sections, left = [], list(gemm_sums)
+    reach = {gemm_sum: _elementwise_users(gemm_sum.node) for gemm_sum in gemm_sums if len(gemm_sums) > 1}
+    for first, second in itertools.combinations(gemm_sums, 2):
+        is_free = first in left and second in left and nodes.same_shape(shape(first.node), shape(second.node))
+        if is_free and reach[first] & reach[second]:
+            sections.append([first, second])
+            left.remove(first)
+            left.remove(second)
+    return sorted(sections + [[gemm_sum] for gemm_sum in left], key=lambda accumulators: accumulators[0].node)
+
+
+def _elementwise_users(node: Node) -> set[Node]:
+    found: set[Node] = set()
+
+    def follows(user: Node) -> bool:
+        return len(found) < 64 and (nodes.is_pointwise(user) or nodes.is_transparent(user))
+
+    list(nodes.users_through(node, follows, found))
+    return found

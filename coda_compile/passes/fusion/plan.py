@@ -1,0 +1,171 @@
+"""One launch: its regions as a program, and the rewrite that puts it into the graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from coda_compile.ir.program import Grouped, Problem, Program, SectionArguments
+from coda_compile.ir.sections import Output, Section
+from coda_compile.ir.sizes import dtype_name
+from coda_compile.ir.target import Target
+from coda_compile.ops.launch import run
+from coda_compile.passes.fusion.gemm_groups import GemmSum
+from coda_compile.passes.fusion.operands import Operand
+from coda_compile.passes.fusion.reductions import Reduction
+from coda_compile.passes.fusion.region import Region
+from coda_compile.passes.fusion.schedule import Schedule
+from coda_compile.passes.graph import frames, gemms, nodes
+from coda_compile.passes.graph.context import Decline
+from coda_compile.passes.graph.emit import Emitter, erase_if_dead, refresh_views
+from coda_compile.passes.graph.nodes import fake, hint, static
+
+
+@dataclass
+class _Part:
+    region: Region
+    accumulators: Sequence[GemmSum]
+    section: Section
+    operands: list[Operand]
+    slots: dict[Any, int]  # the position of each distinct output
+
+
+class Plan:
+    """`program` is None if no tiling can run the regions. A memory pass has no gemm_sums."""
+
+    def __init__(
+        self,
+        target: Target,
+        schedule: Schedule,
+        regions: Sequence[Region],
+        gemm_sums: Sequence[Sequence[GemmSum]],
+        returned: set[Any],
+    ) -> None:
+        self._target, self.schedule, self._returned = target, schedule, returned
+        self._parts = [self._part(region, accumulators) for region, accumulators in zip(regions, gemm_sums)]
+        self.regions = regions
+        self.device = fake(regions[0].roots[0]).device
+        self.gemm_sums = [gemm_sum for accumulators in gemm_sums for gemm_sum in accumulators]
+        self._lefts = self.gemm_sums[0].lefts if self.gemm_sums else []
+        matrices = [region.tracer.traced[region.roots[0]].frame for region in regions]
+        self.problem = Problem(
+            hint(matrices[0].rows),
+            tuple(hint(frame.columns) for frame in matrices),
+            tuple(hint(nodes.shape(left)[1]) for left in self._lefts),
+            all(static(frame.columns) is not None for frame in matrices),
+        )
+        self.program = self._program()
+
+    def _key(self, output: Output, view: Node | None) -> Any:
+        """Results that the caller gets must not come to share memory."""
+        memory = nodes.storage(view) if view else None
+        return output, memory if memory in self._returned else None
+
+    def _reduction_keys(self, reduction: Reduction) -> list[Any]:
+        return [
+            self._key(output, reduction.result if reduction.is_finished else None)
+            for output in reduction.stored
+        ]
+
+    def _part(self, region: Region, accumulators: Sequence[GemmSum]) -> _Part:
+        distinct: dict[Any, Output] = {self._key(x.output, x.node): x.output for x in region.exports}
+        for reduction in region.reductions:
+            distinct |= zip(self._reduction_keys(reduction), reduction.stored)
+        section, operands = region.tracer.ops.section(len(accumulators), list(distinct.values()))
+        return _Part(
+            region, accumulators, section, operands, {key: slot for slot, key in enumerate(distinct)}
+        )
+
+    def _program(self) -> Program | None:
+        sections = tuple(part.section for part in self._parts)
+        if not (chosen := self._target.choose_tiling(sections, self.problem)):
+            return None
+        if not self.gemm_sums:
+            return Program("bfloat16", 0, sections, chosen)
+        left, weight = self._lefts[0], self.gemm_sums[0].weights[0]
+        a_major = "k" if gemms.contiguous_axis(left) else "m"
+        b_major = "n" if gemms.contiguous_axis(weight) else "k"
+        return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, a_major, b_major)  # type: ignore[arg-type]
+
+    @property
+    def removed_bytes(self) -> int:
+        """Unfused, each GEMM's result is written and read back. Of one that is stored, only the read goes."""
+        total = 0
+        for part in self._parts:
+            tiles = [x.output.value for x in part.region.exports if x.output.traits.is_matrix]
+            is_stored = any(not part.region.tracer.ops.tiles(value) for value in tiles)
+            total += sum(nodes.byte_size(x.node) * (2 * len(x.terms) - is_stored) for x in part.accumulators)
+        return total
+
+    def tune(self) -> None:
+        assert self.program
+        with nodes.real_tensors():
+            self.program = self._target.tune(self.program, self.problem, self.device)
+        if self.program is None:
+            raise Decline("max-autotune found cuBLAS and a separate pass faster")
+
+    def apply(self, description: str = "") -> Node:
+        """Emit the launch, hand its results to their users, and drop what it replaces."""
+        assert self.program
+        weights = [weight for gemm_sum in self.gemm_sums for weight in gemm_sum.weights]
+        self.schedule.hoist(
+            [*self._lefts, *weights, *(x.node for part in self._parts for x in part.operands)]
+        )
+        emit = Emitter(self.schedule.point, self.regions[0].roots[0]).as_glue()
+        sections = [
+            SectionArguments(
+                [x.weights for x in part.accumulators], [x.materialize(emit) for x in part.operands], []
+            )
+            for part in self._parts
+        ]
+        operands = self.program.flatten(Grouped(self._lefts, sections, []))
+        positions = self.program.group(range(len(operands))).sections
+        reusable = [
+            -1 if slot is None else own.inputs[slot]
+            for part, own in zip(self._parts, positions)
+            for slot in _overwritable(part)
+        ]
+        band = self._target.band(self.program, self.problem)
+        launch = emit(run, operands, self.program.to_json(), self._target.name, band, reusable, description)
+        results = iter([emit(operator.getitem, launch, index) for index in range(len(reusable))])
+        shares = [[next(results) for _ in part.slots] for part in self._parts]
+        views = {
+            x.node: frames.from_matrix(emit, share[part.slots[self._key(x.output, x.node)]], x.frame)
+            for part, share in zip(self._parts, shares)
+            for x in part.region.exports
+        }
+        last = self.schedule.point.prev
+        for part, share in zip(self._parts, shares):
+            for reduction in part.region.reductions:
+                outputs = [share[part.slots[key]] for key in self._reduction_keys(reduction)]
+                width, glue = self.program.tile_width(part.section), Emitter(reduction.node).as_glue()
+                views[reduction.result] = glue.like(reduction.finish(glue, outputs, width), reduction.result)
+        for old, new in views.items():
+            old.replace_all_uses_with(new)
+        nodes.delay_users([views[node] for region in self.regions for node in region.adopted], last)
+        for old in views:
+            erase_if_dead(old)
+        refresh_views(views.values())
+        return launch
+
+
+def _overwritable(part: _Part) -> list[int | None]:
+    """For each output, an input whose buffer it could take: a saved tensor that nothing else reads."""
+    section, taken = part.section, []
+    inside = {*part.region.tracer.traced, *(reduction.node for reduction in part.region.reductions)}
+    root = part.region.roots[0]
+    is_private = root.op == "placeholder" and all(user in inside for user in root.users)
+    # A warp then reads each box before it writes it, and no other warp touches that box.
+    spare = [
+        slot
+        for slot, operand in enumerate(part.operands)
+        if operand.node is root and is_private and section.period == 1 and not part.accumulators
+    ]
+    for output in section.outputs:
+        fits = spare and output.traits.is_matrix and output.dtype == section.inputs[spare[0]].dtype
+        taken.append(spare.pop() if fits else None)
+    return taken

@@ -1,0 +1,275 @@
+"""The largest part of a graph that one epilogue can compute, and which of its values to store."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from coda_compile.ir.sections import Output
+from coda_compile.ir.sizes import dtype_name
+from coda_compile.ops.pin import pin
+from coda_compile.passes.fusion import elementwise, reductions
+from coda_compile.passes.fusion.op_table import Ops
+from coda_compile.passes.fusion.operands import Operand
+from coda_compile.passes.fusion.schedule import NEEDS_WHOLE_RESULT, Schedule
+from coda_compile.passes.fusion.tracer import Traced, Tracer, compared_index
+from coda_compile.passes.graph import frames, gemms, nodes, tags
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.frames import Frame
+from coda_compile.passes.graph.nodes import aten, fake, is_op, same, shape
+from coda_compile.torch_internals import inductor_config
+
+_DEEPEST_RECOMPUTATION = 24
+
+
+@dataclass(frozen=True)
+class Export:
+    """A node whose value the launch stores."""
+
+    node: Node
+    frame: Frame
+    output: Output
+
+    @property
+    def keeps_strides(self) -> bool:
+        is_unpadded = self.frame.group or same(self.frame.columns % 8, 0)
+        return bool(is_unpadded) and frames.is_row_major(self.node, self.frame)
+
+
+class Region:
+    """`gemm_operands` are those of the launch's GEMMs, and `limit` caps how many nodes are taken in."""
+
+    def __init__(
+        self, schedule: Schedule, gemm_operands: Sequence[Node], limit: int, context: Context
+    ) -> None:
+        self.tracer = Tracer(
+            context.target, self._is_recomputable, Ops(inductor_config.emulate_precision_casts)
+        )
+        self.roots: list[Node] = []
+        self.reductions: list[reductions.Reduction] = []
+        self.exports: list[Export] = []
+        self.adopted: list[Node] = []
+        self.refusals: dict[Node, str] = {}
+        self._schedule, self._gemm_operands = schedule, gemm_operands
+        self._limit, self._target, self._cost = limit, context.target, context.cost
+        self._stored: dict[Node, bool] = {}
+        self._is_memory_pass = not gemm_operands
+
+    def grow(self, roots: Sequence[tuple[Node, Frame]]) -> None:
+        for index, (root, frame) in enumerate(roots):
+            if self._is_memory_pass:
+                self.tracer.seed_tile(root, frame)
+            else:
+                self.tracer.seed_accumulator(root, frame, index)
+        self.roots = [root for root, _ in roots]
+        pending = sorted({user for root in self.roots for user in root.users})
+        seen = set(pending)
+        while pending:
+            node = heapq.heappop(pending)
+            if node.op == "output":
+                continue
+            try:
+                self._take(node)
+            except Decline as decline:
+                self.refusals[node] = str(decline)
+            for user in node.users if node in self.tracer.traced else ():
+                if user not in seen:
+                    seen.add(user)
+                    heapq.heappush(pending, user)
+        self.reductions = reductions.merge_sums(self.reductions, self.tracer)
+        self._choose_exports()
+        if self._drop_needless_picks():
+            self._choose_exports()
+        self._adopt(roots[0][1])
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [export.output for export in self.exports] + [
+            out for reduction in self.reductions for out in reduction.outputs
+        ]
+
+    @property
+    def operands(self) -> list[Operand]:
+        ops = self.tracer.ops
+        return [ops.operands[slot] for slot in sorted(ops.reads(*(output.value for output in self.outputs)))]
+
+    def _take(self, node: Node) -> None:
+        traced, ops = self.tracer.traced, self.tracer.ops
+        self._schedule.check_reach(node)
+        if len(traced) + len(self.reductions) >= self._limit or len(ops.table) >= self._target.most_ops:
+            raise Decline("the epilogue is full")
+        if reduction := reductions.find(node, self.tracer, self._schedule):
+            self.reductions.append(reduction)
+            if reduction.node is not node and not reduction.covers:
+                raise Decline(NEEDS_WHOLE_RESULT)
+            return
+        if nodes.is_light(node):
+            self._schedule.check_ready(x for x in node.all_input_nodes if x not in traced)
+        result = self.tracer.trace(node)
+        tiles = ops.tiles(result.value, *(known.value for known in traced.values()))
+        if len(tiles) > (most := self._target.most_tile_inputs):
+            raise Decline(f"an epilogue reads at most {most} tensors of the result's size")
+        for operand in (ops.operands[slot] for slot in ops.tiles(result.value)):
+            if not self._cost.allows_extra_passes and not frames.is_row_major(operand.node, operand.frame):
+                raise Decline("an operand is not laid out in the GEMM's rows, and would have to be copied")
+        traced[node] = result
+
+    def _is_stored(self, node: Node) -> bool:
+        """Whether a node will be in memory before the launch, whatever the epilogue does."""
+        if node not in self._stored:
+            self._stored[node] = (
+                not (nodes.is_light(node) or is_op(node, *nodes.GENERATED))
+                or node.target is pin
+                or any(user.op == "output" for user in nodes.consumers(node))
+                or node in nodes.ancestors_after(self._gemm_operands, node)
+            )
+        return self._stored[node]
+
+    def _is_recomputable(self, node: Node) -> bool:
+        """Whether a node is cheap arithmetic on stored tensors, and is not stored itself."""
+        if self._is_stored(node):
+            return False
+        pending = [node]
+        seen: set[Node] = set()
+        while pending and len(seen) <= _DEEPEST_RECOMPUTATION:
+            step = pending.pop()
+            if step in seen or not same(nodes.numel(step), nodes.numel(node)) or is_op(step, aten.expand):
+                continue
+            if self._is_stored(step) or nodes.constant_of(step) is not None or _is_one_hot(step):
+                continue
+            if not (elementwise.is_known(step) or is_op(step, *nodes.VIEWS)):
+                return False
+            seen.add(step)
+            pending += nodes.tensor_inputs(step)
+        return not pending
+
+    def _choose_exports(self) -> None:
+        """Store each value that a node outside needs, unless Inductor can recompute it from fewer bytes."""
+        traced = self.tracer.traced
+        inside = {
+            *traced,
+            *(node for reduction in self.reductions for node in (reduction.node, *reduction.covers)),
+        }
+        costs = self._costs(inside)
+        self.exports = []
+        for node in sorted(traced, reverse=True):
+            if all(user in inside for user in node.users):
+                continue
+            if costs[node][1]:
+                self.exports.insert(0, _export(node, traced[node]))
+            else:
+                inside.remove(node)
+                if traced[node].frame.period and not all(map(_can_fuse_inputs, nodes.consumers(node))):
+                    self.refusals[node] = "it covers only some of the GEMM's columns, which are stored whole"
+
+    def _costs(self, inside: Collection[Node]) -> dict[Node, tuple[float, bool]]:
+        """For each node: the fewest bytes per element that make it available outside, and whether
+        to store it.
+        """
+        traced = self.tracer.traced
+        costs: dict[Node, tuple[float, bool]] = {}
+        for node in sorted(traced):
+            frame = traced[node].frame
+            inputs = sum(costs[x][0] for x in node.all_input_nodes if x in traced)
+            if node in self.roots and self._is_memory_pass:
+                costs[node] = (0, False)
+            elif node not in self.roots and (
+                frame.period or is_op(node, *nodes.VIEWS) or _is_odd_group(node, frame)
+            ):
+                costs[node] = (inputs, False)
+            elif any(user not in inside and not _can_fuse_inputs(user) for user in nodes.consumers(node)):
+                costs[node] = (0, True)
+            else:
+                own = fake(node).element_size() / (frame.group or 1)
+                others = [x for x in nodes.tensor_inputs(node) if x not in traced]
+                inputs += sum(
+                    fake(x).element_size() / 2 for x in others if same(nodes.numel(x), nodes.numel(node))
+                )
+                stores = node in self.roots or not nodes.is_light(node) or node.target is pin or own < inputs
+                costs[node] = (own, True) if stores else (inputs, False)
+        return costs
+
+    def _drop_needless_picks(self) -> bool:
+        """Picking from a result that is stored anyway costs less afterwards than in the epilogue."""
+        stored = {export.output.value for export in self.exports}
+        count = len(self.reductions)
+        self.reductions = [
+            reduction
+            for reduction in self.reductions
+            if not (
+                is_op(reduction.node, aten.gather) and self.tracer.traced[reduction.source].value in stored
+            )
+        ]
+        return len(self.reductions) < count
+
+    def _adopt(self, frame: Frame) -> None:
+        """Also write other GEMMs' operands that follow from tiles which the epilogue reads anyway."""
+        ops, whole = self.tracer.ops, frames.of_matrix(frame.rows, frame.columns)
+        tiles = ops.tiles(*(output.value for output in self.outputs))
+        for node in sorted(self._operands_made_from([ops.operands[slot].node for slot in tiles])):
+            try:
+                own = whole.reshape(shape(node))
+                self._schedule.check_ready([node])
+                value = self.tracer.recomputed(node, own)
+            except Decline:
+                continue
+            read = [*self._gemm_operands, *(x.node for x in self.operands)]
+            read += [ops.operands[slot].node for slot in ops.reads(value)]
+            candidates = [*self.adopted, node]
+            waits = not nodes.ancestors_after(read, min(candidates)).isdisjoint(candidates)
+            if (
+                ops.tiles(value) <= tiles
+                and len(ops.table) <= self._target.most_ops
+                and not waits
+                and self._can_delay(node)
+            ):
+                self.adopted.append(node)
+                self.exports.append(_export(node, Traced(value, own)))
+
+    def _operands_made_from(self, tiles: list[Node]) -> set[Node]:
+        found = set()
+        for tile in tiles:
+
+            def follows(user: Node, tile: Node = tile) -> bool:
+                is_cheap = elementwise.is_known(user) or is_op(user, *nodes.VIEWS)
+                return (
+                    is_cheap and user not in self.tracer.traced and same(nodes.numel(user), nodes.numel(tile))
+                )
+
+            made: set[Node] = set()
+            for user in nodes.users_through(tile, follows, made):
+                if user.target is gemms.MM and tags.KEEP_APART not in user.meta:
+                    found |= made & set(map(nodes.without_views, user.all_input_nodes))
+        return {node for node in found if self._is_recomputable(node)}
+
+    def _can_delay(self, node: Node) -> bool:
+        return not any(map(nodes.is_impure, nodes.descendants_before([node], self._schedule.point)))
+
+
+def _export(node: Node, traced: Traced) -> Export:
+    frame = traced.frame
+    output = Output(
+        "group" if frame.group else "tile", traced.value, dtype_name(fake(node).dtype), frame.group
+    )
+    return Export(node, frame, output)
+
+
+def _is_odd_group(node: Node, frame: Frame) -> bool:
+    return bool(frame.group) and fake(node).dtype not in nodes.FLOATS
+
+
+def _is_one_hot(node: Node) -> bool:
+    if node.target is not aten.eq.Tensor or len(shape(node)) < 2:
+        return False
+    columns = shape(node)[-1]
+    return bool(
+        compared_index(node, frames.of_matrix(nodes.numel(node) // columns, columns).reshape(shape(node)))
+    )
+
+
+def _can_fuse_inputs(user: Node) -> bool:
+    """Whether Inductor computes this node's pointwise inputs within its loop."""
+    return nodes.is_light(user) or is_op(user, *nodes.REDUCTIONS, aten.gather, aten.index, aten.index_put)

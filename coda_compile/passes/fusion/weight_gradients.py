@@ -1,0 +1,42 @@
+"""Weight gradients that are each too small to fill the GPU, as siblings in one launch.
+
+They share their right operand, and siblings share their left, so the launch computes their transposes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch.fx import Graph, Node
+
+from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.nodes import arg, hint, shape
+
+
+def turn_into_siblings(graph: Graph, context: Context) -> None:
+    by_input: dict[Node, list[Node]] = defaultdict(list)
+    for gemm in nodes.find(graph, gemms.MM):
+        if gemms.is_weight_gradient(gemm) and tags.KEEP_APART not in gemm.meta:
+            by_input[arg(gemm, 1)].append(gemm)
+    for group in by_input.values():
+        if _fill_one_wave(group, context) and all(gemms.is_eligible(gemm, context) for gemm in group):
+            _transpose(group)
+
+
+def _fill_one_wave(group: list[Node], context: Context) -> bool:
+    tokens, inputs = map(hint, shape(arg(group[0], 1)))
+    outputs = [hint(shape(gemm)[0]) for gemm in group]
+    return len(group) <= context.target.most_siblings and context.cost.joins_weight_gradients(
+        tokens, inputs, outputs
+    )
+
+
+def _transpose(group: list[Node]) -> None:
+    shared = Emitter(group[0]).permute(arg(group[0], 1), [1, 0])
+    for gemm in group:
+        emit = Emitter(gemm)
+        turned = emit(gemms.MM, shared, arg(arg(gemm, 0), 0))
+        turned.meta[tags.NEEDS_OUR_KERNEL] = True
+        replace(gemm, emit.as_glue().contiguous(emit.permute(turned, [1, 0])))

@@ -1,0 +1,1 @@
+"""Tools to read and edit FX graphs. They know no rule."""

@@ -1,0 +1,186 @@
+"""Which matrix products our kernels can take, and what surrounds one."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
+
+from coda_compile.ir.sizes import ALIGNMENT, dtype_name
+from coda_compile.ops.pin import pin
+from coda_compile.passes.graph import nodes, tags
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, same, shape
+from coda_compile.torch_internals import has_declared_range, inductor_config, saved_tensor_hooks
+
+MM = aten.mm.default
+
+
+def contiguous_axis(operand: Node) -> int:
+    """The axis along which TMA will read a matrix."""
+    value = fake(operand)
+    axis = int(same(value.stride(1), 1) or not same(value.stride(0), 1))
+    source = nodes.without_views(operand)
+    # Inductor lays out what it computes as we ask; anything else would have to be copied each step.
+    if source.op != "call_function" or is_op(source, MM.overloadpacket) or nodes.is_getitem(source):
+        pitch, start = value.stride(1 - axis), value.storage_offset()
+        if not same(value.stride(axis), 1) or hint(pitch) < hint(value.shape[axis]):
+            raise Decline(
+                f"an operand's strides {value.stride()} are not those of a matrix; make it contiguous"
+            )
+        if not all(same(size * value.element_size() % ALIGNMENT, 0) for size in (pitch, start)):
+            raise Decline(
+                f"an operand's rows are {pitch} elements apart, "
+                "and TMA needs multiples of 16 bytes; pad that size"
+            )
+    return axis
+
+
+def check(gemm: Node, context: Context) -> None:
+    """Raises `Decline` unless our kernel can run this `mm` or `addmm`."""
+    a, b = (arg(gemm, index) for index in (-2, -1))
+    value, options = fake(gemm), context.options
+    if context.target.device_type not in (None, value.device.type):
+        raise Decline(f"the GEMM is on {value.device.type}, not on the GPU")
+    if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
+        raise Decline("the kernels are launched from Inductor's Python wrapper; turn off cpp_wrapper to fuse")
+    if (name := dtype_name(value.dtype)) not in context.target.gemm_dtypes:
+        raise Decline(
+            f"the GEMM is {name}, and the kernels take bfloat16 or float16; use autocast or cast the model"
+        )
+    if not fake(a).dtype == fake(b).dtype == value.dtype:
+        raise Decline("the GEMM's operands have different types")
+    if nodes.is_data_dependent(a) or nodes.is_data_dependent(b):
+        raise Decline("the GEMM's size depends on tensor values; pad it to a fixed size")
+    if min(map(hint, (*shape(a), *shape(b)))) < 2:
+        raise Decline("the GEMM has a side of length 0 or 1")
+    if not _has_rows(shape(a)[0], options.min_rows):
+        raise Decline(
+            f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
+        )
+    _check_padding(shape(b)[1])
+    contiguous_axis(a), contiguous_axis(b)
+
+
+def _has_rows(rows: nodes.Size, least: int) -> bool:
+    """Dynamic rows get a guard, so that no graph, cached or not, serves both small and large batches."""
+    if statically_known_true(rows >= least) or statically_known_true(rows < least):
+        return hint(rows) >= least
+    # A guard must not narrow a range that the user declared, or leave a dynamic size only the value 2.
+    return (
+        has_declared_range(rows)
+        or (hint(rows) < least and not _is_spread(rows, least))
+        or bool(rows >= least)
+    )
+
+
+def _is_spread(rows: torch.SymInt, least: int) -> bool:
+    """Whether every symbol can also be 3 while the rows stay under the limit."""
+    expression = rows.node.expr
+    smallest = dict.fromkeys(expression.free_symbols, 2)
+    return all(expression.subs(smallest | {symbol: 3}) < least for symbol in smallest)
+
+
+def _check_padding(width: nodes.Size) -> None:
+    """We pad a ragged result's rows, and the backward pass is compiled for the one pitch that it has seen."""
+    if same(width % 8, 0):
+        return
+    if nodes.static(width) is None:
+        raise Decline("the GEMM's width changes between calls; fix it with torch._dynamo.mark_static")
+    if may_copy_saved_tensors():
+        raise Decline("a saved-tensor hook could undo our padding of rows; make the width a multiple of 8")
+
+
+def may_copy_saved_tensors() -> bool:
+    """Whether hooks, such as those that offload activations, handle what the forward pass saves."""
+    return saved_tensor_hooks(True) is not None
+
+
+def is_eligible(node: Node, context: Context) -> bool:
+    plain_addmm = node.target is aten.addmm.default and not node.kwargs
+    if node.target is not MM and not plain_addmm:
+        return False
+    try:
+        check(node, context)
+    except Decline:
+        return False
+    return True
+
+
+def eligible(graph: Graph, context: Context) -> list[Node]:
+    return [node for node in nodes.find(graph, MM, aten.addmm.default) if is_eligible(node, context)]
+
+
+def is_weight_gradient(gemm: Node) -> bool:
+    """Whether a GEMM sums over the tokens."""
+    return nodes.is_backward(gemm) and is_transpose(arg(gemm, 0))
+
+
+def is_transpose(node: Node) -> bool:
+    return is_op(node, aten.permute) and [dim % 2 for dim in arg(node, 1)] == [1, 0]
+
+
+def summands(node: Node, shared: bool = True) -> list[Node]:
+    """Match `a + b + ...`, all of one shape; return the terms. Without `shared`, stop at a sum with
+    other users.
+    """
+    while nodes.is_transparent(node) and (shared or len(arg(node, 0).users) == 1):
+        node = arg(node, 0)
+    if not is_plain_sum(node):
+        return [node]
+    operands: list[Node] = list(node.args)  # type: ignore[arg-type]
+    return [term for x in operands for term in (summands(x, shared) if shared or len(x.users) == 1 else [x])]
+
+
+def is_plain_sum(node: Node) -> bool:
+    return (
+        nodes.is_float_arithmetic(node, aten.add)
+        and all(nodes.is_tensor(x) and nodes.same_shape(shape(x), shape(node)) for x in node.args)  # type: ignore[arg-type]
+    )
+
+
+def stored_result(gemm: Node) -> Node:
+    """A GEMM's result after the scale and bias that only it feeds."""
+    node = best = gemm
+    while len(node.users) == 1:
+        (node,) = node.users
+        large = [x for x in nodes.tensor_inputs(node) if _is_dense(x, gemm)]
+        is_affine = is_op(node, aten.add, aten.sub, aten.mul) and len(large) == 1
+        if node.target is pin:
+            return node
+        if nodes.is_backward(node) or not (nodes.is_transparent(node) or is_affine):
+            break
+        if not is_op(node, *nodes.VIEWS) and fake(node).element_size() <= fake(best).element_size():
+            best = node
+    return best
+
+
+def _is_dense(node: Node, gemm: Node) -> bool:
+    """Whether a node is as large as a GEMM's result, and not just a row vector times a column vector."""
+    sizes = (
+        [nodes.numel(x) for x in nodes.tensor_inputs(node)] if is_op(node, aten.mul) else [nodes.numel(node)]
+    )
+    return any(nodes.same(size, nodes.numel(gemm)) for size in sizes)
+
+
+def is_ragged(gemm: Node) -> bool:
+    """Whether a GEMM has a fixed side that cuBLAS's fast kernels may refuse."""
+    sizes = (*shape(arg(gemm, 0)), shape(gemm)[1])
+    return any((nodes.static(size) or 0) % 8 for size in sizes)
+
+
+def needs_our_kernel(gemm: Node) -> bool:
+    return is_ragged(gemm) or tags.NEEDS_OUR_KERNEL in gemm.meta
+
+
+def inner_emitter(gemm: Node) -> Emitter:
+    """For the steps that replace a GEMM. If selective checkpointing saves the GEMM, it saves none
+    of these.
+    """
+    return (
+        Emitter(gemm, recompute=CheckpointPolicy.PREFER_RECOMPUTE)
+        if "recompute" in gemm.meta
+        else Emitter(gemm)
+    )

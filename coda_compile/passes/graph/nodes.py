@@ -1,0 +1,313 @@
+"""Questions about FX nodes and their sizes. None of them adds a guard."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import CheckpointPolicy
+
+from coda_compile.torch_internals import OpOverload, disable_current_modes, inductor_prims
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Size = Any  # an int or a SymInt
+
+CAST = prims.convert_element_type.default
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+COPIES = (aten.clone, aten.alias, aten.detach)
+RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
+VIEWS = (*RESHAPES, aten.alias, aten.permute, aten.expand, aten.slice, aten.select)
+JOINS = (aten.cat, aten.slice_scatter, aten.select_scatter)
+REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.var_mean, aten.var)
+CONSTANTS = (aten.full, aten.scalar_tensor)
+GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
+# Inductor makes these inside their users' loops, so they may never be in memory.
+GENERATED = (*CONSTANTS, prims.iota, inductor_prims.random.overloadpacket, aten.constant_pad_nd)
+STRIDE_READERS = (aten.as_strided, aten.as_strided_scatter)
+
+
+def is_op(node: Any, *packets: Any) -> bool:
+    if not isinstance(node, Node) or not isinstance(node.target, OpOverload):
+        return False
+    return node.target.overloadpacket in packets and node.target is not aten.view.dtype
+
+
+def op_name(node: Node) -> str:
+    target = getattr(node.target, "overloadpacket", node.target)
+    return getattr(target, "__name__", str(target))
+
+
+def arg(node: Node, index: int, name: str = "", default: Any = None) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def fake(node: Node) -> torch.Tensor:
+    return node.meta["val"]
+
+
+def is_tensor(node: Any) -> bool:
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def tensor_inputs(node: Node) -> list[Node]:
+    return list(filter(is_tensor, node.all_input_nodes))
+
+
+def tensor_arguments(node: Node) -> list[Node]:
+    """Like `tensor_inputs`, but a tensor that is passed twice is listed twice."""
+    return [x for x in node.args if isinstance(x, Node) and is_tensor(x)]
+
+
+def shape(node: Node) -> tuple[Size, ...]:
+    return tuple(fake(node).shape)
+
+
+def numel(node: Node) -> Size:
+    return math.prod(shape(node))
+
+
+def byte_size(node: Node) -> int:
+    return hint(numel(node)) * fake(node).element_size()
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal in every call."""
+    return statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def static(size: Size) -> int | None:
+    """The size, if it is the same in every call."""
+    if isinstance(size, torch.SymInt):
+        return int(size.node.expr) if size.node.expr.is_number else None
+    return size if isinstance(size, int) else None
+
+
+def hint(size: Size) -> int:
+    """The size in the call that is being compiled."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions, outermost first."""
+    return sorted(range(tensor.dim()), key=lambda dim: -hint(tensor.stride(dim)))
+
+
+def is_dense(node: Node) -> bool:
+    """Whether a tensor's elements fill its memory, so that a copy of it has the same strides."""
+    value, expected = fake(node), 1
+    for dim in reversed(memory_order(value)):
+        if not (same(value.shape[dim], 1) or same(value.stride(dim), expected)):
+            return False
+        expected *= value.shape[dim]
+    return True
+
+
+def is_data_dependent(node: Node) -> bool:
+    return bool(free_unbacked_symbols(fake(node)))
+
+
+def is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether the backward pass has to compute a node again."""
+    return node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
+
+
+def is_pointwise(node: Node) -> bool:
+    if node.target is CAST or is_op(node, aten.clone):
+        return True
+    return (
+        isinstance(node.target, OpOverload)
+        and torch.Tag.pointwise in node.target.tags
+        and not is_impure(node)
+    )
+
+
+def is_impure(node: Node) -> bool:
+    return node.op == "call_function" and node.is_impure()
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_attention(node: Node) -> bool:
+    # Under checkpointing it is the argument of an operator that keeps the random state.
+    wrapped = [str(argument) for argument in node.args[:2] if isinstance(argument, OpOverload)]
+    return node.op == "call_function" and any("attention" in name for name in (op_name(node), *wrapped))
+
+
+def is_light(node: Node) -> bool:
+    """Whether Inductor can compute this node inside a neighbour's loop."""
+    return is_pointwise(node) or is_op(node, *VIEWS, *JOINS)
+
+
+def is_float_cast(node: Node) -> bool:
+    return node.target is CAST and fake(node).dtype in FLOATS and fake(arg(node, 0)).dtype in FLOATS
+
+
+def is_float_arithmetic(node: Node, *packets: Any) -> bool:
+    """Whether a node is one of these operators, on real numbers: booleans saturate, and integers wrap."""
+    return is_op(node, *packets) and not node.kwargs and fake(node).dtype in FLOATS
+
+
+def is_widening(node: Node) -> bool:
+    return is_float_cast(node) and fake(node).dtype == torch.float32
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def constant_of(node: Any) -> float | None:
+    """The number in every element, if there is one."""
+    while is_op(node, *VIEWS, *COPIES):
+        node = arg(node, 0)
+    if is_op(node, *CONSTANTS):
+        node = arg(node, 1 if is_op(node, aten.full) else 0)
+    return float(node) if isinstance(node, (bool, int, float)) else None
+
+
+def is_transparent(node: Node) -> bool:
+    """Whether a node is a copy, a cast between floats, or a reshape that keeps the last dimension."""
+    if is_op(node, *RESHAPES):
+        return same_shape(shape(node)[-1:], shape(arg(node, 0))[-1:])
+    return is_op(node, *COPIES) or is_float_cast(node)
+
+
+def origin(node: Node) -> Node:
+    """Strip copies, casts and such reshapes."""
+    while is_transparent(node):
+        node = arg(node, 0)
+    return node
+
+
+def narrowest(node: Node) -> Node:
+    """Strip copies, casts and reshapes, but only back to the smallest type: the form that is stored."""
+    best = node
+    while is_transparent(node):
+        node = arg(node, 0)
+        if fake(node).element_size() <= fake(best).element_size():
+            best = node
+    return best
+
+
+def without_views(node: Node) -> Node:
+    while is_op(node, *VIEWS):
+        node = arg(node, 0)
+    return node
+
+
+def users_through(
+    node: Node, transparent: Callable[[Node], bool], passed: set[Node] | None = None
+) -> Iterator[Node]:
+    """Follow users while `transparent` holds, and yield those where it stops. The others go into `passed`."""
+    seen, pending = set(), list(node.users)
+    while pending:
+        user = pending.pop()
+        if user not in seen:
+            seen.add(user)
+            if transparent(user):
+                pending += user.users
+                if passed is not None:
+                    passed.add(user)
+            elif not is_op(user, aten.sym_size, aten.sym_numel, aten.sym_stride):
+                yield user
+
+
+def consumers(node: Node) -> list[Node]:
+    """The users of a node and of its views."""
+    return list(users_through(node, lambda user: is_op(user, *VIEWS)))
+
+
+def reduced_dims(node: Node) -> set[int]:
+    rank, dims = len(shape(arg(node, 0))), arg(node, 1, "dim")
+    return {dim % rank for dim in dims} if dims and rank else set(range(rank))
+
+
+def reduces_last(node: Node, *packets: Any) -> bool:
+    return is_op(node, *packets) and reduced_dims(node) == {len(shape(arg(node, 0))) - 1}
+
+
+def picks_one_column(node: Node) -> bool:
+    """Whether a gather or scatter names one column in each row."""
+    sizes = shape(arg(node, 0))
+    return arg(node, 1) % len(sizes) == len(sizes) - 1 and same_shape(shape(arg(node, 2)), (*sizes[:-1], 1))
+
+
+def find(graph: Graph, *targets: Any) -> list[Node]:
+    return sorted(node for target in targets for node in graph.find_nodes(op="call_function", target=target))
+
+
+def copy_nodes(source: Graph, target: Graph) -> None:
+    copies: dict[Node, Node] = {}
+    for node in source.nodes:
+        copies[node] = target.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name
+
+
+def storage(node: Node) -> StorageWeakRef:
+    return StorageWeakRef(fake(node).untyped_storage())
+
+
+def returned_storages(graph: Graph) -> set[StorageWeakRef]:
+    return {storage(node) for node in tensor_inputs(graph.output_node())}
+
+
+def ancestors_after(nodes: Iterable[Node], start: Node) -> set[Node]:
+    """The nodes and their ancestors, as far as they come no earlier than `start`."""
+    seen: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in seen and not node < start:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return seen
+
+
+@dataclass(frozen=True)
+class LatestFirst:
+    """Makes a heap give the latest node first."""
+
+    node: Node
+
+    def __lt__(self, other: LatestFirst) -> bool:
+        return other.node < self.node
+
+
+def real_tensors() -> Any:
+    """A context in which a pass can compute on actual data."""
+    return disable_current_modes()
+
+
+def descendants_before(sources: Iterable[Node], point: Node) -> set[Node]:
+    early: set[Node] = set()
+    pending = [user for source in sources for user in source.users]
+    while pending:
+        node = pending.pop()
+        if node not in early and node < point:
+            early.add(node)
+            pending += node.users
+    return early
+
+
+def delay_users(sources: Iterable[Node], point: Node) -> None:
+    """Move whatever uses these nodes before `point` to just after it, in the same order."""
+    for node in sorted(descendants_before(sources, point), reverse=True):
+        point.append(node)

@@ -1,0 +1,52 @@
+"""A matrix as a product of factors, seen through casts and views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from coda_compile.passes.graph import nodes, tags
+from coda_compile.passes.graph.broadcasts import Factor, classify
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.match import full, row
+from coda_compile.passes.graph.nodes import arg, aten, is_op, is_tensor, shape
+
+
+def as_centred(factor: Factor) -> tuple[Node, Node] | None:
+    """Match a factor `x - m`, with `m` of shape [M, 1]; return `(x, m)`."""
+    found = (full("x") - row("m")).match(factor.value) if factor.kind == "full" else None
+    return (nodes.origin(found["x"]), nodes.origin(found["m"])) if found else None
+
+
+def identity(factor: Factor) -> tuple[Any, str, int]:
+    """Equal for factors with the same value, however they are cast."""
+    value = as_centred(factor) or (nodes.origin(factor.value) if is_tensor(factor.value) else factor.value)
+    return value, factor.kind, factor.power
+
+
+def factors(node: Node, worth_opening: Callable[[list[Factor]], bool] = lambda parts: True) -> list[Factor]:
+    """Flatten nested products and quotients. One for whose factors `worth_opening` is false stays whole."""
+    product = nodes.origin(node)
+    parts: list[Factor] = []
+    if nodes.is_float_arithmetic(product, aten.neg):
+        parts = [*factors(arg(product, 0), worth_opening), Factor(-1, "scalar")]
+    if nodes.is_float_arithmetic(product, aten.mul, aten.div) and tags.GEMM_RESULT not in product.meta:
+        for operand, power in zip(product.args, (1, -1 if is_op(product, aten.div) else 1)):
+            factor = classify(operand, shape(product))
+            if factor is None:
+                return [Factor(nodes.narrowest(node), "full")]
+            inner = factors(factor.value, worth_opening) if factor.kind == "full" else [factor]
+            parts += [Factor(part.value, part.kind, part.power * power) for part in inner]
+    return parts if parts and worth_opening(parts) else [Factor(nodes.narrowest(node), "full")]
+
+
+def multiply(emit: Emitter, start: Node, parts: Sequence[Factor], power: int = 1) -> Node:
+    """A float32 matrix times the product of these factors, to a power of 1 or -1."""
+    for part in parts:
+        operand = part.value
+        if is_tensor(operand):
+            operand = emit.cast(emit.matrix(operand) if shape(operand) else operand)
+        start = emit(aten.mul.Tensor if part.power == power else aten.div.Tensor, start, operand)
+    return start

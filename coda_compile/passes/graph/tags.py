@@ -1,0 +1,45 @@
+"""Every key that we put into `node.meta`, with the module that writes it and those that read it."""
+
+# Emitter.as_glue -> leftovers, launches, rounding. A launch, or a small node that prepares its operands or
+# finishes its results. It is not reported as a memory pass, and its short sums stay in one kernel.
+GLUE = "coda_glue"
+# exponent -> launches. An `index_put` of a few elements, which may overwrite the launch's result.
+IN_PLACE = "coda_in_place"
+
+# chunked -> gemm_groups, region, weight_gradients. A GEMM that must run in its turn, to free its operands.
+KEEP_APART = "coda_keep_apart"
+# weight_gradients -> cost. A GEMM that our kernel should run, even with no epilogue.
+NEEDS_OUR_KERNEL = "coda_needs_our_kernel"
+# scale -> products, shift. A product or sum that stands for a GEMM's result, and is never taken apart.
+GEMM_RESULT = "coda_gemm_result"
+# adjoint -> exponent, memory_passes. A row sum that gives a norm's backward statistic.
+STATISTIC = "coda_statistic"
+
+# closed_forms -> closed_forms, exponent. `where(labels == columns, value, 0)`.
+ONE_HOT = "coda_one_hot"
+# closed_forms -> exponent. On a sum in closed form: the name of the matrix that it is the sum of.
+ROW_SUM_OF = "coda_row_sum_of"
+# logits -> adjoint. A head's GEMM whose result the backward pass will read in 16 bits.
+ROUNDED_LOGITS = "coda_rounded_logits"
+# logits -> memory_passes. A head's stored result.
+LOGITS = "coda_logits"
+# exponent -> speculation. A `where` whose condition is nearly always false, and the GEMM that it depends on.
+LIKELY_FALSE = "coda_likely_false"
+
+# rounding -> elementwise. A step that an epilogue must compute as accurately as Inductor does.
+PRECISE = "coda_precise"
+# recompute -> recompute, budget. We, and not the user's checkpointing, ask the partitioner to save it.
+ADVISED = "coda_advised"
+# disguise -> disguise. A node that has another target while Inductor's joint patterns run.
+HIDDEN = "coda_hidden"
+
+# On a joint graph's output node.
+# budget -> budget, mutation. Under a memory budget: the graph as it was before the rules.
+ORIGINAL_GRAPH = "coda_original_graph"
+# mutation -> mutation. The inputs and outputs that the backward pass read before the rules.
+READ_BY_EAGER = "coda_read_by_eager"
+
+# fuse, mutation -> leftovers. Why no epilogue took a node.
+REASON = "coda_reason"
+# fuse -> leftovers. On a memory pass of ours: the operations that it took over.
+PASS_OPS = "coda_pass_ops"

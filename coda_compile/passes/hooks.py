@@ -1,0 +1,143 @@
+"""The pipeline's stages as Inductor hooks. A stage that fails leaves the graph as it found it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+from coda_compile.fingerprint import source_digest
+from coda_compile.ir.target import Target
+from coda_compile.ops import loading
+from coda_compile.options import Options
+from coda_compile.passes import dumps, pipeline
+from coda_compile.passes.graph import gemms, nodes
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.patterns import registry
+from coda_compile.passes.pipeline import Stage
+from coda_compile.passes.rules import budget
+from coda_compile.report import failures, journal
+from coda_compile.report.report import Report
+from coda_compile.torch_internals import (
+    CustomGraphPass,
+    CustomPartitionerFn,
+    InferenceAwarePass,
+    inductor_config,
+    min_cut_rematerialization_partition,
+)
+
+FUSE = Stage.FUSION.value
+_PARTITIONER = "custom_partitioner_fn"
+
+
+class Snapshot:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._copy = graph, Graph()
+        nodes.copy_nodes(graph, self._copy)
+
+    def restore(self) -> None:
+        for node in self._graph.nodes:
+            node.args, node.kwargs = (), {}
+        for node in list(self._graph.nodes):
+            self._graph.erase_node(node)
+        nodes.copy_nodes(self._copy, self._graph)
+
+
+@dataclasses.dataclass(eq=False)
+class Hook(InferenceAwarePass):
+    """One stage of our pipeline, after whatever the user has put on the same hook."""
+
+    stage: Stage
+    options: Options
+    target: Target
+    earlier: list[Any]
+    report: Report | None
+    # Inside plain Inductor, no backend of ours has looked at the GPU, or will catch a failed build.
+    is_blocked: Callable[[], bool] | None
+
+    def __call__(self, graph: Graph, is_inference: bool = False) -> None:
+        for hook in self.earlier:
+            is_aware = InferenceAwarePass is not CustomGraphPass and isinstance(hook, InferenceAwarePass)
+            hook(graph, is_inference=is_inference) if is_aware else hook(graph)
+        if self.is_blocked and self.is_blocked():
+            return
+        snapshot = None if self.options.strict else Snapshot(graph)
+        context = Context(self.options, self.target, is_watched=self.report is not None or journal.is_on())
+        prefix, doing = self.stage.name.lower(), "a pass"
+        dumps.dump(graph, prefix)
+        try:
+            for step in pipeline.passes_for(self.stage, graph, context):
+                doing = f"the {step.name} pass"
+                step.run(graph, context)
+                dumps.dump(graph, f"{prefix}_{step.name}")
+            if self.stage is Stage.FUSION and self.is_blocked:
+                doing = "a kernel's build"
+                loading.wait_for_kernels(graph)
+        except Exception as error:
+            if snapshot is None:
+                raise
+            snapshot.restore()
+            failures.give_up(error, doing, context.phase or "forward", self.report)
+        else:
+            journal.publish(context.entries, self.report)
+
+    def uuid(self) -> Any:
+        earlier = [hook.uuid() if isinstance(hook, CustomGraphPass) else None for hook in self.earlier]
+        if None in earlier:
+            return None
+        surroundings = (
+            registry.fingerprint(),
+            gemms.may_copy_saved_tensors(),
+            self.is_blocked and self.is_blocked(),
+        )
+        # No pass runs for a cached graph, so a process that dumps has keys of its own.
+        process = failures.generation(), dumps.folder() and os.getpid()
+        return repr((source_digest("**/*.py"), self.stage, self.options, earlier, surroundings, process))
+
+    def __deepcopy__(self, memo: Any) -> Hook:
+        # Inductor copies its configuration; entries must still reach the one report.
+        return self
+
+
+@dataclasses.dataclass
+class Partitioner(CustomPartitionerFn):
+    """Inductor's partitioner, or the user's, held to the memory budget."""
+
+    earlier: Any
+
+    def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> budget.Halves:
+        partition = self.earlier or min_cut_rematerialization_partition
+        weights = kwargs.get("static_lifetime_input_indices") or ()
+        return budget.partition_within_budget(
+            gm, lambda joint: partition(joint, joint_inputs, **kwargs), kwargs["num_fwd_outputs"], weights
+        )
+
+    def uuid(self) -> Any:
+        return self.earlier.uuid() if self.earlier else "coda"
+
+
+def hooks(
+    options: Options,
+    target: Target,
+    settings: Mapping[str, Any],
+    report: Report | None = None,
+    is_blocked: Callable[[], bool] | None = None,
+) -> dict[str, Any]:
+    """The Inductor settings that run our passes."""
+
+    def current(name: str) -> Any:
+        return settings.get(name, getattr(inductor_config, name))
+
+    partitioner = current(_PARTITIONER)
+    return {
+        x.value: Hook(x, options, target, others_on(current(x.value)), report, is_blocked) for x in Stage
+    } | {_PARTITIONER: partitioner if isinstance(partitioner, Partitioner) else Partitioner(partitioner)}
+
+
+def others_on(setting: Any) -> list[Any]:
+    """The passes on a hook that are not ours."""
+    passes = list(setting) if isinstance(setting, (list, tuple)) else [setting] if setting else []
+    return [other for found in passes for other in (found.earlier if isinstance(found, Hook) else [found])]

@@ -1,0 +1,1 @@
+"""Users' patterns: recording, proving and applying them."""

@@ -1,0 +1,1 @@
+"""Whether two functions of tensors are equal."""

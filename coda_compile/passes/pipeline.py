@@ -1,0 +1,111 @@
+"""Every pass, in order. The names that `coda.disable` takes follow from this list."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch.fx import Graph
+
+from coda_compile.passes.fusion import attention_layouts, centring, fuse, launches, leftovers
+from coda_compile.passes.graph import cleanup, gemms, streams
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.patterns import replacement
+from coda_compile.passes.rules import (
+    biases,
+    budget,
+    complex_numbers,
+    ddp,
+    disguise,
+    embedding,
+    merged,
+    mutation,
+    recompute,
+    rounding,
+)
+from coda_compile.passes.rules.attention import causal
+from coda_compile.passes.rules.loss import chunked, closed_forms, exponent, logits
+from coda_compile.passes.rules.norm import adjoint, scale
+
+
+class Stage(enum.Enum):
+    """Each runs on the Inductor hook that its value names."""
+
+    DYNAMO = "pre_grad_custom_pass"  # Python-level calls, before autograd
+    JOINT = "joint_custom_pre_pass"  # ATen operators of the forward and backward pass together
+    PARTITION = "joint_custom_post_pass"  # the same graph after Inductor's patterns, about to be cut in two
+    FUSION = "post_grad_custom_pre_pass"  # the forward graph, and later the backward graph
+
+
+@dataclass(frozen=True)
+class Pass:
+    stage: Stage
+    run: Callable[[Graph, Context], None]
+    rules: tuple[str, ...] = ()  # the first turns the pass off; the pass itself asks about any others
+    needs_gemms: bool = True  # whether to skip a graph in which no GEMM is ours to take
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__
+
+
+PIPELINE = [
+    Pass(Stage.DYNAMO, ddp.warn_of_cuts, needs_gemms=False),
+    Pass(Stage.DYNAMO, replacement.apply_patterns, needs_gemms=False),
+    Pass(Stage.DYNAMO, causal.drop_masks, ("causal",), needs_gemms=False),
+    Pass(Stage.JOINT, budget.remember_original),
+    Pass(Stage.JOINT, mutation.note_what_eager_reads),
+    Pass(Stage.JOINT, complex_numbers.as_real_pairs),
+    Pass(Stage.JOINT, cleanup.simplify),
+    Pass(Stage.JOINT, merged.split_merged, ("merged",)),
+    Pass(Stage.JOINT, biases.separate_biases),
+    Pass(Stage.JOINT, rounding.pin_shared_values),
+    Pass(Stage.JOINT, closed_forms.simplify_losses, ("loss",)),
+    Pass(Stage.JOINT, scale.move_scales, ("scale", "shift")),
+    Pass(Stage.JOINT, logits.tag_rounded_logits),
+    Pass(Stage.JOINT, adjoint.move_statistics, ("adjoint", "rotation")),
+    Pass(Stage.JOINT, chunked.chunk_losses),
+    Pass(Stage.JOINT, exponent.store_exponentials, ("exponent",)),
+    Pass(Stage.JOINT, embedding.sum_by_token, ("embedding",)),
+    Pass(Stage.JOINT, logits.tag_stored_logits),
+    Pass(Stage.JOINT, cleanup.merge_duplicates),
+    Pass(Stage.JOINT, recompute.choose_saved_tensors, ("recompute",)),
+    Pass(Stage.JOINT, disguise.hide_from_inductor),
+    Pass(Stage.PARTITION, disguise.reveal, needs_gemms=False),
+    Pass(Stage.PARTITION, mutation.protect_from_writes, needs_gemms=False),
+    Pass(Stage.FUSION, attention_layouts.note_layouts, needs_gemms=False),
+    Pass(Stage.FUSION, leftovers.note_smallest_activation, ("fuse",), needs_gemms=False),
+    Pass(Stage.FUSION, cleanup.simplify, ("fuse",)),
+    Pass(Stage.FUSION, cleanup.detach_sizes, ("fuse",)),
+    Pass(Stage.FUSION, fuse.fuse, ("fuse",), needs_gemms=False),
+    Pass(Stage.FUSION, rounding.drop_needless_pins, ("fuse",)),
+    Pass(Stage.FUSION, centring.launch_centring, ("fuse",)),
+    Pass(Stage.FUSION, cleanup.merge_duplicates, ("fuse",)),
+    Pass(Stage.FUSION, launches.patch_results_in_place, ("fuse",)),
+    Pass(Stage.FUSION, launches.spare_shared_operands, ("fuse",), needs_gemms=False),
+    Pass(Stage.FUSION, leftovers.report_leftovers, ("fuse",), needs_gemms=False),
+    Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
+    Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),
+    Pass(Stage.FUSION, attention_layouts.restore_layouts, needs_gemms=False),
+]
+RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
+
+
+def passes_for(stage: Stage, graph: Graph, context: Context) -> Iterator[Pass]:
+    """The passes that apply to this graph. The caller runs each before it asks for the next."""
+    if stage is Stage.FUSION:
+        is_backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+        context.phase = "backward" if is_backward else "forward"
+    if streams.declines(graph, context, is_reported=stage is Stage.FUSION):
+        return
+    has_gemms = bool(gemms.eligible(graph, context))
+    for step in PIPELINE:
+        if (
+            step.stage is stage
+            and (has_gemms or not step.needs_gemms)
+            and all(map(context.enabled, step.rules[:1]))
+        ):
+            yield step
+            if stage is Stage.JOINT:
+                graph.eliminate_dead_code()

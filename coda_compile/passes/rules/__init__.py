@@ -1,0 +1,1 @@
+"""Rewrites of a model's graph. Each matches, checks, and then emits."""

@@ -1,0 +1,1 @@
+"""Rules that give attention the fastest kernel that its mask allows."""

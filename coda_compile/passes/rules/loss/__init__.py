@@ -1,0 +1,1 @@
+"""Rules for the head and its loss."""

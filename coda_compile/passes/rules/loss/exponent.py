@@ -1,0 +1,262 @@
+"""The exponent rule: the head stores `exp(z - s)` instead of the logits `z`.
+
+Cross-entropy's gradient is that matrix, with one element of each row replaced, times a row scale.
+The scale moves past both backward GEMMs, so the backward pass makes no sweep over the logits.
+
+The offset `s` must be known before the GEMM, and near enough to the row's maximum for bfloat16's
+range. It is taken from the label's logit. If any row's maximum is far above that, `s` is the maxima
+instead, and the head runs a second time (see `speculation`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.ops.pin import pin
+from coda_compile.passes.graph import gemms, nodes, products, tags
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.match import call, full, row, value
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
+from coda_compile.passes.rules.loss.heads import find_heads
+
+# Stored values then lie between exp(-25) and exp(39) at a row's maximum.
+_HEADROOM, _WIDEST_GAP = 25.0, 64.0
+
+_LESS_PEAK = full("logits") - call(aten.amax, value("logits")).named("peak")
+_TOTAL = call(aten.sum, call(aten.exp, _LESS_PEAK)).named("total")
+_GRADIENT = full("hot") - call(aten.exp, _LESS_PEAK - call(aten.log, _TOTAL)) * row("weight")
+
+
+@dataclass(frozen=True)
+class _Match:
+    """`gradient = weight * (one_hot - softmax(logits))`, and `total = sum(exp(logits - peak))`."""
+
+    logits: Node
+    peak: Node
+    total: Node
+    one_hot: Node
+    weight: Node
+    gradient: Node
+
+
+def store_exponentials(graph: Graph, context: Context) -> None:
+    for match, head, uses in () if context.options.low_memory_loss else _candidates(graph, context):
+        with context.attempt(head):
+            _rewrite(match, head, uses)
+            context.rewrote(head, "exponent", "exp(logits) is stored, so their gradient takes no pass")
+
+
+def suitable_heads(graph: Graph, context: Context) -> set[Node]:
+    return {head for _, head, _ in _candidates(graph, context)}
+
+
+def _candidates(graph: Graph, context: Context) -> Iterator[tuple[_Match, Node, list[Node]]]:
+    heads = find_heads(graph, context)
+    for node in nodes.find(graph, aten.sub.Tensor) if heads else ():
+        if not node._erased and nodes.is_backward(node) and (match := _match(node)):
+            head = next((head for head in heads if _is_affine_in(match.logits, head)), None)
+            uses = _uses(match) if head else None
+            if head and uses and fake(head).dtype != torch.float16 and "recompute" not in match.logits.meta:
+                yield match, head, uses
+
+
+def _match(gradient: Node) -> _Match | None:
+    found = _GRADIENT.match(gradient)
+    if not found or found["weight"].meta.get(tags.ROW_SUM_OF) != found["hot"].name:
+        return None
+    matrices = [part for part in products.factors(found["hot"]) if part.kind in ("full", "column")]
+    one_hot = nodes.origin(matrices[0].value)
+    if len(matrices) != 1 or matrices[0].power != 1 or tags.ONE_HOT not in one_hot.meta:
+        return None
+    peak, total = nodes.origin(found["peak"]), nodes.origin(found["total"])
+    return _Match(found["logits"], peak, total, arg(one_hot, 0), found["weight"], gradient)
+
+
+def _is_affine_in(node: Node, head: Node) -> bool:
+    node = nodes.origin(node)
+    if node is head or not (is_op(node, aten.add, aten.sub, aten.mul) or node.target is pin):
+        return node is head
+    return any(_is_affine_in(x, head) for x in nodes.tensor_inputs(node)[:1])
+
+
+def _uses(match: _Match) -> list[Node] | None:
+    """The gradient's GEMMs and statistics, if it has no other use, and the logits are not needed whole."""
+    uses = []
+    for use in nodes.users_through(
+        match.gradient, lambda x: nodes.is_transparent(x) or gemms.is_transpose(x)
+    ):
+        if use.target is gemms.MM and _gemm_side(use, match.gradient) is not None:
+            uses.append(use)
+        elif is_op(use, aten.mul) and all(tags.STATISTIC in user.meta for user in use.users):
+            uses += use.users
+        else:
+            return None
+    ends = nodes.users_through(nodes.origin(match.logits), _is_forward_step)
+    is_small = (aten.amax, aten.sum, aten.gather)
+    return uses if all(nodes.is_backward(end) or is_op(end, *is_small) for end in ends) else None
+
+
+def _is_forward_step(node: Node) -> bool:
+    return not nodes.is_backward(node) and (nodes.is_pointwise(node) or nodes.is_transparent(node))
+
+
+def _gemm_side(gemm: Node, gradient: Node) -> str | None:
+    """Whether a GEMM keeps the gradient's rows, or sums over them with it on the left or the right."""
+    left, right = (nodes.origin(operand) for operand in (arg(gemm, 0), arg(gemm, 1)))
+    transposed = gemms.is_transpose(left) and nodes.origin(arg(left, 0)) is gradient
+    sides = {"rows": left is gradient, "left": transposed, "right": right is gradient}
+    found = [side for side, holds in sides.items() if holds]
+    return found[0] if len(found) == 1 else None
+
+
+def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
+    emit = Emitter(match.peak.next, match.peak)
+    forward = _ForwardCopies(emit)
+    labels = emit.matrix(forward.of(arg(match.one_hot, 0)))
+    at_label = _LabelEstimate(emit, head, labels)
+    estimate, peak = at_label.of(match.logits), emit.cast(emit.matrix(match.peak))
+    is_near = emit(aten.le.Scalar, emit(aten.sub.Tensor, peak, estimate), _WIDEST_GAP)
+    is_any_far = emit(aten.any.dims, emit(aten.logical_not.default, is_near))
+    offset = emit(aten.where.self, is_any_far, peak, emit(aten.add.Tensor, estimate, _HEADROOM))
+    offset.meta[tags.LIKELY_FALSE] = head.meta[tags.LIKELY_FALSE] = True
+
+    logits = emit.cast(emit.matrix(match.logits))
+    # The estimate may be rounded otherwise than the GEMM's own result, so it only places the offset.
+    picked = emit(aten.gather.default, logits, 1, labels)
+    powers = emit(aten.exp.default, emit(aten.sub.Tensor, logits, offset))
+    is_label = emit(aten.eq.Tensor, labels, forward.of(arg(match.one_hot, 1)))
+    others = emit(aten.where.self, is_label, emit.full([], 0), powers)
+    # The statistics must see the very numbers that the backward GEMMs will read.
+    stored = emit(pin, emit.cast(others, fake(head).dtype))
+    rest = emit.row_sum(others)
+    total = emit(aten.add.Tensor, rest, emit(aten.exp.default, emit(aten.sub.Tensor, picked, offset)))
+    # `powers` less `total` at the label, with nothing left to cancel.
+    correction = emit.cast(emit(aten.neg.default, rest), fake(head).dtype)
+    statistics = {}
+    for use in (use for use in uses if use.target is not gemms.MM):
+        factor = forward.of(arg(arg(use, 0), 1))
+        own = emit(aten.mul.Tensor, emit.cast(correction), at_label.of_operand(factor, head))
+        statistics[use] = emit(
+            aten.add.Tensor, emit.row_sum(emit(aten.mul.Tensor, emit.cast(stored), factor)), own
+        )
+    rows = emit.arange(shape(head)[0])
+    indices = [rows, emit.reshape(labels, [shape(head)[0]])]
+    matrix = emit(aten.index_put.default, stored, indices, emit.reshape(correction, [shape(head)[0]]))
+    matrix.meta |= {tags.GLUE: True, tags.IN_PLACE: True}
+
+    replacements = {
+        match.total: emit(aten.mul.Tensor, total, emit(aten.exp.default, emit(aten.sub.Tensor, offset, peak)))
+    }
+    for user in nodes.users_through(nodes.origin(match.logits), nodes.is_transparent):
+        if is_op(user, aten.gather) and user is not picked and _formula(arg(user, 2)) == _formula(labels):
+            replacements[user] = picked
+    for use in uses:
+        later = Emitter(use)
+        scale = later(aten.div.Tensor, later(aten.neg.default, later.cast(later.matrix(match.weight))), total)
+        is_gemm = use.target is gemms.MM
+        replacements[use] = (
+            _scaled_gemm(later, use, match, matrix, scale)
+            if is_gemm
+            else later(aten.mul.Tensor, statistics[use], scale)
+        )
+    for old, new in replacements.items():
+        replace(old, Emitter(old).like(new, old))
+
+
+def _formula(labels: Any) -> Any:
+    """Equal for the forward and the backward pass's labels, which differ in where they are reshaped."""
+    if not isinstance(labels, Node):
+        return labels
+    if is_op(labels, *nodes.RESHAPES, *nodes.COPIES):
+        return _formula(arg(labels, 0))
+    others = [x for x in nodes.tensor_inputs(labels) if shape(x) and not is_op(x, nodes.prims.iota)]
+    is_elementwise = nodes.is_pointwise(labels) or is_op(
+        labels, aten.index, nodes.prims.iota, *nodes.CONSTANTS
+    )
+    if not is_elementwise or not all(nodes.same_shape(shape(x), shape(labels)) for x in others):
+        return labels
+    return labels.target, torch.fx.map_arg((labels.args, labels.kwargs), _formula)
+
+
+def _scaled_gemm(emit: Emitter, gemm: Node, match: _Match, matrix: Node, scale: Node) -> Node:
+    def scaled(operand: Node) -> Node:
+        return emit.cast(emit(aten.mul.Tensor, emit.cast(operand), scale), fake(gemm).dtype)
+
+    left, right = arg(gemm, 0), arg(gemm, 1)
+    side = _gemm_side(gemm, match.gradient)
+    if side == "rows":
+        return scaled(emit(gemms.MM, matrix, right))
+    if side == "left":
+        return emit(gemms.MM, emit.permute(matrix, [1, 0]), scaled(right))
+    rows = arg(left, 0) if gemms.is_transpose(left) else emit.permute(left, [1, 0])
+    return emit(gemms.MM, emit.permute(scaled(rows), [1, 0]), matrix)
+
+
+class _ForwardCopies:
+    """Copies backward nodes that need no gradient, such as the labels, to one point of the forward pass."""
+
+    def __init__(self, emit: Emitter) -> None:
+        self._emit = emit
+        self._copies: dict[Node, Node] = {}
+
+    def of(self, node: Node) -> Node:
+        if node.op == "placeholder" and node.name.startswith("tangents"):
+            raise Decline("the labels depend on a gradient")
+        if node < self._emit.before:
+            return node
+        if node not in self._copies:
+            if nodes.is_impure(node) or is_op(node, *nodes.GEMMS):
+                raise Decline("the labels are computed after the logits")
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.of)
+            self._copies[node] = self._emit(node.target, *args, **kwargs)  # type: ignore[]
+            self._copies[node].meta |= {tags.GLUE: True} if tags.GLUE in node.meta else {}
+        return self._copies[node]
+
+
+class _LabelEstimate:
+    """Computes `x[m, labels[m]]` as [M, 1], for `x` that follows from the head, by a dot product
+    for each row.
+    """
+
+    def __init__(self, emit: Emitter, head: Node, columns: Node) -> None:
+        self._emit = emit.as_glue()
+        self._head, self._columns = head, self._emit.reshape(columns, [shape(head)[0]])
+        self._picked: dict[Node, Node] = {}
+
+    def of(self, node: Any) -> Any:
+        if not nodes.is_tensor(node):
+            return node
+        if node not in self._picked:
+            self._picked[node] = self._pick(node)
+        return self._picked[node]
+
+    def _pick(self, node: Node) -> Node:
+        emit, head = self._emit, self._head
+        if node is head:
+            weights = emit(aten.embedding.default, emit.permute(arg(head, 1), [1, 0]), self._columns)
+            return emit.row_sum(emit(aten.mul.Tensor, emit.cast(arg(head, 0)), emit.cast(weights)))
+        if nodes.is_transparent(node) or node.target is pin:
+            return self.of(arg(node, 0))
+        if not nodes.is_pointwise(node):
+            raise Decline(f"the label's logit cannot be had without {nodes.op_name(node)}")
+        return emit(node.target, *(self.of_operand(x, node) for x in node.args), **node.kwargs)
+
+    def of_operand(self, operand: Any, user: Node) -> Any:
+        """An operand may broadcast over any of its user's dimensions."""
+        if not nodes.is_tensor(operand) or nodes.same_shape(shape(operand), shape(user)):
+            return self.of(operand)
+        emit, (*leading, width) = self._emit, shape(user)
+        if not shape(operand) or same(shape(operand)[-1], 1):
+            return self._widened(emit.matrix(emit.expand(operand, [*leading, 1])))
+        columns = emit.reshape(self._columns, [*leading, 1])
+        picked = emit(aten.gather.default, emit.expand(operand, [*leading, width]), len(leading), columns)
+        return self._widened(emit.matrix(picked))
+
+    def _widened(self, node: Node) -> Node:
+        return self._emit.cast(node) if fake(node).is_floating_point() else node

@@ -1,0 +1,1 @@
+"""Rules that move a norm past its projections, forward and backward."""

@@ -1,0 +1,237 @@
+"""The adjoint rule: for `z = n @ W`, `rowsum((dz @ W.T) * n) = rowsum(dz * z)`.
+
+A norm's backward statistic is then known before its input gradient's GEMM starts, so the rest of the
+norm's backward fits that GEMM's epilogue. The identity holds for any `dz`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.ops.pin import pin
+from coda_compile.passes.graph import gemms, nodes, products, tags
+from coda_compile.passes.graph.broadcasts import Factor
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.match import column, full
+from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
+from coda_compile.passes.rules.norm import rotation, shift
+from coda_compile.passes.rules.norm.scale import Projection, ScaledNorm
+
+
+@dataclass
+class _Term:
+    gradient: Node
+    result: Node  # with its bias, which is the form that the backward pass keeps
+    biases: list[Node]
+    rotated: rotation.Rotated | None
+
+
+def move_statistics(graph: Graph, context: Context) -> None:
+    norms: list[ScaledNorm] = context.notes.get(ScaledNorm, [])
+    by_factors = defaultdict(list)
+    for norm in norms:
+        by_factors[_signature(norm.unscaled)].append(norm)
+    moved: dict[Node, Projection] = {}
+    totals = [
+        x
+        for x in nodes.find(graph, aten.sum.dim_IntList)
+        if nodes.is_backward(x) and nodes.reduces_last(x, aten.sum)
+    ]
+    sensitive = _sources_of_a_learned_scale(graph)
+    for total in totals:
+        with context.attempt(total):
+            parts = products.factors(arg(total, 0))
+            for index, part in enumerate(parts):
+                others = parts[:index] + parts[index + 1 :]
+                if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):
+                    if total in sensitive:
+                        raise Decline(
+                            "a learned scalar on the float32 stream would get a noisier gradient; "
+                            "the norm's backward fuses on a bfloat16 stream"
+                        )
+                    # A trained head's gradient lies in a few columns, whose roundings do not average out.
+                    if any(tags.ROUNDED_LOGITS in x.gemm.meta for norm in found for x in norm.projections):
+                        raise Decline(
+                            "the logits are stored in 16 bits, too coarse for the last norm's statistic"
+                        )
+                    moved |= _move_statistic(total, gemms.summands(part.value), others, found, context)
+                    break
+    for total in totals:
+        if not total._erased:
+            _move_plain_sum(total, moved, context)
+
+
+def _sources_of_a_learned_scale(graph: Graph) -> set[Node]:
+    """The nodes that flow, through no GEMM, into the gradient of a scalar that multiplies a float32 stream.
+
+    A norm's backward removes the part of the gradient that lies along its input. With this rule, a rounding
+    error stays in that direction. It is small, but such a scalar's gradient consists of that part alone.
+    """
+    pending = [
+        product
+        for total in nodes.find(graph, aten.sum.default, aten.sum.dim_IntList)
+        if nodes.is_backward(total) and nodes.same(nodes.numel(total), 1)
+        if is_op(product := arg(total, 0), aten.mul)
+        if all(nodes.fake(nodes.origin(x)).dtype == torch.float32 for x in nodes.tensor_inputs(product))
+    ]
+    sources: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in sources and nodes.is_backward(node):
+            sources.add(node)
+            pending += node.all_input_nodes if nodes.is_light(node) else []
+    return sources
+
+
+def _move_plain_sum(total: Node, moved: dict[Node, Projection], context: Context) -> None:
+    """LayerNorm's other statistic: `rowsum((dz @ W.T) * g) = rowsum(dz * (g @ W))`."""
+    parts = products.factors(arg(total, 0))
+    matrices = [part for part in parts if part.kind == "full"]
+    if len(matrices) != 1 or matrices[0].power != 1:
+        return
+    dgrads = gemms.summands(matrices[0].value)
+    if not all(dgrad in moved for dgrad in dgrads):
+        return
+    emit, columns = Emitter(total), [part for part in parts if part.kind == "column"]
+    statistics = []
+    for dgrad in dgrads:
+        # Written as the forward pass writes it, so that the two are merged.
+        projected = shift.project(emit, moved[dgrad].weight, columns)
+        statistics.append(_tagged_sum(emit, emit(aten.mul.Tensor, emit.cast(arg(dgrad, 0)), projected)))
+    result = products.multiply(
+        emit, emit.total(statistics), [x for x in parts if x.kind in ("row", "scalar")]
+    )
+    context.rewrote(total, "shift", "the norm's mean gradient comes from its projections' gradients")
+    replace(total, emit.like(result, total))
+
+
+def _signature(parts: list[Factor]) -> frozenset[Any]:
+    return frozenset(
+        Counter(products.identity(part) for part in parts if part.kind in ("full", "column")).items()
+    )
+
+
+def _weight_key(node: Node, transposed: bool = False) -> tuple[Any, ...]:
+    """Equal for two views of the same matrix."""
+    node = nodes.origin(node)
+    if gemms.is_transpose(node):
+        return _weight_key(arg(node, 0), not transposed)
+    if is_op(node, aten.slice) and len(shape(node)) == 2:
+        return (*_weight_key(arg(node, 0), transposed), (arg(node, 1) % 2) ^ transposed, *node.args[2:])
+    return node, transposed
+
+
+def _move_statistic(
+    total: Node, dgrads: list[Node], others: list[Factor], norms: list[ScaledNorm], context: Context
+) -> dict[Node, Projection]:
+    """Replace `total = rowsum(sum(dgrads) * others)`. Returns the projection that each dgrad belongs to."""
+    wanted = [_weight_key(arg(node, 1), True) if node.target is gemms.MM else None for node in dgrads]
+    for norm in norms:
+        results = {_weight_key(projection.weight): projection for projection in norm.projections}
+        if all(key in results for key in wanted):
+            break
+    else:
+        raise Decline("the norm's backward fuses only if GEMMs are the sole users of its output")
+    constants = [part for part in norm.unscaled if part.kind in ("row", "scalar")]
+    if not all(_is_positive(part.value) for part in norm.scales + constants):
+        raise Decline(
+            "the row scale may be zero; the norm's backward fuses for a positive one, such as rsqrt"
+        )
+    terms = [_term(arg(node, 0), results[key], context) for node, key in zip(dgrads, wanted) if key]
+    if not context.cost.affords_statistic(sum(map(_extra_reads, terms)), hint(shape(dgrads[0])[1])):
+        raise Decline("fusing the norm's backward would read more than it saves; coda.min_rows = 0 forces it")
+    statistics = [_statistic(term, node) for term, node in zip(terms, dgrads)]
+    emit = Emitter(total)
+    scaled = emit.total(statistics)
+    # A scale is zero only if its sum of squares overflowed; then so is the result, and the gradient.
+    unscaled = products.multiply(emit, scaled, norm.scales + constants, power=-1)
+    unscaled = emit(aten.where.self, emit(aten.eq.Scalar, scaled, 0), scaled, unscaled)
+    result = products.multiply(emit, unscaled, [part for part in others if part.kind in ("row", "scalar")])
+    context.rewrote(total, "adjoint", "the norm's statistic comes from its projections' gradients")
+    for term, node in zip(terms, dgrads):
+        if term.rotated:
+            context.rewrote(node, "rotation", "the statistic is taken after the rotation")
+    replace(total, emit.like(result, total))
+    return {node: results[key] for node, key in zip(dgrads, wanted) if key}
+
+
+def _is_positive(value: Any) -> bool:
+    """Whether a value is above zero wherever the function is finite and its gradient is too."""
+    if (number := nodes.constant_of(value)) is not None:
+        return number > 0
+    if is_op(value, aten.rsqrt, aten.sqrt, aten.exp):
+        return True
+    if is_op(value, aten.pow):
+        return arg(value, 1) in (0.5, -0.5) or _is_positive(arg(value, 0))
+    if is_op(value, aten.clamp_min, aten.maximum):
+        return any(map(_is_positive, value.args))
+    if is_op(value, aten.add, aten.mul, aten.div) and not value.kwargs:
+        return all(map(_is_positive, value.args))
+    unchanged = isinstance(value, Node) and (
+        is_op(value, aten.reciprocal, *nodes.VIEWS) or nodes.is_transparent(value)
+    )
+    return unchanged and _is_positive(arg(value, 0))
+
+
+def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
+    """Find the form in which the backward pass keeps a projection's result: after its bias, and pinned."""
+    result, biases = projection.result, [projection.offset] if projection.offset else []
+    users = list(nodes.users_through(result, nodes.is_transparent))
+    if len(users) == 1 and nodes.is_float_arithmetic(users[0], aten.add):
+        if found := (full("result") + column("bias")).match(users[0]):
+            result, biases = users[0], [*biases, found["bias"]]
+        elif len(nodes.tensor_inputs(users[0])) == 2 and not context.cost.allows_extra_passes:
+            raise Decline("a projection's result is not kept on its own, and the statistic would need it")
+    following = list(nodes.users_through(result, nodes.is_transparent))
+    if len(following) == 1 and following[0].target is pin:
+        (result,) = following
+    reaches = list(
+        nodes.users_through(result, lambda user: nodes.is_light(user) and not nodes.is_backward(user))
+    )
+    if not any(map(nodes.is_backward, reaches)):
+        raise Decline(
+            "the backward pass does not keep a projection's result, and the statistic would need it"
+        )
+    rotated = rotation.find(result, gradient, context.target) if context.enabled("rotation") else None
+    return _Term(gradient, result, biases, rotated)
+
+
+def _extra_reads(term: _Term) -> int:
+    """Columns that are read only for the statistic."""
+    source = term.gradient
+    while is_op(source, *nodes.VIEWS) or nodes.is_transparent(source):
+        source = arg(source, 0)
+    matrices = 2 if not nodes.is_light(source) else 1 if term.rotated else 0
+    # A bias's own gradient reads the result's gradient anyway.
+    return (matrices - bool(term.biases and matrices)) * hint(shape(term.gradient)[1])
+
+
+def _statistic(term: _Term, dgrad: Node) -> Node:
+    emit = Emitter(dgrad)
+    gradient = emit.cast(term.gradient)
+    bias = emit.total([emit.cast(emit.matrix(bias)) for bias in term.biases]) if term.biases else None
+    if term.rotated:
+        product = emit(aten.mul.Tensor, *map(emit.cast, term.rotated.matrices(emit)))
+        return _tagged_sum(
+            emit, emit(aten.sub.Tensor, product, emit(aten.mul.Tensor, gradient, bias)) if bias else product
+        )
+    result = emit.cast(emit.matrix(term.result))
+    if bias:
+        result = emit(aten.sub.Tensor, result, bias)
+        # An infinite bias masks a column. Its gradient is zero, and must not make NaN.
+        is_finite = emit(aten.lt.Scalar, emit(aten.abs.default, result), math.inf)
+        result = emit(aten.where.self, is_finite, result, emit.full([], 0))
+    return _tagged_sum(emit, emit(aten.mul.Tensor, gradient, result))
+
+
+def _tagged_sum(emit: Emitter, product: Node) -> Node:
+    statistic = emit.row_sum(product)
+    statistic.meta[tags.STATISTIC] = True
+    return statistic

@@ -1,0 +1,35 @@
+"""A report as plain text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from coda_compile.report.entries import Entries
+from coda_compile.report.formats import folded, format_bytes, listed
+
+
+def render(report: Entries) -> str:
+    tables = [
+        report.summary,
+        _table("Fusions", ("epilogue",), [(e, e.title, listed(e.ops)) for e in report.fusions]),
+        _table("Declined", ("line", "reason"), [(e, e.where, e.source, e.reason) for e in report.declined]),
+        _table(
+            "Leftovers",
+            ("bytes", "ops", "reason"),
+            [(e, e.where, format_bytes(e.bytes), listed(e.ops, 4), e.reason) for e in report.leftovers],
+        ),
+        _table("Rewrites", ("rule", "what"), [(e, e.where, e.rule, e.detail) for e in report.rewrites]),
+    ]
+    return "\n\n".join(tables)
+
+
+def _table(title: str, headings: Sequence[str], entries: Sequence[tuple]) -> str:
+    if not entries:
+        return f"{title}: none"
+    # Layers that differ only in their number share a row.
+    counts = Counter((entry.phase, folded(where), *cells) for entry, where, *cells in entries)
+    rows = [("count", "phase", "where", *headings), *((str(count), *row) for row, count in counts.items())]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+    return "\n".join([f"{title} ({len(entries)})", *lines])

@@ -1,0 +1,163 @@
+"""GEMMs with epilogues that between them use every primitive, as plain PyTorch functions."""
+
+import dataclasses
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from coda_compile.api import standalone
+from coda_compile.ir.program import Problem
+from coda_compile.kernels.sm90 import tiling
+
+HEAD = 64
+
+
+def draw(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to(dtype)
+
+
+def linear(m, n, k, dtype=torch.bfloat16):
+    return draw(m, k, dtype=dtype), (draw(n, k, dtype=dtype) * k**-0.5).T
+
+
+def plain(m, n, k):
+    return torch.mm, linear(m, n, k)
+
+
+def transposed(m, n, k):
+    return torch.mm, (draw(k, m, dtype=torch.float16).T, draw(k, n, dtype=torch.float16) * k**-0.5)
+
+
+def left_transposed(m, n, k):
+    return torch.mm, (draw(k, m).T, linear(m, n, k)[1])
+
+
+def residual_rms(m, n, k):
+    def function(x, w, residual, gain):
+        hidden = x @ w + residual
+        return hidden, hidden * gain, hidden.float().square().mean(1)
+
+    return function, (*linear(m, n, k), draw(m, n), draw(n))
+
+
+def swiglu(m, n, k):
+    def function(x, gate_weight, up_weight, scale):
+        gate, up = (((x @ w).float() * scale).to(x.dtype) for w in (gate_weight, up_weight))
+        return gate, up, F.silu(gate) * up
+
+    return function, (*linear(m, n, k), linear(m, n, k)[1], draw(m, 1, dtype=torch.float32))
+
+
+def geglu_with_row_major_weights(m, n, k):
+    def function(x, gate_weight, up_weight, bias):
+        return F.gelu(x @ gate_weight + bias) * (x @ up_weight)
+
+    return function, (draw(m, k), draw(k, n) * k**-0.5, draw(k, n) * k**-0.5, draw(n))
+
+
+def cross_entropy(m, n, k):
+    def function(x, w, labels):
+        logits = torch.tanh((x @ w).float() / 5) * 5 - 30
+        return logits.logsumexp(1), logits.gather(1, labels)
+
+    return function, (*linear(m, n, k), torch.randint(n, (m, 1)))
+
+
+def swiglu_backward(m, n, k):
+    def function(gradient, w, gate, up):
+        upstream = gradient @ w
+        to_gate, to_up = torch.ops.aten.silu_backward(upstream * up, gate), upstream * F.silu(gate)
+        return to_gate, to_up, (to_gate.float() * gate + to_up.float() * up).sum(1)
+
+    return function, (draw(m, k), draw(k, n) * k**-0.5, draw(m, n), draw(m, n))
+
+
+def norm_backward(m, n, k):
+    def function(first, first_weight, second, second_weight, hidden, carried, gain, slope):
+        gradient = (first @ first_weight + second @ second_weight).float()
+        return (gradient * gain + hidden * slope + carried).to(hidden.dtype), (gradient * hidden).sum(0)
+
+    terms = draw(m, k), draw(k, n) * k**-0.5, draw(m, 40), draw(40, n) * 0.1
+    return function, (*terms, draw(m, n), draw(m, n), draw(n), draw(m, 1, dtype=torch.float32))
+
+
+def column_sums(m, n, k):
+    def function(x, first_weight, second_weight, other):
+        first, second = (x @ first_weight).float(), (x @ second_weight).float()
+        return first.abs().sum(0).bfloat16(), (first * other).sum(0).half(), second.square().sum(0)
+
+    return function, (*linear(m, n, k), linear(m, n + 8, k)[1], draw(m, n))
+
+
+def qk_norm_rope(m, n, k):
+    def function(x, q_weight, v_weight, gain, cos, sin):
+        heads = (x @ q_weight).unflatten(1, (-1, HEAD)).float()
+        scale = torch.rsqrt(heads.square().mean(2, keepdim=True) + 1e-6)
+        first, second = (normed := heads * scale * gain).chunk(2, 2)
+        return (normed * cos + torch.cat((-second, first), 2) * sin).to(x.dtype), scale, x @ v_weight
+
+    return function, (
+        *linear(m, 3 * HEAD, k),
+        linear(m, n, k)[1],
+        draw(HEAD),
+        draw(m, 1, HEAD),
+        draw(m, 1, HEAD),
+    )
+
+
+def interleaved_rope(m, n, k):
+    def function(x, w, cos, sin, per_head):
+        heads = (x @ w).unflatten(1, (-1, HEAD)) * per_head
+        even, odd = heads[..., ::2], heads[..., 1::2]
+        return torch.stack((even * cos - odd * sin, odd * cos + even * sin), 3).flatten(1)
+
+    tables = draw(m, 1, HEAD // 2), draw(m, 1, HEAD // 2), draw(m, 3, 1, dtype=torch.float32)
+    return function, (*linear(m, 3 * HEAD, k), *tables)
+
+
+def mixed_types(m, n, k):
+    def function(x, w, wide, mask, scalar):
+        result = torch.where(mask, (x @ w).float() * scalar, wide)
+        return result, result.half(), (wide > 0) & ~mask | (result > 100)
+
+    return function, (*linear(m, n, k), draw(m, n, dtype=torch.float32), draw(m, n) > 0, torch.tensor(0.7))
+
+
+def many_maps(m, n, k):
+    def function(x, w):
+        z = (x @ w).float()
+        size = z.abs() + 1
+        waves = (z.sin() + (z * 9).cos() + torch.erf(z)).minimum(z.expm1())
+        return (
+            waves
+            + size.log() * size.sqrt()
+            + z.abs().log1p().maximum(size.rsqrt())
+            + (z * 1e-9 + 0.5).floor()
+        )
+
+    return function, linear(m, n, k)
+
+
+CASES = (
+    *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
+    *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
+)
+
+
+@functools.cache
+def program_of(case):
+    function, examples = case(48, 80, 32)
+    return standalone.fuse(function, *examples).program
+
+
+def problem_for(program, rows, width, depth):
+    """Each section gets about this width, as far as its period allows."""
+    widths = tuple(width + -width % section.period for section in program.sections)
+    return Problem(rows, widths, (depth, 40)[: program.terms])
+
+
+def tilings_of(program, problem):
+    return [
+        dataclasses.replace(program, tiling=chosen) for chosen in tiling.candidates(program.sections, problem)
+    ]

@@ -1,0 +1,45 @@
+"""Launches that cover every primitive and tile shape, for compute-sanitizer to watch."""
+
+import itertools
+
+import torch
+from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, residual_rms, tilings_of
+
+from coda_compile.kernels import cache
+from coda_compile.kernels.sm90.launcher import Launcher
+from coda_compile.kernels.tensors import allocate_outputs, random_operands
+
+# Rows, width and depth: several tiles with ragged edges everywhere, and less than one tile.
+SIZES = [(601, 521, 200), (1, 8, 8)]
+PROCESSORS = 2  # so that each block takes many tiles, and reuses its buffers
+
+
+def programs():
+    def variants(program):
+        return tilings_of(program, problem_for(program, *SIZES[0]))
+
+    found = variants(program_of(residual_rms))
+    for case in CASES:
+        own = variants(program_of(case))
+        found += [own[0], own[-1]]
+    found += [variants(program_of(case).without_gemm())[0] for case in (norm_backward, qk_norm_rope)]
+    return list(dict.fromkeys(found))
+
+
+def main():
+    chosen = programs()
+    for program in chosen:
+        cache.request(program)
+    for program, size in itertools.product(chosen, SIZES):
+        operands = random_operands(program, problem_for(program, *size), "cuda")
+        tensors = [*operands, *allocate_outputs(program, operands)]
+        launcher = Launcher(program, band=2)
+        launcher._prepare(tensors)
+        launcher._processors = PROCESSORS
+        launcher.launch(*tensors)
+        torch.cuda.synchronize()
+    print(f"launched {len(chosen)} kernels")
+
+
+if __name__ == "__main__":
+    main()

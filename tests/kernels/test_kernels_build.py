@@ -1,0 +1,63 @@
+"""Generated kernels compile for sm_90a, with no GPU."""
+
+import dataclasses
+
+import pytest
+import torch
+from epilogues import CASES, problem_for, program_of, qk_norm_rope
+from language_models import Loss, tokens
+
+from benchmarks.models import WORKLOADS, build_model
+from coda_compile.api.explaining import explain_without_running
+from coda_compile.kernels import binary
+from coda_compile.kernels.sm90 import tiling
+
+pytestmark = pytest.mark.one_torch
+
+TMA_LOAD = "cp.async.bulk.tensor.2d.shared::c"
+TMA_STORE = "cp.async.bulk.tensor.2d.global.shared::cta"
+
+
+def with_default_tiling(program):
+    problem = problem_for(program, 16384, 3000, 1024)
+    return dataclasses.replace(program, tiling=tiling.choose(program.sections, problem))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gemms_use_wgmma_and_tma(case):
+    program = with_default_tiling(program_of(case))
+    built = binary.inspect(program)
+    assert "wgmma.mma_async" in built.ptx
+    assert TMA_LOAD in built.ptx
+    assert "multicast::cluster" in built.ptx
+    assert (TMA_STORE in built.ptx) == any(output.kind == "tile" for output in program.outputs)
+    assert built.spilled_bytes == 0
+
+
+def test_a_pass_uses_tma_alone():
+    built = binary.inspect(with_default_tiling(program_of(qk_norm_rope).without_gemm()))
+    assert TMA_LOAD in built.ptx
+    assert TMA_STORE in built.ptx
+    assert "wgmma" not in built.ptx
+
+
+TIMED = [workload for name, workload in WORKLOADS.items() if name != "tiny"]
+TIMED += [dataclasses.replace(WORKLOADS["gpt2"], batch=batch) for batch in (1, 4, 8)]
+
+
+def programs_of(workload):
+    torch.compiler.reset()
+    with torch.device("meta"):
+        model = build_model(dataclasses.replace(workload, layers=2))
+    explain = explain_without_running(Loss(model.to_empty(device="cpu")), {"coda.target": "reference"})
+    report = explain(tokens(workload.batch, workload.sequence))
+    return {entry.program for entry in (*report.fusions, *report.leftovers) if entry.program}
+
+
+@pytest.mark.parametrize("family", dict.fromkeys(workload.family for workload in TIMED))
+def test_no_kernel_of_a_benchmark_workload_spills(family):
+    """Workloads of one family share many kernels."""
+    planned = [programs_of(workload) for workload in TIMED if workload.family == family]
+    assert min(map(len, planned)) >= 9
+    spills = [(x.name, x.tiling, binary.inspect(x).spilled_bytes) for x in set().union(*planned)]
+    assert not [spill for spill in spills if spill[-1]]

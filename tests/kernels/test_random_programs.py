@@ -1,0 +1,56 @@
+"""Random epilogues, layouts, tilings and sizes on the GPU, against the interpreter."""
+
+import dataclasses
+import random
+
+import pytest
+from kernel_runs import compare
+
+from coda_compile.ir.program import Problem, Program
+from coda_compile.ir.sections import Input, Op, Output, Section
+from coda_compile.kernels.sm90 import tiling
+
+pytestmark = pytest.mark.gpu
+FLOATS = ("bfloat16", "float16", "float32")
+
+
+def random_section(pick, terms):
+    accumulators = pick.choice([1, 1, 2]) if terms else 0
+    kinds = ["tile"] * (not terms) + pick.choices(["scalar", "row", "column", "group", "tile", "table"], k=3)
+    inputs = [Input(kind, pick.choice(FLOATS), 64 * (kind in ("group", "table"))) for kind in kinds]
+    ops = [Op("accumulator", (), (index,)) for index in range(accumulators)]
+    ops += [Op("load", (), (slot,)) for slot in range(len(inputs))]
+    newest = 0
+    for other in range(1, len(ops)):
+        # Each step takes in one more operand, and then moves or bends the result.
+        ops.append(Op(pick.choice(["add", "sub", "mul", "maximum"]), (newest, other)))
+        steps = [
+            Op(pick.choice(["tanh", "erf", "abs", "neg", "swap"]), (len(ops) - 1,)),
+            Op("roll", (len(ops) - 1,), (pick.choice([8, 32, 40]), 64)),
+            Op("merge", (len(ops) - 1, newest), (pick.choice([0xFF00, 0x5555]), 16)),
+        ]
+        ops.append(pick.choice(steps))
+        newest = len(ops) - 1
+    ops.append(Op("group_sum", (newest,), (32,)))
+    outputs = [Output("tile", newest, pick.choice(FLOATS)), Output("group", len(ops) - 1, "float32", 32)]
+    outputs += [Output(kind, newest) for kind in ("row_sum", "row_max", "row_sumexp")]
+    # In float16, so long a sum could overflow.
+    outputs.append(Output("column_sum", newest, pick.choice(["bfloat16", "float32"])))
+    return Section(accumulators, tuple(inputs), tuple(ops), tuple(pick.sample(outputs, 3)))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_program(seed):
+    pick = random.Random(seed)
+    terms = pick.randrange(4)
+    sections = tuple(random_section(pick, terms) for _ in range(pick.randint(1, 2)))
+
+    def problem():
+        widths = tuple(64 * pick.randint(1, 20) for _ in sections)
+        return Problem(pick.randint(1, 12000), widths, tuple(pick.randint(1, 300) for _ in range(terms)))
+
+    first = dataclasses.replace(problem(), is_fixed=pick.random() < 0.5)
+    chosen = pick.choice(list(tiling.candidates(sections, first)))
+    program = Program(pick.choice(FLOATS[:2]), terms, sections, chosen, pick.choice("km"), pick.choice("kn"))
+    for sizes in (first, problem()):
+        compare(program, sizes, band=pick.randint(1, 9))

@@ -1,0 +1,39 @@
+"""The list of passes, and what follows from it."""
+
+import re
+
+import pytest
+import torch
+from agreement import options_for
+from documentation import DOCS
+
+import coda_compile
+from coda_compile.passes import pipeline
+from coda_compile.passes.graph import tags
+
+pytestmark = pytest.mark.quick
+
+
+def test_the_docs_list_every_rule():
+    documented = re.findall(r"^\| `(\w+)` \|", (DOCS / "rules.md").read_text(), re.M)
+    assert documented == list(pipeline.RULES)
+
+
+def test_every_tag_is_defined_in_one_module():
+    package = DOCS.parent / "coda_compile"
+    sources = [path.read_text() for path in (package / "passes").rglob("*.py") if path.name != "tags.py"]
+    assert not [key for text in sources for key in re.findall(r'"coda_\w+"', text)]
+    assert {name for text in sources for name in re.findall(r"\btags\.([A-Z_]+)", text)} == set(
+        filter(str.isupper, dir(tags))
+    )
+
+
+def test_the_graph_is_dumped_after_each_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("CODA_DUMP_DIR", str(tmp_path))
+    (tmp_path / "0000_dynamo.py").write_text("mine")
+    coda_compile.explain(lambda x, w: (x @ w).relu(), options_for("cpu"))(*torch.randn(2, 64, 64).bfloat16())
+    dumps = {path.stem[5:]: path.read_text() for path in tmp_path.glob("*/*.py")}
+    assert {f"{step.stage.name.lower()}_{step.name}" for step in pipeline.PIPELINE} <= dumps.keys()
+    assert "coda.run" not in dumps["fusion"]
+    assert "coda.run" in dumps["fusion_fuse"]
+    assert (tmp_path / "0000_dynamo.py").read_text() == "mine"
