@@ -22,13 +22,13 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitioner
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
-from torch._inductor.lowering import lowerings, register_lowering
+from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
 from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, traceback
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,6 +38,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 __all__ = [
     "CustomGraphPass",
     "CustomPartitionerFn",
+    "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
     "LambdaFuture",
@@ -52,6 +53,7 @@ __all__ = [
     "dynamo_config",
     "enable_python_dispatcher",
     "fake_tensor_prop",
+    "fallback_handler",
     "functorch_config",
     "get_compile_threads",
     "inductor_cache_dir",

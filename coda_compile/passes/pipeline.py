@@ -24,7 +24,7 @@ from coda_compile.passes.rules import (
     recompute,
     rounding,
 )
-from coda_compile.passes.rules.attention import causal
+from coda_compile.passes.rules.attention import block_lists, causal, masks
 from coda_compile.passes.rules.loss import chunked, closed_forms, exponent, logits
 from coda_compile.passes.rules.norm import adjoint, scale
 
@@ -53,7 +53,8 @@ class Pass:
 PIPELINE = [
     Pass(Stage.DYNAMO, ddp.warn_of_cuts, needs_gemms=False),
     Pass(Stage.DYNAMO, replacement.apply_patterns, needs_gemms=False),
-    Pass(Stage.DYNAMO, causal.drop_masks, ("causal",), needs_gemms=False),
+    Pass(Stage.DYNAMO, causal.drop_causal_masks, ("causal",), needs_gemms=False),
+    Pass(Stage.DYNAMO, masks.choose_kernels, ("masks",), needs_gemms=False),
     Pass(Stage.JOINT, budget.remember_original),
     Pass(Stage.JOINT, mutation.note_what_eager_reads),
     Pass(Stage.JOINT, complex_numbers.as_real_pairs),
@@ -73,6 +74,7 @@ PIPELINE = [
     Pass(Stage.JOINT, recompute.choose_saved_tensors, ("recompute",)),
     Pass(Stage.JOINT, disguise.hide_from_inductor),
     Pass(Stage.PARTITION, disguise.reveal, needs_gemms=False),
+    Pass(Stage.PARTITION, block_lists.list_blocks, needs_gemms=False),
     Pass(Stage.PARTITION, mutation.protect_from_writes, needs_gemms=False),
     Pass(Stage.FUSION, attention_layouts.note_layouts, needs_gemms=False),
     Pass(Stage.FUSION, leftovers.note_smallest_activation, ("fuse",), needs_gemms=False),

@@ -18,8 +18,8 @@ class Loss(nn.Module):
         super().__init__()
         self.model, self.with_logits = model, with_logits
 
-    def forward(self, tokens):
-        output = self.model(input_ids=tokens, labels=tokens)
+    def forward(self, batch):
+        output = self.model(**(batch if isinstance(batch, dict) else {"input_ids": batch, "labels": batch}))
         return (output.loss, output.logits) if self.with_logits else output.loss
 
 
@@ -45,6 +45,25 @@ def causal_model(family, **changes):
 
 def tokens(batch=2, sequence=72, vocabulary=VOCABULARY):
     return torch.randint(vocabulary, (batch, sequence))
+
+
+def padded(ids, where="right"):
+    """A batch whose first row is whole, and whose others have from a sixth to half of their tokens."""
+    batch, length = ids.shape
+    lengths = torch.randint(length // 6, length // 2, (batch, 1)).index_fill(0, torch.tensor(0), length)
+    right = torch.arange(length) < lengths
+    holes = (torch.rand(batch, length) < 0.7).index_fill(1, torch.tensor(0), True)
+    mask = {"right": right, "left": right.flip(1), "holes": holes, "nowhere": torch.ones_like(right)}[where]
+    # A label is predicted from the position before it, which must be a token too.
+    labels = ids.masked_fill(~(mask & mask.roll(1, 1)), -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def packed(ids):
+    """Each row holds several documents, which only their positions tell apart."""
+    steps = torch.arange(ids.shape[1])
+    starts = (steps * (torch.rand(ids.shape) < 4 / len(steps))).cummax(1).values
+    return {"input_ids": ids, "position_ids": steps - starts, "labels": ids}
 
 
 def predictable_tokens(batch=2, sequence=24, kinds=24):

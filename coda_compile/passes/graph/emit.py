@@ -139,7 +139,12 @@ class Emitter:
         raise Decline(f"the size {expression} is not known from the graph's inputs")
 
 
-_COMBINERS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
+_COMBINERS = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+}
 
 
 def replace(old: Node, new: Node) -> None:

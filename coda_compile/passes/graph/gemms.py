@@ -56,7 +56,7 @@ def check(gemm: Node, context: Context) -> None:
         raise Decline("the GEMM's size depends on tensor values; pad it to a fixed size")
     if min(map(hint, (*shape(a), *shape(b)))) < 2:
         raise Decline("the GEMM has a side of length 0 or 1")
-    if not _has_rows(shape(a)[0], options.min_rows):
+    if not has_rows(shape(a)[0], options.min_rows):
         raise Decline(
             f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
@@ -64,7 +64,7 @@ def check(gemm: Node, context: Context) -> None:
     contiguous_axis(a), contiguous_axis(b)
 
 
-def _has_rows(rows: nodes.Size, least: int) -> bool:
+def has_rows(rows: nodes.Size, least: int) -> bool:
     """Dynamic rows get a guard, so that no graph, cached or not, serves both small and large batches."""
     if statically_known_true(rows >= least) or statically_known_true(rows < least):
         return hint(rows) >= least

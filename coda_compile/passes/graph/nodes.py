@@ -149,7 +149,8 @@ def is_mutation(node: Node) -> bool:
 def is_attention(node: Node) -> bool:
     # Under checkpointing it is the argument of an operator that keeps the random state.
     wrapped = [str(argument) for argument in node.args[:2] if isinstance(argument, OpOverload)]
-    return node.op == "call_function" and any("attention" in name for name in (op_name(node), *wrapped))
+    names = " ".join((op_name(node), *wrapped))
+    return node.op == "call_function" and ("attention" in names or "attn" in names)
 
 
 def is_light(node: Node) -> bool:

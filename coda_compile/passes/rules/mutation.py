@@ -10,6 +10,7 @@ import operator
 from collections import defaultdict
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -36,7 +37,7 @@ def note_what_eager_reads(graph: Graph, context: Context) -> None:
         if is_backward(node) or nodes.is_checkpointed(node)
         if not is_op(node, aten.sym_size, aten.sym_numel, aten.sym_stride)
         for tensor in nodes.tensor_inputs(node)
-        if not _is_ungrouped(tensor, node)
+        if not _is_copied_by_attention(tensor, node)
     }
     storages = set(map(nodes.storage, read))
     outputs = [
@@ -56,11 +57,13 @@ def protect_from_writes(graph: Graph, context: Context) -> None:
         _copy_outputs(graph, read.outputs)
 
 
-def _is_ungrouped(tensor: Node, reader: Node) -> bool:
-    """Whether this may be a key or value of which eager's attention keeps a repeated copy."""
+def _is_copied_by_attention(tensor: Node, reader: Node) -> bool:
+    """Whether this may be a mask that eager's attention converts, or a key or value that it repeats."""
     if not nodes.is_attention(reader) or fake(tensor).dim() != 4:
         return False
-    return not nodes.same(nodes.shape(tensor)[1], nodes.shape(nodes.tensor_inputs(reader)[0])[1])
+    return fake(tensor).dtype == torch.bool or not nodes.same(
+        nodes.shape(tensor)[1], nodes.shape(nodes.tensor_inputs(reader)[0])[1]
+    )
 
 
 def _before_casts(node: Node) -> Node:

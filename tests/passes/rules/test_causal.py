@@ -62,7 +62,7 @@ def test_the_rule_can_be_turned_off():
     ids=["window", "padding", "random", "changed"],
 )
 def test_any_other_mask_stays(mask, reason):
-    report = check(*attention(mask))
+    report = check(*attention(mask), disable=["masks"])
     assert "causal" not in rules(report)
     assert any(reason in declined.reason for declined in report.declined)
 

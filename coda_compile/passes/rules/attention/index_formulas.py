@@ -26,6 +26,8 @@ Formula = Callable[[Index], Any]  # gives a number, or a sympy integer
 NOT_CAUSAL = "the attention mask is not exactly causal at every size, so it stays"
 FROM_INPUTS = "the attention mask depends on an input's values, so it stays"
 CHANGED = "the attention mask is changed in place, so it stays"
+# The lowest bfloat16 or float32 number hides a score as infinity does; float16's may not.
+HIDING = -1e38
 _INTEGERS = (torch.int32, torch.int64)
 _LONGEST_SIDE = 2**24  # of a dense mask: a longer one would not fit in memory
 _FILLS = {"ones": 1, "zeros": 0, "full": None, "scalar_tensor": None}
@@ -67,8 +69,18 @@ class Formulas(TorchDispatchMode):
         )
         if mask.dtype == torch.bool:
             return bool(shown and not hidden)
-        # The lowest bfloat16 or float32 number hides a score as infinity does; float16's may not.
-        return mask.is_floating_point() and shown == 0 and hidden <= -1e38
+        return mask.is_floating_point() and shown == 0 and hidden <= HIDING
+
+    def shows_all(self, mask: Tensor) -> bool:
+        return self._shows(mask, list(map(self._any_index, mask.shape)))
+
+    def shows_diagonal(self, mask: Tensor) -> bool:
+        """Then every query sees some key."""
+        index = list(map(self._any_index, mask.shape))
+        return mask.dim() >= 2 and same(*mask.shape[-2:]) and self._shows(mask, [*index[:-1], index[-2]])
+
+    def _shows(self, mask: Tensor, index: Index) -> bool:
+        return self._at(mask, index) == (mask.dtype == torch.bool)
 
     def _any_index(self, size: Size) -> Any:
         symbol = sympy.Dummy(integer=True, nonnegative=True)

@@ -1,0 +1,146 @@
+"""`coda::masked_attention` and its gradient, with their meaning in plain PyTorch.
+
+Queries are [B, H, Q, D], and keys and values may have fewer heads. A query that sees no key gives zeros.
+
+At first `mask` is one boolean tensor that broadcasts to [B, H, Q, K], and `formula` and `blocks` are empty.
+Then `mask` becomes the formula's tables. `blocks` becomes four counts, each followed by its list: the partly
+and the wholly visible key blocks of each query block, and the same with queries and keys swapped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.flop_counter import register_flop_formula
+
+from coda_compile.ops.mask_formula import AXES, BLOCK, MaskFormula
+
+_library = torch.library.Library("coda", "FRAGMENT")
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor[] blocks, str formula, float scale"
+# The second result is each query's log-sum-exp, to base 2.
+_library.define(f"masked_attention({_OPERANDS}) -> (Tensor, Tensor)")
+_library.define(
+    f"masked_attention_backward({_OPERANDS}, Tensor result, Tensor totals, Tensor gradient)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+masked_attention = torch.ops.coda.masked_attention.default
+masked_attention_backward = torch.ops.coda.masked_attention_backward.default
+MASK, BLOCKS, FORMULA = 3, 4, 5  # positions among the arguments of both
+
+
+def _laid_out_like(model: Tensor, width: int) -> Tensor:
+    """Sequence-major or head-major, as the model is."""
+    batch, heads, length, _ = model.shape
+    if not statically_known_true(model.stride(2) == model.shape[3]):
+        return model.new_empty(batch, length, heads, width).transpose(1, 2)
+    return model.new_empty(batch, heads, length, width)
+
+
+@torch.library.register_fake("coda::masked_attention", lib=_library)
+def _results(query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+    return _laid_out_like(query, value.shape[-1]), query.new_empty(query.shape[:3], dtype=torch.float32)
+
+
+@torch.library.register_fake("coda::masked_attention_backward", lib=_library)
+def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_laid_out_like(x, x.shape[-1]) for x in arguments[:3])
+
+
+def _listed(counts: Tensor, lists: Tensor, rows: int, columns: int) -> Tensor:
+    """Whether each element of the mask lies in a listed block."""
+    is_counted = torch.arange(lists.shape[-1], device=lists.device) < counts[..., None]
+    listed = torch.zeros_like(is_counted).scatter(-1, lists.long(), is_counted)
+    return listed.repeat_interleave(BLOCK, 2)[:, :, :rows].repeat_interleave(BLOCK, 3)[..., :columns]
+
+
+def _visible(
+    sizes: Sequence[int], mask: Sequence[Tensor], blocks: Sequence[Tensor], formula: str, by_keys: bool
+) -> Tensor:
+    """As the kernels see it: they trust the lists, and evaluate the formula only in partly visible blocks."""
+    if not formula:
+        return mask[0]
+    device, (rows, columns) = blocks[0].device, sizes[2:]
+    indices = [
+        torch.arange(size, dtype=torch.int32, device=device).view([-1 if x == axis else 1 for x in AXES])
+        for axis, size in enumerate(sizes)
+    ]
+    seen = MaskFormula.from_json(formula).evaluate(lambda op, *a, **k: op(*a, **k), indices, mask, device)
+    if by_keys:
+        partly, wholly = (_listed(blocks[i], blocks[i + 1], columns, rows).mT for i in (4, 6))
+    else:
+        partly, wholly = (_listed(blocks[i], blocks[i + 1], rows, columns) for i in (0, 2))
+    return torch.logical_or(wholly, partly & seen)
+
+
+def _scores(
+    query: Tensor, key: Tensor, mask: Any, blocks: Any, formula: str, scale: float, by_keys: bool
+) -> Tensor:
+    scores = query.float() @ _for_each_query_head(key, query).mT * scale
+    return scores.masked_fill_(~_visible(scores.shape, mask, blocks, formula, by_keys), -math.inf)
+
+
+def _for_each_query_head(heads: Tensor, query: Tensor) -> Tensor:
+    return heads.float().repeat_interleave(query.shape[1] // heads.shape[1], 1)
+
+
+def _weights(scores: Tensor, totals: Tensor) -> Tensor:
+    return (scores - totals.masked_fill(totals == -math.inf, 0)[..., None] * math.log(2)).exp_()
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, *masking: Any) -> tuple[Tensor, Tensor]:
+    result, totals = _results(query, key, value)
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _scores(query, key, *masking, False)  # type: ignore[call-arg]
+        totals.copy_(scores.logsumexp(-1) / math.log(2))
+        return result.copy_(_weights(scores, totals) @ _for_each_query_head(value, query)), totals
+
+
+def _backward(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    mask, blocks, formula, scale, result, totals, gradient = others
+    gradient = gradient.float()
+    with torch.autocast(query.device.type, enabled=False):
+        weights = _weights(_scores(query, key, mask, blocks, formula, scale, True), totals)
+        mean = (gradient * result).sum(-1, keepdim=True)
+        of_scores = weights * (gradient @ _for_each_query_head(value, query).mT - mean) * scale
+        of_query = of_scores @ _for_each_query_head(key, query)
+        repeated = of_scores.mT @ query.float(), weights.mT @ gradient
+    found = of_query, *(x.unflatten(1, (key.shape[1], -1)).sum(2) for x in repeated)
+    return tuple(empty.copy_(x) for empty, x in zip(_gradients(query, key, value), found))
+
+
+def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    query, key, value, mask, blocks, ctx.formula, ctx.scale = inputs
+    ctx.tables = len(mask)
+    ctx.save_for_backward(query, key, value, *output, *mask, *blocks)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Any, ...]:
+    query, key, value, result, totals, *rest = ctx.saved_tensors
+    mask, blocks = rest[: ctx.tables], rest[ctx.tables :]
+    masking = mask, blocks, ctx.formula, ctx.scale
+    gradients = masked_attention_backward(query, key, value, *masking, result, totals, gradient)
+    return *gradients, [None] * len(mask), [None] * len(blocks) or None, None, None
+
+
+_library.impl("masked_attention", _forward, "CompositeExplicitAutograd")
+_library.impl("masked_attention_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_autograd(masked_attention, _differentiate, setup_context=_save, lib=_library)
+
+
+@register_flop_formula(torch.ops.coda.masked_attention)
+def _flops(query: torch.Size, key: torch.Size, value: torch.Size, *unused: Any, **results: Any) -> int:
+    """As torch counts attention: without regard to the mask."""
+    return 2 * math.prod(query[:3]) * key[2] * (key[3] + value[3])
+
+
+@register_flop_formula(torch.ops.coda.masked_attention_backward)
+def _backward_flops(
+    query: torch.Size, key: torch.Size, value: torch.Size, *unused: Any, **results: Any
+) -> int:
+    return 2 * math.prod(query[:3]) * key[2] * (3 * key[3] + 2 * value[3])

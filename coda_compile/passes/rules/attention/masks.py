@@ -1,0 +1,103 @@
+"""The masks rule: a mask that hides nothing is dropped; under any other, attention skips hidden blocks."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.ir.sizes import dtype_name
+from coda_compile.ops.masked_attention import masked_attention
+from coda_compile.passes.graph import gemms
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.graph.nodes import hint, same, same_shape, static
+from coda_compile.passes.rules.attention.additive_masks import possible_numbers
+from coda_compile.passes.rules.attention.calls import Call, masked_calls, ungrouped
+from coda_compile.passes.rules.attention.fixed_masks import why_not
+from coda_compile.passes.rules.attention.index_formulas import HIDING, Formulas
+from coda_compile.torch_internals import FakeTensor
+
+_OPERANDS = ("query", "key", "value")
+_HEAD_SIZES = range(16, 257)
+
+
+def choose_kernels(graph: Graph, context: Context) -> None:
+    for call in masked_calls(graph):
+        with context.attempt(call.node):
+            call.check_mask_fits()
+            if not why_not(Formulas.shows_all, call, graph, context):
+                call.drop_mask(is_causal=False)
+                context.rewrote(call.node, "masks", "the mask hides nothing, so attention takes no mask")
+            else:
+                _check_operands(call, context)
+                _check_only_hides(call, graph, context)
+                context.rewrote(call.node, "masks", "attention skips the blocks that its mask hides")
+                _skip_hidden_blocks(call)
+
+
+def _stays(cause: str) -> Decline:
+    return Decline(f"{cause}, so the attention mask stays dense")
+
+
+def _check_operands(call: Call, context: Context) -> None:
+    result, target = example(call.node), context.target
+    query, key, value = map(call.shape, _OPERANDS)
+    if not all(type(example(call.arguments[name])) is FakeTensor for name in (*_OPERANDS, "attn_mask")):
+        raise _stays("attention gets a tensor subclass")
+    if target.device_type not in (None, result.device.type):
+        raise _stays(f"attention runs on {result.device.type}")
+    if dtype_name(result.dtype) not in target.gemm_dtypes:
+        raise _stays(f"attention is {dtype_name(result.dtype)}")
+    if call.arguments.get("dropout_p", 0) != 0:
+        raise _stays("attention has dropout, which the block-sparse kernels lack")
+    if isinstance(call.arguments.get("scale"), Node):
+        raise _stays("attention's scale changes between calls")
+    if not len(query) == len(key) == 4 or not same_shape(key[:3], value[:3]) or not same(query[0], key[0]):
+        raise _stays("attention's operands are not all [batch, heads, length, size]")
+    heads, key_heads, *sizes = map(static, (query[1], key[1], query[3], value[3]))
+    if not heads or not key_heads or heads % key_heads or not all(size in _HEAD_SIZES for size in sizes):
+        raise _stays("attention needs a fixed number of heads, of a fixed size from 16 to 256")
+    if hint(query[2]) < 2 or hint(key[2]) < 2:
+        raise _stays("attention has a single query or key")
+    if not gemms.has_rows(query[0] * query[2], context.options.min_rows):
+        raise _stays("attention has fewer queries than coda.min_rows")
+
+
+def _check_only_hides(call: Call, graph: Graph, context: Context) -> None:
+    if example(call.mask).dtype == torch.bool:
+        return
+    penalties = possible_numbers(call.mask, call.outer, graph) - {0, -math.inf}
+    if not all(penalty <= HIDING for penalty in penalties):
+        raise _stays("the mask adds numbers that do not just hide a score")
+    if penalties and why_not(Formulas.shows_diagonal, call, graph, context):
+        raise _stays("a query could see no key, and would then average all values; hide with -inf")
+
+
+def _skip_hidden_blocks(call: Call) -> None:
+    old, arguments = call.node, call.arguments | ungrouped(call.arguments)
+    graph, dtype = old.graph, example(old).dtype
+
+    def emit(target: Any, *args: Any) -> Node:
+        node = (
+            graph.call_method(target, args) if isinstance(target, str) else graph.call_function(target, args)
+        )
+        node.meta |= {key: x for key, x in old.meta.items() if key != "example_value"}
+        return node
+
+    with graph.inserting_before(old):
+        # The casts are autocast's.
+        operands = [emit("to", arguments[name], dtype) for name in _OPERANDS]
+        mask = call.mask if example(call.mask).dtype == torch.bool else emit("eq", call.mask, 0)
+        for _ in range(4 - len(call.shape("attn_mask"))):
+            mask = emit("unsqueeze", mask, 0)
+        scale = arguments.get("scale")
+        scale = hint(call.shape("query")[3]) ** -0.5 if scale is None else float(scale)
+        result = emit(operator.getitem, emit(masked_attention, *operands, [mask], [], "", scale), 0)
+    result.meta["example_value"] = example(old)
+    old.replace_all_uses_with(result)
+    graph.erase_node(old)
+    graph.owning_module.recompile()
