@@ -6,6 +6,8 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch._C import _get_sm_carveout_experimental as sm_carveout
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
@@ -69,6 +71,7 @@ __all__ = [
     "reset_cudagraph_trees",
     "saved_tensor_hooks",
     "select_decomp_table",
+    "sm_carveout",
     "trace_log",
     "trace_structured",
     "tree_leaves",
@@ -80,6 +83,11 @@ __all__ = [
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 # Newer versions also take a budget from an annotation of a region, before any other.
 _REGION_BUDGET = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
+
+
+def current_stream_handle(device: int) -> int:
+    """Many times quicker than `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def memory_budget(graph: Graph) -> float:

@@ -16,6 +16,7 @@ from coda_compile.ir.sizes import aligned_pitch, ceil_div
 
 T = TypeVar("T")
 Shape = tuple[Any, ...]
+LIVE_BLOCK = 64  # the rows, or the steps of K, that share one live flag
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Tiling:
 class Argument:
     """One tensor of a launch."""
 
-    role: Literal["left", "weight", "input", "flag", "output"]
+    role: Literal["left", "weight", "input", "live", "flag", "output"]
     dtype: str
     section: int = 0
     index: int = 0  # of a weight's accumulator, or of an input or output within its section
@@ -81,14 +82,15 @@ class Grouped(Generic[T]):
 
     lefts: list[T]
     sections: list[SectionArguments[T]]
-    flags: list[T]
+    live: list[T] = dataclasses.field(default_factory=list)
+    flags: list[T] = dataclasses.field(default_factory=list)
 
     def list_of(self, argument: Argument) -> list[T]:
         section = self.sections[argument.section]
         if argument.role == "weight":
             return section.weights[argument.index]
-        lists = {"left": self.lefts, "flag": self.flags, "input": section.inputs, "output": section.outputs}
-        return lists[argument.role]
+        shared = {"left": self.lefts, "live": self.live, "flag": self.flags}
+        return (shared | {"input": section.inputs, "output": section.outputs})[argument.role]
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,9 @@ class Program:
 
     A conditional GEMM has one flag, and leaves its outputs as they are unless that is set. A conditional
     memory pass has a flag for each row, and runs on each block of 16 rows in which one is set.
+
+    A GEMM that `skips` has a live flag for each block of M ("rows") or of K ("depth", with one term only).
+    It may leave out any of the products of a block whose flag is clear, so they must be zero or unwanted.
     """
 
     dtype: str
@@ -108,6 +113,7 @@ class Program:
     a_major: Literal["k", "m"] = "k"
     b_major: Literal["k", "n"] = "k"
     is_conditional: bool = False
+    skips: Literal["", "rows", "depth"] = ""
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -118,6 +124,8 @@ class Program:
             for index in range(section.accumulators):
                 found += [Argument("weight", self.dtype, number, index, t, None, weight_axis) for t in terms]
             found += _epilogue_arguments("input", number, section.inputs)
+        if self.skips:
+            found.append(Argument("live", "bool", spec=Input("row", "bool")))
         if self.is_conditional:
             found.append(Argument("flag", "bool", spec=Input("scalar" if self.terms else "row", "bool")))
         for number, section in enumerate(self.sections):
@@ -141,7 +149,7 @@ class Program:
     def group(self, values: Sequence[T]) -> Grouped[T]:
         """Sort values that are in the order of `arguments`. The outputs may be left out."""
         sections = [SectionArguments[T]([[] for _ in range(x.accumulators)], [], []) for x in self.sections]
-        grouped = Grouped[T]([], sections, [])
+        grouped = Grouped[T]([], sections)
         for argument, value in zip(self.arguments, values):
             grouped.list_of(argument).append(value)
         return grouped
@@ -168,6 +176,8 @@ class Program:
 
     def shape_of(self, argument: Argument, problem: Problem, divide: Callable[..., Any] = ceil_div) -> Shape:
         rows, width, spec = problem.rows, problem.widths[argument.section], argument.spec
+        if argument.role == "live":
+            return (divide(rows if self.skips == "rows" else problem.depths[0], LIVE_BLOCK),)
         if spec is None:
             depth = problem.depths[argument.term]
             return (rows, depth) if argument.role == "left" else (depth, width)
@@ -185,9 +195,7 @@ class Program:
         return shape, (pitch, 1) if axis else (1, pitch)
 
     def without_gemm(self) -> Program:
-        """The same epilogues as a memory pass, with a tile input for each accumulator. The tiling
-        is stale.
-        """
+        """The same epilogues as a memory pass, with each accumulator as an input. Choose a new tiling."""
         sections = []
         for section in self.sections:
             first = len(section.inputs)
@@ -197,7 +205,7 @@ class Program:
             ]
             inputs = section.inputs + (Input("tile", self.dtype),) * section.accumulators
             sections.append(Section(0, inputs, tuple(ops), section.outputs))
-        return dataclasses.replace(self, terms=0, sections=tuple(sections))
+        return dataclasses.replace(self, terms=0, sections=tuple(sections), skips="")
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.astuple(self), separators=(",", ":"))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from coda_compile.ir.evaluation import evaluate
 from coda_compile.ir.kinds import in_tiles
-from coda_compile.ir.program import Program
+from coda_compile.ir.program import LIVE_BLOCK, Program
 
 _FLAGGED_ROWS = 16  # that a conditional memory pass runs or skips together
 
@@ -23,7 +23,9 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         for section, own, width in zip(program.sections, given.sections, problem.widths):
             accumulators = [
-                torch.stack([a.float() @ b.float() for a, b in zip(given.lefts, weights)]).sum(0)
+                torch.stack([_product(program, a, b, given.live) for a, b in zip(given.lefts, weights)]).sum(
+                    0
+                )
                 for weights in own.weights
             ]
             values = evaluate(section, accumulators, own.inputs, (problem.rows, width))
@@ -42,3 +44,16 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
                     blocks.repeat_interleave(_FLAGGED_ROWS, 0)[: problem.rows], result, output
                 )
             output.copy_(result)
+
+
+def _product(program: Program, left: Tensor, weight: Tensor, flags: Sequence[Tensor]) -> Tensor:
+    """Leaves out all that a kernel may, so that a wrong flag shows."""
+    left, weight = left.float(), weight.float()
+    if not flags:
+        return left @ weight
+    is_dead = ~flags[0].repeat_interleave(LIVE_BLOCK)[
+        : len(left if program.skips == "rows" else weight), None
+    ]
+    if program.skips == "rows":
+        return (left @ weight).masked_fill(is_dead, 0)
+    return left.masked_fill(is_dead.T, 0) @ weight.masked_fill(is_dead, 0)

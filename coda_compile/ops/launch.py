@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from coda_compile.ir.program import Program
 from coda_compile.kernels.target import TARGETS
@@ -47,3 +48,12 @@ def _rerun(
 
 _library.impl("run", _run, "CompositeExplicitAutograd")
 _library.impl("rerun", _rerun, "CompositeExplicitAutograd")
+
+
+@register_flop_formula(torch.ops.coda.run)
+def _flops(shapes: Sequence[torch.Size], text: str, *unused: Any, **results: Any) -> int:
+    """Of the products alone, as torch counts them, and with those that may be skipped."""
+    program = Program.from_json(text)
+    problem = program.problem(shapes)
+    columns = sum(width * section.accumulators for width, section in zip(problem.widths, program.sections))
+    return 2 * problem.rows * columns * sum(problem.depths)

@@ -125,7 +125,7 @@ def _differentiate(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Any, ...
     mask, blocks = rest[: ctx.tables], rest[ctx.tables :]
     masking = mask, blocks, ctx.formula, ctx.scale
     gradients = masked_attention_backward(query, key, value, *masking, result, totals, gradient)
-    return *gradients, [None] * len(mask), [None] * len(blocks) or None, None, None
+    return *gradients, [None] * len(mask), [None] * len(blocks), None, None
 
 
 _library.impl("masked_attention", _forward, "CompositeExplicitAutograd")

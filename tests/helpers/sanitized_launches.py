@@ -1,5 +1,6 @@
 """Launches that cover every primitive and tile shape, for compute-sanitizer to watch."""
 
+import dataclasses
 import itertools
 
 import torch
@@ -23,20 +24,21 @@ def programs():
         own = variants(program_of(case))
         found += [own[0], own[-1]]
     found += [variants(program_of(case).without_gemm())[0] for case in (norm_backward, qk_norm_rope)]
+    found += [dataclasses.replace(found[0], skips=skips) for skips in ("rows", "depth")]
     return list(dict.fromkeys(found))
 
 
 def main():
     chosen = programs()
+    torch._C._set_sm_carveout_experimental(
+        torch.cuda.get_device_properties().multi_processor_count - PROCESSORS
+    )
     for program in chosen:
         cache.request(program)
     for program, size in itertools.product(chosen, SIZES):
         operands = random_operands(program, problem_for(program, *size), "cuda")
         tensors = [*operands, *allocate_outputs(program, operands)]
-        launcher = Launcher(program, band=2)
-        launcher._prepare(tensors)
-        launcher._processors = PROCESSORS
-        launcher.launch(*tensors)
+        Launcher(program, band=2).launch(*tensors)
         torch.cuda.synchronize()
     print(f"launched {len(chosen)} kernels")
 

@@ -43,7 +43,7 @@ def _fake_arguments(program: Program) -> list[Any]:
     if column_sum_slots(program):
         tensors.append(_tensor("float32", (cute.sym_int(), cute.sym_int()), (cute.sym_int64(), 1), 4))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    return [*tensors, cutlass.Int32(1), cutlass.Int32(1), stream]
+    return [*tensors, cutlass.Int32(1), cutlass.Int32(1), cutlass.Int64(0), stream]
 
 
 def build(folder: Path) -> None:

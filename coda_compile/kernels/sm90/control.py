@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,17 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Int32]:
     ):
         yield Int32(index)
         cutlass.yield_out()
+
+
+@contextmanager
+def repeat_while(condition: Callable[[], Boolean]) -> Iterator[None]:
+    """Run the block as long as the condition holds. They share values through `Variable`s."""
+    repeat = scf.WhileOp([], [])
+    with ir.InsertionPoint(repeat.before.blocks.append()):
+        scf.ConditionOp(Boolean(condition()).ir_value(), [])
+    with ir.InsertionPoint(repeat.after.blocks.append()):
+        yield
+        scf.YieldOp([])
 
 
 class Variable:

@@ -4,9 +4,12 @@ Warps    Role        Registers  Code
 0-3      consumer 0  240        `mainloop`, then `epilogue`
 4-7      consumer 1  240        the same
 8        producer    24         `loader`
-9-11     idle        24
+9        scheduler   24         `scheduler`, in the cluster's first block
+10-11    idle        24
 
 Barrier             Signalled by                    Awaited by
+sent, each job      the scheduler (see `mailbox`)   the producer and the job's consumers, in both blocks
+read                those warps                     the scheduler, before it draws another tile
 full, each stage    TMA, when A and B have landed   the consumers of this block
 empty, each stage   the cluster's consumer warps    the producer
 turn 1, turn 2      one consumer, after a mainloop  the other, before its own (ping-pong only)
@@ -14,15 +17,17 @@ box, each slot      TMA, when an input has landed   the warp that owns the slot 
 
 Cooperative consumers split each tile by rows. Ping-pong consumers take alternate tiles:
 
+    scheduler  | 0 | 1     | 2      | 3      | 4      |
     producer     | load 0 | load 1 | load 2 | load 3 |
     consumer 0      | mma 0  | epi 0  | mma 2  | epi 2  |
     consumer 1               | mma 1  | epi 1  | mma 3  | epi 3  |
 
-Shared memory holds the stages, then each consumer warp's staging slots, then the barriers.
+Shared memory holds the stages, then each consumer warp's staging slots, then the barriers and the mailbox.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,18 +35,19 @@ import cutlass
 from cutlass import Int32, cute
 
 from coda_compile.ir.program import Argument, Program
-from coda_compile.ir.sizes import ceil_div
-from coda_compile.kernels.sm90.control import loop, when
+from coda_compile.kernels.sm90.control import when
 from coda_compile.kernels.sm90.epilogue import Epilogue
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.loader import Loader, describe_operand
+from coda_compile.kernels.sm90.mailbox import MAILBOX_BYTES, Mailbox, cluster_rank
 from coda_compile.kernels.sm90.mainloop import Mainloop
 from coda_compile.kernels.sm90.ring import Stages
-from coda_compile.kernels.sm90.scheduler import Scheduler
+from coda_compile.kernels.sm90.scheduler import Scheduler, cluster_grid
 from coda_compile.kernels.sm90.staging import Staging
-from coda_compile.kernels.sm90.tiling import BARRIER_BYTES, K_TILE
+from coda_compile.kernels.sm90.tiling import BARRIER_BYTES
 
 _CONSUMER_WARPS = 8
+_PRODUCER_WARP, _SCHEDULER_WARP = 8, 9
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 
 
@@ -57,19 +63,20 @@ class Gemm(Kernel):
         return super().describe(argument, tensor)
 
     def launch_options(self, arguments: Arguments, processors: Int32) -> dict[str, Any]:
-        scheduler = Scheduler(self, arguments)
-        down, across = scheduler.grid()
-        clusters = cutlass.min(down * across, processors // scheduler.cluster_size)
+        size = math.prod(self.tiling.cluster)
+        clusters = cutlass.min(math.prod(cluster_grid(self, arguments)), processors // size)
         return {
-            "grid": [clusters * scheduler.cluster_size, 1, 1],
+            "grid": [clusters * size, 1, 1],
             "block": [32 * _CONSUMER_WARPS + 128, 1, 1],
-            "cluster": [scheduler.cluster_size, 1, 1],
+            "cluster": [size, 1, 1],
             "smem": self.barrier_offset + BARRIER_BYTES,
             "min_blocks_per_mp": 1,
         }
 
     def run(self, arguments: Arguments, epilogues: Sequence[Epilogue]) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        with when(warp == _SCHEDULER_WARP):
+            self._mailbox().set_up()
         ring = self.stages.barriers(self.shared_memory() + self.barrier_offset)
         # All of the above may overlap the previous kernel, since it touches no global memory.
         cute.arch.griddepcontrol_wait()
@@ -80,16 +87,22 @@ class Gemm(Kernel):
             lambda: self._consume(arguments, epilogues, ring, warp),
         )
 
+    def _mailbox(self) -> Mailbox:
+        return Mailbox(
+            self.tiling, self.shared_memory() + (self.barrier_offset + BARRIER_BYTES - MAILBOX_BYTES)
+        )
+
     def _produce(self, arguments: Arguments, ring: Any, warp: Int32) -> None:
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-        with when(warp == _CONSUMER_WARPS):
-            scheduler = Scheduler(self, arguments)
-            loader = Loader(self.program, arguments, ring, self.shared_memory(), scheduler.rank())
-            with loop(0, scheduler.turns()) as turn:
-                row_tile, column = scheduler.tile(turn)
-                for index, inside, column_tile in self.sections_at(arguments, column):
+        rank = cluster_rank(self.tiling)
+        with when((warp == _SCHEDULER_WARP) & (sum(rank) == 0)):
+            Scheduler(self, arguments).run(self._mailbox())
+        with when(warp == _PRODUCER_WARP):
+            loader = Loader(self.program, arguments, ring, self.shared_memory(), rank)
+            with self._mailbox().jobs() as job:
+                for index, inside, column_tile in self.sections_at(arguments, job.column):
                     with when(inside):
-                        loader.load_tile(index, row_tile, column_tile)
+                        loader.load_tile(index, job._replace(column=column_tile))
             loader.finish()
 
     def _consume(self, arguments: Arguments, epilogues: Sequence[Epilogue], ring: Any, warp: Int32) -> None:
@@ -97,14 +110,12 @@ class Gemm(Kernel):
         group, shared = warp >> 2, self.shared_memory()
         barriers = shared + self.barrier_offset + 16 * self.stages.count
         staging = Staging(self.program, warp, shared + self.stages.bytes, barriers)
-        k_tiles = sum(ceil_div(depth, K_TILE) for depth in arguments.depths)
-        mainloop, scheduler = Mainloop(self.program, ring, shared, group), Scheduler(self, arguments)
+        mainloop = Mainloop(self.program, ring, shared, group)
         first, step = (group, 2) if mainloop.pingpong else (0, 1)
-        with loop(first, scheduler.turns(), step) as turn:
-            row_tile, column = scheduler.tile(turn)
-            for index, inside, column_tile in self.sections_at(arguments, column):
+        with self._mailbox().jobs(first, step) as job:
+            for index, inside, column_tile in self.sections_at(arguments, job.column):
                 with when(inside):
-                    at = (row_tile, column_tile, warp & (self.tiling.warps - 1))
+                    at = (job.row, column_tile, warp & (self.tiling.warps - 1))
                     tile = self.begin_tile(arguments, index, epilogues[index], at, staging)
-                    tile.finish(mainloop.run(turn * k_tiles, k_tiles))
+                    tile.finish(mainloop.run(job.position, job.k_tiles))
         staging.drain()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from coda_compile.ir.program import Argument, Program
 from coda_compile.ir.sizes import ceil_div
@@ -23,6 +23,7 @@ class Arguments(NamedTuple):
     widths: list[Int32]
     depths: list[Int32]
     band: Int32
+    counter: Int64  # the address from which the scheduler draws tiles
 
 
 class Kernel:
@@ -31,12 +32,14 @@ class Kernel:
         self.tiling = program.tiling
         self.staging_bytes = tiling.warp_staging_bytes(program.sections, program.tiling)
 
-    def launch(self, entry: Any, tensors: list[Any], processors: Int32, band: Int32, stream: Any) -> None:
+    def launch(
+        self, entry: Any, tensors: list[Any], processors: Int32, band: Int32, counter: Int64, stream: Any
+    ) -> None:
         """On the host: describe the matrices to TMA, and start `entry`, which calls `run`."""
         problem = self.program.problem([tensor.shape for tensor in tensors])
         described = list(map(self.describe, self.program.arguments, tensors))
         widths, depths = ([Int32(size) for size in sizes] for sizes in (problem.widths, problem.depths))
-        arguments = Arguments(described, Int32(problem.rows), widths, depths, band)
+        arguments = Arguments(described, Int32(problem.rows), widths, depths, band, counter)
         entry(arguments).launch(**self.launch_options(arguments, processors), stream=stream, use_pdl=True)
 
     def describe(self, argument: Argument, tensor: Any) -> Any:

@@ -14,10 +14,12 @@ from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sizes import ALIGNMENT, aligned_pitch, ceil_div, dtype_name
 from coda_compile.ir.target import KernelError
 from coda_compile.kernels import cache
+from coda_compile.kernels.sm90 import counters
 from coda_compile.kernels.sm90.tiling import K_TILE, column_sum_slots
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
-from coda_compile.torch_internals import disable_current_modes
+from coda_compile.torch_internals import disable_current_modes, sm_carveout
 
+_LARGEST_CLUSTER = 2
 _proven_devices: set[torch.device] = set()
 
 
@@ -33,34 +35,40 @@ class Launcher:
         self._first_matrix = next(i for i, x in enumerate(program.arguments) if x.contiguous_axis is not None)
 
     def launch(self, *tensors: Tensor) -> None:
+        device = tensors[0].get_device()
         if self._kernel is None:
-            self._prepare(tensors)
-        settings = self._settings(tensors)
+            self._prepare(device)
+        counter = counters.next_address(device)
+        if not counter:
+            own = tensors[0].new_zeros(1, dtype=torch.int32)
+            counter = own.data_ptr()
+        processors = max(self._processors - (sm_carveout() or 0), _LARGEST_CLUSTER)
+        settings = (*self._workspace(tensors), processors, self._band, counter)
         try:
             self._kernel(*tensors, *settings)
         except ValueError:
             # The kernel checks its arguments before it starts, so aligned calls pay for no check here.
-            self._launch_on_copies(tensors)
+            self._launch_on_copies(tensors, settings)
 
-    def _settings(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        """The kernel's arguments after the outputs."""
+    def _workspace(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """For each warp's partial column sums, if there are any."""
         if not self._column_sums:
-            return self._processors, self._band
+            return ()
         matrix = tensors[self._first_matrix]
         columns = sum([tensors[index].size(0) for index in self._column_sums])
         tiling = self._program.tiling
         warps = ceil_div(matrix.size(0), tiling.rows) * tiling.warps
-        workspace = matrix.new_empty((warps, columns), dtype=torch.float32)
-        return workspace, self._processors, self._band
+        return (matrix.new_empty((warps, columns), dtype=torch.float32),)
 
-    def _prepare(self, tensors: Sequence[Tensor]) -> None:
-        self._processors = torch.cuda.get_device_properties(tensors[0].device).multi_processor_count
+    def _prepare(self, device: int) -> None:
+        counters.prepare(device)
+        self._processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._kernel = _load(self._program)
 
-    def _launch_on_copies(self, tensors: Sequence[Tensor]) -> None:
+    def _launch_on_copies(self, tensors: Sequence[Tensor], settings: Sequence[Any]) -> None:
         axes = [argument.contiguous_axis for argument in self._program.arguments]
         copies = [tensor if axis is None else _aligned(tensor, axis) for tensor, axis in zip(tensors, axes)]
-        self._kernel(*copies, *self._settings(tensors))
+        self._kernel(*copies, *settings)
         count = len(self._program.outputs)
         for output, copy in zip(tensors[-count:], copies[-count:]):
             if copy is not output:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cutlass import Int16, Int32, cute
 
 from coda_compile.ir.program import Argument, Program
-from coda_compile.kernels.sm90.control import loop
+from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90.control import Variable, loop, repeat_while
 from coda_compile.kernels.sm90.kernel import Arguments
+from coda_compile.kernels.sm90.mailbox import Job
 from coda_compile.kernels.sm90.ring import Cursor, Stages
+from coda_compile.kernels.sm90.scheduler import live_k_tiles
 from coda_compile.kernels.sm90.tiling import K_TILE
 
 
@@ -33,7 +38,7 @@ class Loader:
         # One lap ahead, so that the first lap finds every stage free.
         self._cursor = Cursor(self._stages.count, self._stages.count)
 
-    def load_tile(self, section: int, row_tile: Int32, column_tile: Int32) -> None:
+    def load_tile(self, section: int, job: Job) -> None:
         """Blocks of a cluster that need the same tile each fetch a part of it, and send that to all."""
         program, stages, ring = self._program, self._stages, self._ring
         given = program.group(self._arguments.tensors)
@@ -44,19 +49,37 @@ class Loader:
         same_column = Int32((1 << cluster_rows) - 1) << rank_column * cluster_rows
         a_share = (rank_column, cluster_columns, Int16(same_row))
         b_share = (rank_row, cluster_rows, Int16(same_column))
-        for term, depth in enumerate(self._arguments.depths):
-            with loop(0, depth, K_TILE) as k:
+        for term in range(program.terms):
+            with self._depths(term, job) as k:
                 stage = self._cursor.take()
                 ring.producer_acquire(stage)
                 barrier = ring.producer_get_barrier(stage)
                 a_address = self._shared + stage.index * stages.a_bytes
                 stages.a_tile.load(
-                    given.lefts[term], (row_tile * program.tiling.rows, k), a_address, barrier, a_share
+                    given.lefts[term], (job.row * program.tiling.rows, k), a_address, barrier, a_share
                 )
                 b_address = self._shared + stages.b_offset + stage.index * stages.b_bytes
                 for index, own in enumerate(weights):
                     address = b_address + index * stages.b_bytes // len(weights)
-                    part.load(own[term], (column_tile * part.shape[0], k), address, barrier, b_share)
+                    part.load(own[term], (job.column * part.shape[0], k), address, barrier, b_share)
+
+    @contextmanager
+    def _depths(self, term: int, job: Job) -> Iterator[Int32]:
+        """Runs the block for the start of each of a term's k-tiles that the job multiplies."""
+        depth, skips = self._arguments.depths[term], self._program.skips
+        if skips == "depth":
+            (flags,) = self._program.group(self._arguments.tensors).live
+            with loop(0, flags.shape[0], 32) as first:
+                left = Variable(live_k_tiles(flags, first))
+                with repeat_while(lambda: left.get() != 0):
+                    bits = left.get()
+                    left.set(bits & (bits - 1))
+                    yield (first + cute.arch.popc((bits & -bits) - 1)) * K_TILE
+            return
+        if skips == "rows":
+            depth = ptx.select(job.k_tiles > 1, depth, Int32(term == 0))
+        with loop(0, depth, K_TILE) as k:
+            yield k
 
     def finish(self) -> None:
         """A block must not exit while its cluster can still signal its barriers."""

@@ -91,6 +91,27 @@ def store_global(dtype: str, address: Int64, value: Float32, enabled: Boolean) -
     asm(text, [], address, bits, Int32(enabled), ordered=True)
 
 
+def count_up(counter: Int64, last: Int32) -> Int32:
+    """Adds one atomically, or wraps from `last` to zero. Returns the old value."""
+    return asm("atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;", [Int32], counter, Int32(last), ordered=True)[
+        0
+    ]
+
+
+def send_to_block(block: Int32, address: Int32, barrier: Int32, words: Sequence[Int32]) -> None:
+    """Stores four words in a block of the cluster. Its barrier, of one arrival, completes when they land."""
+    text = """{.reg .b32 slot, sent;
+    mapa.shared::cluster.u32 slot, $1, $0;
+    mapa.shared::cluster.u32 sent, $2, $0;
+    mbarrier.arrive.expect_tx.shared::cluster.b64 _, [sent], 16;
+    st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [slot], {$3, $4, $5, $6}, [sent];}"""
+    asm(text, [], block, address, barrier, *words, ordered=True)
+
+
+def load_shared_words(address: Int32) -> list[Int32]:
+    return asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", [Int32] * 4, address, ordered=True)
+
+
 def load_matrices(address: Int32) -> list[Int32]:
     text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
     return asm(text, [Int32] * 4, address, ordered=True)

@@ -1,51 +1,95 @@
-"""Which tiles each block of the GEMM computes, and in what order."""
+"""The warp that hands out tiles at run time, so that a cluster which starts late or is slow takes fewer.
+
+A cluster's first tile follows from its number. It draws each later one from a counter in global memory.
+There is one draw after each tile, and the last of them wraps the counter to zero for the next launch.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
 
+from coda_compile.ir.program import LIVE_BLOCK
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90.control import Variable, loop, repeat_while, when
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
+from coda_compile.kernels.sm90.mailbox import Job, Mailbox
+from coda_compile.kernels.sm90.place import address
+from coda_compile.kernels.sm90.tiling import K_TILE
+
+assert LIVE_BLOCK == K_TILE
+
+
+def cluster_grid(kernel: Kernel, arguments: Arguments) -> tuple[Int32, Int32]:
+    """How many clusters of tiles cover the result, down and across."""
+    rows, columns = kernel.tiling.cluster
+    return ceil_div(kernel.row_tiles(arguments), rows), ceil_div(sum(kernel.column_tiles(arguments)), columns)
+
+
+def _is_live(flags: Any, block: Int32) -> Any:
+    """Blocks past the end repeat the last one."""
+    inside = cutlass.min(block, Int32(flags.shape[0]) - 1)
+    return ptx.decode("bool", ptx.load_global("bool", address(flags, "bool", inside)))
+
+
+def live_k_tiles(flags: Any, first: Int32) -> Int32:
+    """Bit `i` tells whether to multiply k-tile `first + i`. A mainloop cannot be empty, so 0 is live."""
+    block = first + ptx.lane()
+    return ptx.ballot((block == 0) | (_is_live(flags, block) & (block < Int32(flags.shape[0]))))
 
 
 class Scheduler:
     def __init__(self, kernel: Kernel, arguments: Arguments) -> None:
-        self._kernel, self._arguments = kernel, arguments
-        self._cluster = kernel.tiling.cluster
-        self.cluster_size = math.prod(self._cluster)
+        self._program, self._arguments = kernel.program, arguments
+        self._given = kernel.program.group(arguments.tensors)
+        self._down, self._across = cluster_grid(kernel, arguments)
 
-    def grid(self) -> tuple[Int32, Int32]:
-        """How many clusters of tiles cover the result, down and across."""
-        down = ceil_div(self._kernel.row_tiles(self._arguments), self._cluster[0])
-        return down, ceil_div(sum(self._kernel.column_tiles(self._arguments)), self._cluster[1])
+    def run(self, mailbox: Mailbox) -> None:
+        size, total = math.prod(self._program.tiling.cluster), self._down * self._across
+        first = cute.arch.block_idx()[0] // size
+        if self._given.flags:
+            first = ptx.select(ptx.is_set(self._given.flags[0]), Int32(first), Int32(total))
+        k_tiles = self._k_tiles()
+        work, turn, position = Variable(first), Variable(0), Variable(0)
+        with repeat_while(lambda: work.get() < total):
+            row, column = self._place(work.get())
+            own = ptx.select(self._has_live_rows(row), k_tiles, Int32(1)) if self._skips("rows") else k_tiles
+            mailbox.send(turn.get(), Job(row, column, own, position.get()))
+            position.set(position.get() + own)
+            # Drawing any earlier would keep a tile from a cluster that has nothing to do.
+            mailbox.wait_until_read(turn.get())
+            turn.set(turn.get() + 1)
+            with when(ptx.lane() == 0):
+                work.set(cute.arch.grid_dim()[0] // size + ptx.count_up(self._arguments.counter, total - 1))
+            work.set(cute.arch.make_warp_uniform(work.get()))
+        mailbox.close(turn.get())
 
-    def rank(self) -> tuple[Int32, Int32]:
-        """This block's row and column within its cluster."""
-        rank = cute.arch.block_idx()[0] % self.cluster_size
-        return rank % self._cluster[0], rank // self._cluster[0]
+    def _skips(self, what: str) -> bool:
+        return self._program.skips == what
 
-    def turns(self) -> Int32:
-        """How many tiles this block computes."""
-        down, across = self.grid()
-        first = cute.arch.block_idx()[0] // self.cluster_size
-        turns = ceil_div(down * across - first, cute.arch.grid_dim()[0] // self.cluster_size)
-        flags = self._kernel.program.group(self._arguments.tensors).flags
-        return ptx.select(ptx.is_set(flags[0]), Int32(turns), Int32(0)) if flags else turns
+    def _k_tiles(self) -> Int32:
+        if not self._skips("depth"):
+            return Int32(sum(ceil_div(depth, K_TILE) for depth in self._arguments.depths))
+        count, flags = Variable(0), self._given.live[0]
+        with loop(0, flags.shape[0], 32) as first:
+            count.set(count.get() + cute.arch.popc(live_k_tiles(flags, first)))
+        return count.get()
 
-    def tile(self, turn: Int32) -> tuple[Int32, Int32]:
+    def _has_live_rows(self, row: Int32) -> Any:
+        blocks = self._program.tiling.rows * self._program.tiling.cluster[0] // LIVE_BLOCK
+        block = row * blocks + cutlass.min(ptx.lane(), blocks - 1)
+        return ptx.ballot(_is_live(self._given.live[0], block)) != 0
+
+    def _place(self, work: Int32) -> tuple[Int32, Int32]:
         """Clusters sweep down and up bands of columns, so that a band's weights stay in L2."""
-        (down, across), band_width = self.grid(), self._arguments.band
-        work = (cute.arch.block_idx()[0] + turn * cute.arch.grid_dim()[0]) // self.cluster_size
+        down, band_width = self._down, self._arguments.band
         band = work // (band_width * down)
         first = band * band_width
-        width = cutlass.min(band_width, across - first)
+        width = cutlass.min(band_width, self._across - first)
         within = work - first * down
         row = within // width
-        column = first + within - row * width
-        row = ptx.select((band & 1) == 1, down - 1 - row, row)
-        rank_row, rank_column = self.rank()
-        return row * self._cluster[0] + rank_row, column * self._cluster[1] + rank_column
+        return ptx.select((band & 1) == 1, down - 1 - row, row), first + within - row * width

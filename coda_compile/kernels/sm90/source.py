@@ -11,11 +11,11 @@ def module_source(program: Program) -> str:
     """The worker provides `kernel` and `column_sums`."""
     tensors = ", ".join(argument.name for argument in program.arguments)
     epilogues = ", ".join(f"epilogue_{index}" for index in range(len(program.sections)))
-    settings = "processors: cutlass.Int32, band: cutlass.Int32, stream"
+    settings = "processors: cutlass.Int32, band: cutlass.Int32, counter: cutlass.Int64, stream"
     launch = f"""\
 @cute.jit
 def launch({tensors}, {settings}):
-    kernel.launch({program.name}, [{tensors}], processors, band, stream)"""
+    kernel.launch({program.name}, [{tensors}], processors, band, counter, stream)"""
     if column_sum_slots(program):
         finisher = f"coda_sums_{program.name.rpartition('_')[2]}"
         launch = f"""\
@@ -28,7 +28,7 @@ def {finisher}(arguments):
 def launch({tensors}, workspace, {settings}):
     tensors = [{tensors}]
     redirected = column_sums.redirect(tensors, workspace)
-    kernel.launch({program.name}, redirected, processors, band, stream)
+    kernel.launch({program.name}, redirected, processors, band, counter, stream)
     column_sums.launch({finisher}, redirected, tensors, stream)"""
     return f"""\
 import cutlass

@@ -122,7 +122,7 @@ class Plan:
             )
             for part in self._parts
         ]
-        operands = self.program.flatten(Grouped(self._lefts, sections, []))
+        operands = self.program.flatten(Grouped(self._lefts, sections))
         positions = self.program.group(range(len(operands))).sections
         reusable = [
             -1 if slot is None else own.inputs[slot]
