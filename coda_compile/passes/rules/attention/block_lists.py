@@ -73,7 +73,7 @@ def _visible_counts(emit: Emitter, formula: MaskFormula, tables: list[Node], siz
     inside = []
     for axis in (QUERY, KEY):
         # One spare block for a dynamic length, since a size of 1 would be compiled apart.
-        count = (sizes[axis] + BLOCK - 1) // BLOCK + (nodes.static(sizes[axis]) is None)
+        count = (sizes[axis] + BLOCK - 1) // BLOCK + int(nodes.static(sizes[axis]) is None)
         starts = emit(aten.mul.Tensor, along(counting(count), axis), BLOCK)
         index = emit(aten.add.Tensor, starts, along(counting(BLOCK), axis + 2))
         inside.append(emit(aten.lt.Scalar, index, sizes[axis]))
