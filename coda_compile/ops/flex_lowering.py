@@ -27,7 +27,7 @@ _SETTINGS = {
 def _subgraph(name: str, inputs: int, body: Callable[[Graph, list[Node]], Any]) -> Any:
     graph = Graph()
     graph.output(body(graph, [graph.placeholder(f"{name}_{index}") for index in range(inputs)]))
-    return ir.Subgraph(name, GraphModule({}, graph))
+    return ir.Subgraph(name=name, graph_module=GraphModule({}, graph))
 
 
 def _unchanged_scores() -> Any:
