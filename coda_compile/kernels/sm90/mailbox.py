@@ -82,6 +82,9 @@ class Mailbox:
             return job.k_tiles > 0
 
         with repeat_while(receive):
+            # The slot's next job arrives through the async proxy, so order these reads before it.
+            cute.arch.fence_view_async_shared()
+            cute.arch.sync_warp()
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive(self._read, 0)
             turn.set(turn.get() + step)
