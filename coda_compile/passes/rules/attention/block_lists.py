@@ -72,8 +72,10 @@ def _visible_counts(emit: Emitter, formula: MaskFormula, tables: list[Node], siz
     indices = [along(counting(sizes[axis]), axis) for axis in (BATCH, HEAD)]
     inside = []
     for axis in (QUERY, KEY):
-        # One spare block for a dynamic length, since a size of 1 would be compiled apart.
-        count = (sizes[axis] + BLOCK - 1) // BLOCK + int(nodes.static(sizes[axis]) is None)
+        # One spare block for a dynamic length, since a size of 1 would be compiled apart. It is added
+        # before the division: Inductor fails to see that two products of sums are the same size.
+        spare = BLOCK if nodes.static(sizes[axis]) is None else 0
+        count = (sizes[axis] + spare + BLOCK - 1) // BLOCK
         starts = emit(aten.mul.Tensor, along(counting(count), axis), BLOCK)
         index = emit(aten.add.Tensor, starts, along(counting(BLOCK), axis + 2))
         inside.append(emit(aten.lt.Scalar, index, sizes[axis]))
