@@ -5,6 +5,7 @@ With `coda.min_rows = 0` nothing is judged, and whatever is legal is done.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,9 @@ _NORM_BACKWARD_MATRICES = 4  # that a norm's backward moves when it is a memory 
 _LEAST_ENTRIES_PER_TOKEN = 2
 _FEWEST_TOKENS_TO_TRANSPOSE = 8192
 _SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in all
+# These two are not fitted. They follow from the H100's rates, and from losing under 1% with nothing to skip.
+_LEAST_BUSY_SHARE = 0.9
+_FLOPS_PER_SCANNED_ELEMENT = 50_000
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,15 @@ class CostModel:
     def runs_weight_gradients(self) -> bool:
         """They have no epilogue, and cuBLAS can split their long sums."""
         return self.allows_extra_passes
+
+    def runs_to_skip(self, rows: int, width: int) -> bool:
+        """Whether our kernel should take a result of this size from cuBLAS, for the rows it may skip."""
+        waves = self.target.waves(rows, width)
+        return waves >= _LEAST_BUSY_SHARE * math.ceil(waves)
+
+    def scannable_elements(self, flops: int) -> float:
+        """How many gradients a graph with so much GEMM work may read, just to find rows of zeros."""
+        return math.inf if self.allows_extra_passes else flops / _FLOPS_PER_SCANNED_ELEMENT
 
     def joins_weight_gradients(self, tokens: int, inputs: int, outputs: Sequence[int]) -> bool:
         """For siblings that each leave half of the GPU idle, and together fill it once."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch.fx import Graph
 
-from coda_compile.passes.fusion import attention_layouts, centring, fuse, launches, leftovers
-from coda_compile.passes.graph import cleanup, gemms, streams
+from coda_compile.passes.fusion import attention_layouts, centring, fuse, launches, leftovers, skipping
+from coda_compile.passes.graph import cleanup, gemms, nodes, streams
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.patterns import replacement
 from coda_compile.passes.rules import (
@@ -25,7 +25,7 @@ from coda_compile.passes.rules import (
     rounding,
 )
 from coda_compile.passes.rules.attention import block_lists, causal, masks
-from coda_compile.passes.rules.loss import chunked, closed_forms, exponent, logits
+from coda_compile.passes.rules.loss import chunked, closed_forms, exponent, logits, unlabelled
 from coda_compile.passes.rules.norm import adjoint, scale
 
 
@@ -66,6 +66,7 @@ PIPELINE = [
     Pass(Stage.JOINT, scale.move_scales, ("scale", "shift")),
     Pass(Stage.JOINT, logits.tag_rounded_logits),
     Pass(Stage.JOINT, adjoint.move_statistics, ("adjoint", "rotation")),
+    Pass(Stage.JOINT, unlabelled.clear_unread_logits, ("skip",)),
     Pass(Stage.JOINT, chunked.chunk_losses),
     Pass(Stage.JOINT, exponent.store_exponentials, ("exponent",)),
     Pass(Stage.JOINT, embedding.sum_by_token, ("embedding",)),
@@ -80,6 +81,7 @@ PIPELINE = [
     Pass(Stage.FUSION, leftovers.note_smallest_activation, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, cleanup.simplify, ("fuse",)),
     Pass(Stage.FUSION, cleanup.detach_sizes, ("fuse",)),
+    Pass(Stage.FUSION, skipping.find_zero_rows, ("fuse", "skip")),
     Pass(Stage.FUSION, fuse.fuse, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, rounding.drop_needless_pins, ("fuse",)),
     Pass(Stage.FUSION, centring.launch_centring, ("fuse",)),
@@ -97,7 +99,7 @@ RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
 def passes_for(stage: Stage, graph: Graph, context: Context) -> Iterator[Pass]:
     """The passes that apply to this graph. The caller runs each before it asks for the next."""
     if stage is Stage.FUSION:
-        is_backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+        is_backward = any(map(nodes.is_tangent, graph.find_nodes(op="placeholder")))
         context.phase = "backward" if is_backward else "forward"
     if streams.declines(graph, context, is_reported=stage is Stage.FUSION):
         return

@@ -13,6 +13,7 @@ from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.plan import Plan
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
+from coda_compile.passes.fusion.skipping import Skip, Skips
 from coda_compile.passes.graph import frames, gemms, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline, module_of
 from coda_compile.passes.graph.frames import Frame
@@ -34,6 +35,7 @@ class _Fuser:
         self._returned = nodes.returned_storages(graph)
         self._sees_strides = any(is_op(node, *nodes.STRIDE_READERS) for node in graph.nodes)
         self._done: set[Node] = set()
+        self._skips = Skips.of(context)
 
     def run(self) -> None:
         # Weight gradients go last, so that other epilogues can first adopt their operands.
@@ -43,6 +45,7 @@ class _Fuser:
         for roots in memory_passes.roots(self._graph):
             with self._context.attempt(roots[0][0]):
                 self._fuse_memory_pass(roots)
+        self._skips.drop_unused()
 
     def _fuse_gemms(self, over_tokens: bool) -> None:
         everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
@@ -53,7 +56,9 @@ class _Fuser:
 
     def _fuse_gemm(self, gemm: Node) -> None:
         context, done = self._context, self._done
-        is_needed = gemms.needs_our_kernel(gemm)
+        is_needed = gemms.needs_our_kernel(gemm) or (
+            gemm in self._skips.by_gemm and context.cost.runs_to_skip(*map(nodes.hint, shape(gemm)))
+        )
         if gemms.is_weight_gradient(gemm) and not (is_needed or context.cost.runs_weight_gradients()):
             return
         gemms.check(gemm, context)
@@ -83,6 +88,10 @@ class _Fuser:
                     raise Decline(f"nothing fuses: {reason}")
             return
         done.update(member.node for member in members)
+        if skip := self._skip(members, schedule):
+            plan.skip(skip.axis, self._skips.flags(skip))
+            what = "rows" if skip.axis == "rows" else "tokens"
+            context.rewrote(gemm, "skip", f"blocks of unlabelled or padded {what} are left out")
         assert plan.program
         modules = tuple(module_of(term) for member in members for term in member.terms)
         fusion = Fusion(
@@ -90,6 +99,12 @@ class _Fuser:
         )
         plan.apply(str(fusion))
         context.record(fusion)
+
+    def _skip(self, members: Sequence[GemmSum], schedule: Schedule) -> Skip | None:
+        skip = self._skips.shared_by([term for member in members for term in member.terms])
+        if not skip or (skip.axis == "depth" and len(members[0].terms) > 1):
+            return None
+        return skip if schedule.is_ready(skip.live_rows) else None
 
     def _fuse_memory_pass(self, roots: Roots) -> None:
         # A memory pass has no place of its own: it goes where the first node that it replaces is.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from torch.fx import Node
 
@@ -59,6 +59,7 @@ class Plan:
             all(static(frame.columns) is not None for frame in matrices),
         )
         self.program = self._program()
+        self._live: list[Node] = []
 
     def _key(self, output: Output, view: Node | None) -> Any:
         """Results that the caller gets must not come to share memory."""
@@ -108,12 +109,16 @@ class Plan:
         if self.program is None:
             raise Decline("max-autotune found cuBLAS and a separate pass faster")
 
+    def skip(self, axis: Literal["rows", "depth"], flags: Node) -> None:
+        assert self.program
+        self.program, self._live = replace(self.program, skips=axis), [flags]
+
     def apply(self, description: str = "") -> Node:
         """Emit the launch, hand its results to their users, and drop what it replaces."""
         assert self.program
         weights = [weight for gemm_sum in self.gemm_sums for weight in gemm_sum.weights]
         self.schedule.hoist(
-            [*self._lefts, *weights, *(x.node for part in self._parts for x in part.operands)]
+            [*self._lefts, *weights, *self._live, *(x.node for part in self._parts for x in part.operands)]
         )
         emit = Emitter(self.schedule.point, self.regions[0].roots[0]).as_glue()
         sections = [
@@ -122,7 +127,7 @@ class Plan:
             )
             for part in self._parts
         ]
-        operands = self.program.flatten(Grouped(self._lefts, sections))
+        operands = self.program.flatten(Grouped(self._lefts, sections, self._live))
         positions = self.program.group(range(len(operands))).sections
         reusable = [
             -1 if slot is None else own.inputs[slot]

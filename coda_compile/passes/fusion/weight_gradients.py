@@ -9,6 +9,7 @@ from collections import defaultdict
 
 from torch.fx import Graph, Node
 
+from coda_compile.passes.fusion.skipping import Skips
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
@@ -22,7 +23,7 @@ def turn_into_siblings(graph: Graph, context: Context) -> None:
             by_input[arg(gemm, 1)].append(gemm)
     for group in by_input.values():
         if _fill_one_wave(group, context) and all(gemms.is_eligible(gemm, context) for gemm in group):
-            _transpose(group)
+            _transpose(group, Skips.of(context))
 
 
 def _fill_one_wave(group: list[Node], context: Context) -> bool:
@@ -33,10 +34,12 @@ def _fill_one_wave(group: list[Node], context: Context) -> bool:
     )
 
 
-def _transpose(group: list[Node]) -> None:
+def _transpose(group: list[Node], skips: Skips) -> None:
     shared = Emitter(group[0]).permute(arg(group[0], 1), [1, 0])
     for gemm in group:
         emit = Emitter(gemm)
         turned = emit(gemms.MM, shared, arg(arg(gemm, 0), 0))
         turned.meta[tags.NEEDS_OUR_KERNEL] = True
+        if gemm in skips.by_gemm:
+            skips.by_gemm[turned] = skips.by_gemm[gemm]
         replace(gemm, emit.as_glue().contiguous(emit.permute(turned, [1, 0])))

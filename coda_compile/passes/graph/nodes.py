@@ -123,6 +123,11 @@ def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def is_tangent(node: Node) -> bool:
+    """Whether a node is the gradient that arrives for one of the graph's outputs."""
+    return node.op == "placeholder" and node.name.startswith("tangents")
+
+
 def is_checkpointed(node: Node) -> bool:
     """Whether the backward pass has to compute a node again."""
     return node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)

@@ -93,7 +93,7 @@ def _copy_inputs(graph: Graph, exempt: frozenset[str] | None) -> None:
 
 
 def _may_be_read_again(source: Node) -> bool:
-    if source.name.startswith("tangents") or not nodes.is_dense(source):
+    if nodes.is_tangent(source) or not nodes.is_dense(source):
         return False
     ends = list(nodes.users_through(source, lambda user: nodes.is_light(user) and not is_backward(user)))
     # A copy must not come between an input and a view of it that the caller gets.

@@ -21,16 +21,15 @@ from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import gemms, nodes, products, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.match import call, full, row, value
+from coda_compile.passes.graph.match import full, row
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
-from coda_compile.passes.rules.loss.heads import find_heads
+from coda_compile.passes.rules.loss.early_copies import EarlyCopies
+from coda_compile.passes.rules.loss.heads import PROBABILITIES, find_heads
 
 # Stored values then lie between exp(-25) and exp(39) at a row's maximum.
 _HEADROOM, _WIDEST_GAP = 25.0, 64.0
 
-_LESS_PEAK = full("logits") - call(aten.amax, value("logits")).named("peak")
-_TOTAL = call(aten.sum, call(aten.exp, _LESS_PEAK)).named("total")
-_GRADIENT = full("hot") - call(aten.exp, _LESS_PEAK - call(aten.log, _TOTAL)) * row("weight")
+_GRADIENT = full("hot") - PROBABILITIES * row("weight")
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _gemm_side(gemm: Node, gradient: Node) -> str | None:
 
 def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     emit = Emitter(match.peak.next, match.peak)
-    forward = _ForwardCopies(emit)
+    forward = EarlyCopies(emit)
     labels = emit.matrix(forward.of(arg(match.one_hot, 0)))
     at_label = _LabelEstimate(emit, head, labels)
     estimate, peak = at_label.of(match.logits), emit.cast(emit.matrix(match.peak))
@@ -196,27 +195,6 @@ def _scaled_gemm(emit: Emitter, gemm: Node, match: _Match, matrix: Node, scale: 
         return emit(gemms.MM, emit.permute(matrix, [1, 0]), scaled(right))
     rows = arg(left, 0) if gemms.is_transpose(left) else emit.permute(left, [1, 0])
     return emit(gemms.MM, emit.permute(scaled(rows), [1, 0]), matrix)
-
-
-class _ForwardCopies:
-    """Copies backward nodes that need no gradient, such as the labels, to one point of the forward pass."""
-
-    def __init__(self, emit: Emitter) -> None:
-        self._emit = emit
-        self._copies: dict[Node, Node] = {}
-
-    def of(self, node: Node) -> Node:
-        if node.op == "placeholder" and node.name.startswith("tangents"):
-            raise Decline("the labels depend on a gradient")
-        if node < self._emit.before:
-            return node
-        if node not in self._copies:
-            if nodes.is_impure(node) or is_op(node, *nodes.GEMMS):
-                raise Decline("the labels are computed after the logits")
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.of)
-            self._copies[node] = self._emit(node.target, *args, **kwargs)  # type: ignore[]
-            self._copies[node].meta |= {tags.GLUE: True} if tags.GLUE in node.meta else {}
-        return self._copies[node]
 
 
 class _LabelEstimate:

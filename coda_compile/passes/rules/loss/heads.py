@@ -8,7 +8,13 @@ from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.match import call, full, value
 from coda_compile.passes.graph.nodes import arg, aten, shape
+
+_LESS_PEAK = full("logits") - call(aten.amax, value("logits")).named("peak")
+POWERS = call(aten.exp, _LESS_PEAK)
+LOG_TOTAL = call(aten.log, call(aten.sum, POWERS).named("total"))
+PROBABILITIES = call(aten.exp, _LESS_PEAK - LOG_TOTAL)
 
 
 def find_heads(graph: Graph, context: Context) -> list[Node]:

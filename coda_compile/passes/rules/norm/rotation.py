@@ -104,7 +104,7 @@ def _carries_gradient(node: Node) -> bool:
     if nodes.constant_of(node) is not None or (not nodes.is_backward(node) and node.op != "placeholder"):
         return False
     if node.op == "placeholder":
-        return node.name.startswith("tangents")
+        return nodes.is_tangent(node)
     return not nodes.is_light(node) or any(map(_carries_gradient, nodes.tensor_inputs(node)))
 
 

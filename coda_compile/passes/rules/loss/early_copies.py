@@ -1,0 +1,30 @@
+"""Labels and masks that a graph computes after its head, copied to a point before that."""
+
+from __future__ import annotations
+
+from torch.fx import Node, map_arg
+
+from coda_compile.passes.graph import nodes, tags
+from coda_compile.passes.graph.context import Decline
+from coda_compile.passes.graph.emit import Emitter
+
+
+class EarlyCopies:
+    """Copies nodes that need no gradient and no GEMM, from either pass, to where `emit` inserts."""
+
+    def __init__(self, emit: Emitter) -> None:
+        self._emit = emit
+        self._copies: dict[Node, Node] = {}
+
+    def of(self, node: Node) -> Node:
+        if nodes.is_tangent(node):
+            raise Decline("the labels depend on a gradient")
+        if node < self._emit.before:
+            return node
+        if node not in self._copies:
+            if node.op != "call_function" or nodes.is_impure(node) or nodes.is_op(node, *nodes.GEMMS):
+                raise Decline("the labels are computed after the logits")
+            args, kwargs = map_arg((node.args, node.kwargs), self.of)
+            self._copies[node] = self._emit(node.target, *args, **kwargs)  # type: ignore[]
+            self._copies[node].meta |= {tags.GLUE: True} if tags.GLUE in node.meta else {}
+        return self._copies[node]

@@ -1,0 +1,85 @@
+"""Clears the rows of a head's result that the loss ignores, so that its GEMM can skip them.
+
+They become zeros (or the bias) rather than nothing, so the softmax stays finite and needs no mask of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.ops.pin import pin
+from coda_compile.passes.graph import gemms, nodes, zero_rows
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
+from coda_compile.passes.graph.zero_rows import Mask, ZeroRows
+from coda_compile.passes.rules.loss.early_copies import EarlyCopies
+from coda_compile.passes.rules.loss.heads import LOG_TOTAL, POWERS, PROBABILITIES, find_heads
+
+_ALWAYS_FINITE = (aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.tanh, aten.where)
+
+
+def clear_unread_logits(graph: Graph, context: Context) -> None:
+    for head in find_heads(graph, context):
+        with context.attempt(head):
+            if masks := _masks_of_readers(head):
+                _clear_rows(head, masks)
+
+
+def _masks_of_readers(head: Node) -> list[Mask]:
+    """A row of the logits is read only if it is live in one of these. None are found if all rows count."""
+    zeros = ZeroRows(shape(head)[0])
+    dependent, found, obstacles = {head}, [], []
+    for node in head.graph.nodes:
+        zeros.visit(node)
+        if dependent.isdisjoint(node.all_input_nodes) or is_op(node, aten.sym_size, aten.sym_numel):
+            continue
+        if not _is_safe_step(node, dependent, zeros):
+            obstacles.append(node)
+        elif (masks := zeros.of(node)) is None or any(zeros.is_gradient(mask.node) for mask in masks):
+            dependent.add(node)
+        else:
+            found += sorted(masks)
+    if found and obstacles:
+        reader = "the caller" if obstacles[0].op == "output" else nodes.op_name(obstacles[0])
+        raise Decline(f"the logits of unlabelled rows are computed too, since {reader} reads them")
+    return found
+
+
+def _is_safe_step(node: Node, dependent: set[Node], zeros: ZeroRows) -> bool:
+    """Whether a node keeps the logits' rows apart, and is finite on a cleared row."""
+    if not nodes.is_tensor(node):
+        return False
+    if nodes.is_transparent(node) or node.target is pin:
+        return True
+    if not nodes.is_pointwise(node):
+        others = [x for x in node.all_input_nodes if x is not arg(node, 0)]
+        return node.target is not gemms.MM and zeros.stays_in_rows(node) and dependent.isdisjoint(others)
+    if not all(zeros.is_aligned(x, node) for x in node.all_input_nodes if x in dependent):
+        return False
+    if is_op(node, aten.div):
+        return arg(node, 1) not in dependent
+    if is_op(node, *_ALWAYS_FINITE) or fake(node).dtype == torch.bool:
+        return True
+    return any(x.match(node) for x in (POWERS, LOG_TOTAL, PROBABILITIES))
+
+
+def _clear_rows(head: Node, masks: list[Mask]) -> None:
+    emit = Emitter(head).as_glue()
+    early, rows = EarlyCopies(emit), shape(head)[0]
+    each = [
+        mask._replace(node=early.of(mask.node)).emit_live_rows(emit, rows) for mask in dict.fromkeys(masks)
+    ]
+    is_read = functools.reduce(functools.partial(emit, aten.logical_or.default), each)
+    if scalings := zero_rows.row_scalings(head):
+        # The norm's scale takes it along, at no cost to the epilogue.
+        product, scale = scalings[0]
+        emit = Emitter(product).as_glue()
+        product.replace_input_with(scale, emit(aten.mul.Tensor, scale, emit.like(is_read, scale)))
+        return
+    factor = emit.cast(emit.reshape(is_read, [rows, 1]), fake(head).dtype)
+    cleared = Emitter(head.next, head)(aten.mul.Tensor, head, factor)
+    head.replace_all_uses_with(cleared, lambda user: user is not cleared)
