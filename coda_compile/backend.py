@@ -12,12 +12,15 @@ from torch.fx import GraphModule
 from coda_compile.ir.target import KernelError
 from coda_compile.kernels.target import TARGETS, is_blocked
 from coda_compile.notices import warn_once
-from coda_compile.ops import loading
+from coda_compile.ops import flex_lowering, loading
+from coda_compile.ops.masked_attention import masked_attention_backward
 from coda_compile.options import Options, split_options
 from coda_compile.passes import hooks
 from coda_compile.passes.pipeline import RULES
+from coda_compile.passes.rules.attention.calls import masked_calls
 from coda_compile.report import failures
 from coda_compile.torch_internals import (
+    InductorError,
     compile_fx,
     compile_fx_inner,
     inductor_config,
@@ -55,10 +58,44 @@ def compile_graph(
     ours, settings = parse_options(options, mode)
     if is_blocked(ours.target, devices_of(inputs)):
         return compile_fx(graph, inputs, config_patches=settings)
+    if ours.strict or "masks" in ours.disable or not any(masked_calls(graph.graph)):
+        return _compile(graph, inputs, ours, settings)
+    blocks = [(x, hooks.Snapshot(x.graph)) for x in graph.modules() if isinstance(x, GraphModule)]
+    try:
+        return _compile(graph, inputs, ours, settings)
+    except InductorError as error:
+        for block, snapshot in blocks:
+            snapshot.restore()
+            block.recompile()
+        # If attention was not the cause, this fails too.
+        dense = dataclasses.replace(ours, disable=(*ours.disable, "masks"))
+        compiled = _compile(graph, inputs, dense, settings)
+        failures.give_up(error, "the build of block-sparse attention", "forward", None)
+        return compiled
+
+
+def _compile(graph: GraphModule, inputs: Sequence[Any], ours: Options, settings: dict[str, Any]) -> Any:
+    settings = settings | hooks.hooks(ours, TARGETS[ours.target], settings)
     with loading.raising_kernel_errors():
-        return compile_fx(
-            graph, inputs, _compile_or_unfuse, settings | hooks.hooks(ours, TARGETS[ours.target], settings)
-        )
+        return compile_fx(graph, inputs, _compile_or_drop_flex, settings)
+
+
+def _compile_or_drop_flex(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """A backward graph is compiled after its forward pass has run, too late to keep the dense mask."""
+    calls = graph.graph.find_nodes(op="call_function", target=masked_attention_backward)
+    if not calls or getattr(inductor_config, hooks.FUSE).options.strict:
+        return _compile_or_unfuse(graph, inputs, **kwargs)
+    snapshot = hooks.Snapshot(graph.graph)
+    try:
+        return _compile_or_unfuse(graph, inputs, **kwargs)
+    except InductorError as error:
+        snapshot.restore()
+        graph.recompile()
+        with flex_lowering.turned_off():
+            compiled = _compile_or_unfuse(graph, inputs, **kwargs)
+        failures.give_up(error, "the build of block-sparse attention", "backward", None)
+        warn_once('attention\'s backward pass runs slowly, in plain PyTorch. Add "masks" to coda.disable.')
+        return compiled
 
 
 def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:

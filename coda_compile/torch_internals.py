@@ -18,10 +18,12 @@ from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, inductor_prims, ir, list_mode_options
 from torch._inductor.async_compile import get_compile_threads
 from torch._inductor.codecache import LambdaFuture
+from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner, fake_tensor_prop
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.exc import InductorError
 from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
@@ -43,8 +45,10 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
+    "InductorError",
     "LambdaFuture",
     "OpOverload",
+    "SIMDScheduling",
     "TorchDispatchMode",
     "TracingContext",
     "V",
@@ -83,6 +87,22 @@ __all__ = [
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 # Newer versions also take a budget from an annotation of a region, before any other.
 _REGION_BUDGET = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
+
+# In the `meta` of a checkpointed block's module: the user's `context_fn`.
+CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
+
+
+def is_checkpointed_block(graph: Graph) -> bool:
+    """Dynamo gives the module of such a block this name."""
+    return getattr(graph.owning_module, "__name__", "").startswith("wrap_body")
+
+
+def copy_input_sources(source: Graph, target: Graph) -> None:
+    """A copy of a node lacks Dynamo's note of where an input comes from, on which AOTAutograd insists."""
+    inputs: Any = zip(source.find_nodes(op="placeholder"), target.find_nodes(op="placeholder"))
+    for old, new in inputs:
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
 
 
 def current_stream_handle(device: int) -> int:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from coda_compile.ops.mask_formula import AXES, BLOCK, MaskFormula
 from coda_compile.ops.masked_attention import masked_attention, masked_attention_backward
-from coda_compile.torch_internals import fallback_handler, ir, lowerings, register_lowering
+from coda_compile.torch_internals import SIMDScheduling, V, fallback_handler, ir, lowerings, register_lowering
 
 _SETTINGS = {
     "BACKEND": "TRITON",
@@ -22,6 +25,21 @@ _SETTINGS = {
     "OUTPUT_LOGSUMEXP": True,
     "OUTPUT_MAX": False,
 }
+_is_on = contextvars.ContextVar("coda_lowers_to_flex", default=True)
+
+
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    """What is compiled meanwhile calls the operators' plain PyTorch."""
+    token = _is_on.set(False)
+    try:
+        yield
+    finally:
+        _is_on.reset(token)
+
+
+def _takes(query: Any, formula: str) -> bool:
+    return _is_on.get() and query.get_device().type == "cuda" and bool(formula)
 
 
 def _subgraph(name: str, inputs: int, body: Callable[[Graph, list[Node]], Any]) -> Any:
@@ -43,9 +61,27 @@ def _in_memory(tensors: Sequence[Any]) -> list[Any]:
     return [x if isinstance(x, ir.TensorBox) else ir.TensorBox(x) for x in stored]
 
 
-def _block_mask(query: Any, key: Any, tables: int, blocks: Sequence[Any], formula: str) -> tuple[Any, ...]:
+def _with_fixed_strides(tensors: Sequence[Any]) -> list[Any]:
+    """torch 2.11 writes strides into the kernel, and lets a later reader choose others for the tensor."""
+    stored = [ir.ExternKernel.realize_input(x) for x in tensors]
+    for x in stored:
+        ir.as_storage_and_layout(x, freeze=True)
+    return [x if isinstance(x, ir.TensorBox) else ir.TensorBox(x) for x in stored]
+
+
+def _fits_32_bits(sizes: Sequence[Any], *tensors: Any) -> bool:
+    """If so, a guard keeps it so."""
+    return SIMDScheduling.can_use_32bit_indexing(math.prod(sizes), tensors)
+
+
+def _block_mask(query: Any, key: Any, tables: list[Any], lists: list[Any], formula: str) -> tuple[Any, ...]:
+    is_huge = not all(_fits_32_bits(table.get_size(), table) for table in tables)
+
     def visible(graph: Graph, inputs: list[Node]) -> Node:
         def call(operator: Any, *args: Any, **kwargs: Any) -> Node:
+            if is_huge and operator is torch.ops.aten.index.Tensor:
+                cast = torch.ops.prims.convert_element_type.default
+                args = args[0], [call(cast, index, torch.int64) for index in args[1]]
             return graph.call_function(operator, args, kwargs)
 
         indices, own = inputs[: len(AXES)], inputs[len(AXES) :]
@@ -58,32 +94,39 @@ def _block_mask(query: Any, key: Any, tables: int, blocks: Sequence[Any], formul
     flat = BlockMask(
         seq_lengths=(query.get_size()[2], key.get_size()[2]),
         BLOCK_SIZE=(BLOCK, BLOCK),
-        mask_mod=_subgraph("mask", len(AXES) + tables, visible),
+        mask_mod=_subgraph("mask", len(AXES) + len(tables), visible),
         **dict.fromkeys(fields, placeholder),  # type: ignore[arg-type]
     ).as_tuple()
-    lists = iter(_in_memory(blocks))
-    return tuple(next(lists) if field is placeholder else field for field in flat)
+    remaining = iter(lists)
+    return tuple(next(remaining) if field is placeholder else field for field in flat)
 
 
 @register_lowering(masked_attention, type_promotion_kind=None)
 def _lower(
     query: Any, key: Any, value: Any, mask: list[Any], blocks: list[Any], formula: str, scale: float
 ) -> Any:
-    if query.get_device().type != "cuda" or not formula:
+    if not _takes(query, formula):
         return fallback_handler(masked_attention, False)(query, key, value, mask, blocks, formula, scale)
-    block_mask = _block_mask(query, key, len(mask), blocks, formula)
-    flex = lowerings[torch.ops.higher_order.flex_attention]
-    return flex(
-        query, key, value, _unchanged_scores(), block_mask, scale, dict(_SETTINGS), (), _in_memory(mask)
-    )[:2]
+    operands, tables, lists = _with_fixed_strides([query, key, value]), _in_memory(mask), _in_memory(blocks)
+    graphs = _unchanged_scores(), _block_mask(query, key, tables, lists, formula)
+    # torch guards on whether the queries are few enough for its decoding kernel, which we never use. That
+    # would recompile, or break a range given to `mark_dynamic`. So only the guards on indexing are made.
+    for tensor in (*operands, *lists):
+        _fits_32_bits(tensor.get_size(), tensor)
+    _fits_32_bits([*query.get_size()[:3], value.get_size()[3]])
+    with V.graph.sizevars.shape_env.suppress_guards():
+        flex = lowerings[torch.ops.higher_order.flex_attention]
+        return flex(*operands, *graphs, scale, dict(_SETTINGS), (), tables)[:2]
 
 
 @register_lowering(masked_attention_backward, type_promotion_kind=None)
 def _lower_backward(*arguments: Any) -> Any:
     query, key, value, mask, blocks, formula, scale, result, totals, gradient = arguments
-    if query.get_device().type != "cuda" or not formula:
+    if not _takes(query, formula):
         return fallback_handler(masked_attention_backward, False)(*arguments)
-    tensors = query, key, value, result, *_in_memory([totals]), gradient, None
-    graphs = _unchanged_scores(), _unchanged_gradient(), _block_mask(query, key, len(mask), blocks, formula)
+    *operands, gradient = _with_fixed_strides([query, key, value, gradient])
+    tensors, tables = (*operands, result, *_in_memory([totals]), gradient, None), _in_memory(mask)
+    block_mask = _block_mask(query, key, tables, _in_memory(blocks), formula)
+    graphs = _unchanged_scores(), _unchanged_gradient(), block_mask
     flex = lowerings[torch.ops.higher_order.flex_attention_backward]
-    return flex(*tensors, *graphs, scale, dict(_SETTINGS), (), _in_memory(mask))[:3]
+    return flex(*tensors, *graphs, scale, dict(_SETTINGS), (), tables)[:3]

@@ -10,7 +10,7 @@ and the wholly visible key blocks of each query block, and the same with queries
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.flop_counter import register_flop_formula
 
-from coda_compile.ops.mask_formula import AXES, BLOCK, MaskFormula
+from coda_compile.ops.mask_formula import AXES, BLOCK, QUERY, MaskFormula
 
 _library = torch.library.Library("coda", "FRAGMENT")
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor[] blocks, str formula, float scale"
@@ -51,37 +51,41 @@ def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(_laid_out_like(x, x.shape[-1]) for x in arguments[:3])
 
 
-def _listed(counts: Tensor, lists: Tensor, rows: int, columns: int) -> Tensor:
-    """Whether each element of the mask lies in a listed block."""
+def _listed(counts: Tensor, lists: Tensor) -> Tensor:
+    """For each block, whether it is in its row's list."""
     is_counted = torch.arange(lists.shape[-1], device=lists.device) < counts[..., None]
-    listed = torch.zeros_like(is_counted).scatter(-1, lists.long(), is_counted)
-    return listed.repeat_interleave(BLOCK, 2)[:, :, :rows].repeat_interleave(BLOCK, 3)[..., :columns]
+    return torch.zeros_like(is_counted).scatter(-1, lists.long(), is_counted)
 
 
-def _visible(
+def _visible_rows(
     sizes: Sequence[int], mask: Sequence[Tensor], blocks: Sequence[Tensor], formula: str, by_keys: bool
-) -> Tensor:
-    """As the kernels see it: they trust the lists, and evaluate the formula only in partly visible blocks."""
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each block of queries and its part of the mask, so that no Q x K matrix is ever held.
+
+    As the kernels see it: they trust the lists, and evaluate the formula only in partly visible blocks.
+    """
+    parts = [slice(start, start + BLOCK) for start in range(0, sizes[QUERY], BLOCK)]
     if not formula:
-        return mask[0]
-    device, (rows, columns) = blocks[0].device, sizes[2:]
-    indices = [
+        yield from ((rows, mask[0].expand(*sizes)[:, :, rows]) for rows in parts)
+        return
+    device, steps = blocks[0].device, MaskFormula.from_json(formula)
+    batches, heads, queries, keys = (
         torch.arange(size, dtype=torch.int32, device=device).view([-1 if x == axis else 1 for x in AXES])
         for axis, size in enumerate(sizes)
-    ]
-    seen = MaskFormula.from_json(formula).evaluate(lambda op, *a, **k: op(*a, **k), indices, mask, device)
-    if by_keys:
-        partly, wholly = (_listed(blocks[i], blocks[i + 1], columns, rows).mT for i in (4, 6))
-    else:
-        partly, wholly = (_listed(blocks[i], blocks[i + 1], rows, columns) for i in (0, 2))
-    return torch.logical_or(wholly, partly & seen)
+    )
+    listed = [_listed(*blocks[i : i + 2]) for i in ((4, 6) if by_keys else (0, 2))]
+    for block, rows in enumerate(parts):
+        indices = batches, heads, queries[:, :, rows], keys
+        seen = steps.evaluate(lambda op, *a, **k: op(*a, **k), indices, mask, device)
+        partly, wholly = ((x.mT if by_keys else x)[:, :, block, keys[0, 0] // BLOCK] for x in listed)
+        yield rows, torch.logical_or(wholly, partly & seen)
 
 
 def _scores(
-    query: Tensor, key: Tensor, mask: Any, blocks: Any, formula: str, scale: float, by_keys: bool
-) -> Tensor:
-    scores = query.float() @ _for_each_query_head(key, query).mT * scale
-    return scores.masked_fill_(~_visible(scores.shape, mask, blocks, formula, by_keys), -math.inf)
+    query: Tensor, keys: Tensor, mask: Any, blocks: Any, formula: str, scale: float, by_keys: bool
+) -> Iterator[tuple[slice, Tensor]]:
+    for rows, visible in _visible_rows((*query.shape[:3], keys.shape[2]), mask, blocks, formula, by_keys):
+        yield rows, (query[:, :, rows].float() @ keys.mT * scale).masked_fill_(~visible, -math.inf)
 
 
 def _for_each_query_head(heads: Tensor, query: Tensor) -> Tensor:
@@ -94,23 +98,30 @@ def _weights(scores: Tensor, totals: Tensor) -> Tensor:
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, *masking: Any) -> tuple[Tensor, Tensor]:
     result, totals = _results(query, key, value)
+    keys, values = (_for_each_query_head(x, query) for x in (key, value))
     with torch.autocast(query.device.type, enabled=False):
-        scores = _scores(query, key, *masking, False)  # type: ignore[call-arg]
-        totals.copy_(scores.logsumexp(-1) / math.log(2))
-        return result.copy_(_weights(scores, totals) @ _for_each_query_head(value, query)), totals
+        for rows, scores in _scores(query, keys, *masking, False):  # type: ignore[call-arg]
+            totals[:, :, rows] = scores.logsumexp(-1) / math.log(2)
+            result[:, :, rows] = _weights(scores, totals[:, :, rows]) @ values
+    return result, totals
 
 
 def _backward(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    mask, blocks, formula, scale, result, totals, gradient = others
-    gradient = gradient.float()
+    mask, blocks, formula, scale, result, totals, gradients = others
+    of_query, of_key, of_value = _gradients(query, key, value)
+    keys, values = (_for_each_query_head(x, query) for x in (key, value))
+    of_keys, of_values = torch.zeros_like(keys), torch.zeros_like(values)
     with torch.autocast(query.device.type, enabled=False):
-        weights = _weights(_scores(query, key, mask, blocks, formula, scale, True), totals)
-        mean = (gradient * result).sum(-1, keepdim=True)
-        of_scores = weights * (gradient @ _for_each_query_head(value, query).mT - mean) * scale
-        of_query = of_scores @ _for_each_query_head(key, query)
-        repeated = of_scores.mT @ query.float(), weights.mT @ gradient
-    found = of_query, *(x.unflatten(1, (key.shape[1], -1)).sum(2) for x in repeated)
-    return tuple(empty.copy_(x) for empty, x in zip(_gradients(query, key, value), found))
+        for rows, scores in _scores(query, keys, mask, blocks, formula, scale, True):
+            weights, gradient = _weights(scores, totals[:, :, rows]), gradients[:, :, rows].float()
+            mean = (gradient * result[:, :, rows]).sum(-1, keepdim=True)
+            of_scores = weights * (gradient @ values.mT - mean) * scale
+            of_query[:, :, rows] = of_scores @ keys
+            of_keys += of_scores.mT @ query[:, :, rows].float()
+            of_values += weights.mT @ gradient
+    for total, repeated in ((of_key, of_keys), (of_value, of_values)):
+        total.copy_(repeated.unflatten(1, (key.shape[1], -1)).sum(2))
+    return of_query, of_key, of_value
 
 
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:

@@ -25,6 +25,7 @@ from coda_compile.torch_internals import (
     CustomGraphPass,
     CustomPartitionerFn,
     InferenceAwarePass,
+    copy_input_sources,
     inductor_config,
     min_cut_rematerialization_partition,
 )
@@ -37,6 +38,7 @@ class Snapshot:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._copy = graph, Graph()
         nodes.copy_nodes(graph, self._copy)
+        copy_input_sources(graph, self._copy)
 
     def restore(self) -> None:
         for node in self._graph.nodes:
@@ -44,6 +46,7 @@ class Snapshot:
         for node in list(self._graph.nodes):
             self._graph.erase_node(node)
         nodes.copy_nodes(self._copy, self._graph)
+        copy_input_sources(self._copy, self._graph)
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,5 +1,7 @@
 """Stock models with the masks that people give them."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,12 @@ from agreement import (
     weight,
 )
 from language_models import LAYERS, VOCABULARY, Loss, causal_model, packed, padded, predictable_tokens, tokens
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from coda_compile import backend
+from coda_compile.api.explaining import explain_without_running
+from coda_compile.ops import flex_lowering
+from coda_compile.torch_internals import InductorError
 
 LENGTH = 264  # two whole blocks and a part of one
 BATCHES = {
@@ -87,6 +95,67 @@ def test_checkpointing(device, without_codegen):
     assert skipping(check(model, padded(tokens(2, LENGTH)), device=device, min_rows=1)) == LAYERS
 
 
+def padded_attention(w, x, mask):
+    heads = F.linear(x, w).unflatten(2, (2, 32)).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads, mask[:, None, None])
+
+
+def padded_inputs(device="cpu"):
+    x = torch.randn(2, 40, 64, device=device).bfloat16()
+    return x, x[..., 0] > 0
+
+
+def operators_of(step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        step()
+    return [event.name for event in profiler.events()]
+
+
+@pytest.mark.parametrize("saves_attention", [False, True])
+def test_a_selective_policy_that_names_torchs_attention(saves_attention, without_codegen):
+    saved = [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default] * saves_attention
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+
+    def function(*arguments):
+        return checkpoint(padded_attention, *arguments, use_reentrant=False, context_fn=contexts).square()
+
+    model = Function(function, weight(64, 64))
+    assert skipping(check(model, *padded_inputs())) == 1
+    result = torch.compile(model, backend="coda", options=options_for("cpu"))(*padded_inputs())
+    assert ("coda::masked_attention" in operators_of(result.sum().backward)) != saves_attention
+
+
+def test_a_length_that_is_rounded_up(without_codegen):
+    def function(w, x):
+        x = F.pad(x, (0, 0, 0, 8 - x.shape[1] % 8))
+        return padded_attention(w, x, x[..., 0] > 0)
+
+    lengths = iter([43, 150])
+    model, settings = Function(function, weight(64, 64)), {"dynamic": True}
+    report = check(model, lambda: torch.randn(3, next(lengths), 64), draws=2, compile=settings)
+    assert skipping(report) == 1
+
+
+def flattened(count, size):
+    documents = [{"input_ids": ids} for ids in tokens(count, size).tolist()]
+    return dict(transformers.DataCollatorWithFlattening()(documents))
+
+
+def test_one_long_row_is_planned_without_its_dense_mask():
+    model = stock(num_hidden_layers=1).bfloat16()
+    report = explain_without_running(model, options_for("cpu"))(flattened(256, 512))
+    assert skipping(report) == 1
+    assert not [entry.reason for entry in report.declined if "mask" in entry.reason]
+    assert max(leftover.bytes for leftover in report.leftovers) < 2**17 * 2**17 / 8
+
+
+def test_a_vision_transformer_takes_no_mask(device, without_codegen):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.ViTModel(transformers.ViTConfig(**sizes, image_size=32, patch_size=8), False)
+    report = check(model, torch.randn(4, 3, 32, 32), device=device, draws=3)
+    assert sum("hides nothing" in rewrite.detail for rewrite in report.rewrites) == 1
+
+
 def bert(**changes):
     sizes = {
         "hidden_size": 128,
@@ -127,11 +196,7 @@ def test_layers_that_get_the_mask_as_an_input(device):
 
 
 def test_a_mask_may_be_overwritten_before_the_backward_pass(device, without_codegen):
-    def function(w, x, mask):
-        heads = F.linear(x, w).unflatten(2, (2, 32)).transpose(1, 2)
-        return F.scaled_dot_product_attention(heads, heads, heads, mask[:, None, None])
-
-    model = Function(function, weight(64, 64)).to(device, torch.bfloat16)
+    model = Function(padded_attention, weight(64, 64)).to(device, torch.bfloat16)
     compiled = torch.compile(model, backend="coda", options=options_for(device))
     x, gradients = torch.randn(2, 40, 64, device=device).bfloat16(), []
     with recording() as report:
@@ -141,6 +206,22 @@ def test_a_mask_may_be_overwritten_before_the_backward_pass(device, without_code
             gradients += torch.autograd.grad(result.square().sum(), model.weights[0])
     assert skipping(report) == 1
     assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("broken", ["masked_attention", "masked_attention_backward"])
+def test_a_kernel_that_fails_to_build_gives_a_warning(broken, without_codegen, monkeypatch):
+    interpret = backend.compile_fx_inner
+
+    def build(graph, inputs, **settings):
+        calls = graph.graph.find_nodes(op="call_function", target=getattr(torch.ops.coda, broken).default)
+        if calls and flex_lowering._is_on.get():
+            raise InductorError(RuntimeError("out of shared memory"), None)
+        return interpret(graph, inputs, **settings)
+
+    monkeypatch.setattr(backend, "compile_fx_inner", build)
+    with pytest.warns(UserWarning, match="block-sparse attention failed|runs slowly"):
+        report = check(Function(padded_attention, weight(64, 64)), *padded_inputs(), strict=False)
+    assert sum("out of shared memory" in entry.reason for entry in report.declined) == 1
 
 
 def test_the_rule_can_be_turned_off(without_codegen):
@@ -171,8 +252,7 @@ def test_cuda_graphs_replay_on_new_lengths_with_no_wait_for_the_host():
 @pytest.mark.gpu
 def test_one_long_row_needs_no_dense_mask():
     model, length, size = stock().to("cuda", torch.bfloat16), 2**17, 512
-    documents = [{"input_ids": ids} for ids in tokens(length // size, size).tolist()]
-    (batch,) = cast([dict(transformers.DataCollatorWithFlattening()(documents))], "cuda", None)
+    (batch,) = cast([flattened(length // size, size)], "cuda", None)
     ids = batch["input_ids"].view(-1, size)
     eager = results(model, model, [ids])
     exact = results(model.float(), model, [ids])

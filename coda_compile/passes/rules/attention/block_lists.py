@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_compile.ops.mask_formula import BATCH, BLOCK, HEAD, KEY, QUERY, MaskFormula
 from coda_compile.ops.masked_attention import (
@@ -20,9 +21,9 @@ from coda_compile.ops.masked_attention import (
     masked_attention_backward,
 )
 from coda_compile.passes.graph import nodes
-from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import Size, arg, aten, shape
+from coda_compile.passes.graph.nodes import arg, aten, shape
 from coda_compile.passes.rules.attention import mask_reader
 from coda_compile.passes.rules.attention.mask_reader import Table
 
@@ -38,8 +39,10 @@ def list_blocks(graph: Graph, context: Context) -> None:
             emit = Emitter(call, arg(call, 0)).as_glue()
             for tag in ("recompute", "ac_graph_id"):  # other layers share the lists
                 emit.tags.pop(tag, None)
-            own = [_squeezed(emit, table, sizes[BATCH]) for table in tables]
-            made[key] = own, _lists(emit, _visible_counts(emit, formula, own, sizes))
+            extents = [_size(emit, arg(call, 0), axis) for axis in (BATCH, HEAD, QUERY)]
+            extents.append(_size(emit, arg(call, 1), 2))
+            own = [_squeezed(emit, table, extents[BATCH]) for table in tables]
+            made[key] = own, _lists(emit, _visible_counts(emit, formula, own, extents))
             for node, _ in filter(mask_reader.is_dense, tables):
                 maker = "is an input" if node.op == "placeholder" else f"is made with {nodes.op_name(node)}"
                 context.declined(call, f"the attention mask {maker}, so it is read from memory")
@@ -49,34 +52,46 @@ def list_blocks(graph: Graph, context: Context) -> None:
         graph.eliminate_dead_code()
 
 
-def _squeezed(emit: Emitter, table: Table, batch: Size) -> Node:
+def _size(emit: Emitter, tensor: Node, dim: int) -> int | Node:
+    try:
+        return emit.size_node(shape(tensor)[dim])
+    except Decline:
+        return emit(aten.sym_size.int, tensor, dim)
+
+
+def _squeezed(emit: Emitter, table: Table, batch: int | Node) -> Node:
     """With one dimension for each axis that indexes it. The batch indexes a single number."""
     node, axes = table
     for dim in reversed([dim for dim, axis in enumerate(axes) if axis is None]):
         node = emit(aten.select.int, node, dim, 0)
-    return node if shape(node) else emit.contiguous(emit.expand(node, [batch]))
+    return node if shape(node) else emit.contiguous(emit(aten.expand.default, node, [batch]))
 
 
-def _visible_counts(emit: Emitter, formula: MaskFormula, tables: list[Node], sizes: Sequence[Size]) -> Node:
+def _block_count(emit: Emitter, length: int | Node) -> int | Node:
+    if isinstance(length, int):
+        return (length + BLOCK - 1) // BLOCK
+    # One spare block if there may be only one, since a size of 1 would be compiled apart. It is added
+    # before the division: Inductor fails to see that two products of sums are the same size.
+    spare = 0 if statically_known_true(length.meta["val"] > BLOCK) else BLOCK
+    return emit(operator.floordiv, emit(operator.add, length, spare + BLOCK - 1), BLOCK)
+
+
+def _visible_counts(
+    emit: Emitter, formula: MaskFormula, tables: list[Node], sizes: Sequence[int | Node]
+) -> Node:
     """How many elements of each block are visible, as [B or 1, H or 1, query blocks, key blocks]."""
 
-    def along(values: Node, *dims: int) -> Node:
-        spread: list[Size] = [1] * 6  # batch, head, query block, key block, query, key
-        for dim, size in zip(dims, shape(values)):
-            spread[dim] = size
-        return emit(aten.reshape.default, values, spread)
+    def along(values: Node, dim: int) -> Node:
+        """The dimensions are batch, head, query block, key block, query and key."""
+        return emit(aten.reshape.default, values, [-1 if x == dim else 1 for x in range(6)])
 
-    def counting(count: Size) -> Node:
+    def counting(count: int | Node) -> Node:
         return emit.cast(emit.arange(count), torch.int32)
 
     indices = [along(counting(sizes[axis]), axis) for axis in (BATCH, HEAD)]
     inside = []
     for axis in (QUERY, KEY):
-        # One spare block for a dynamic length, since a size of 1 would be compiled apart. It is added
-        # before the division: Inductor fails to see that two products of sums are the same size.
-        spare = BLOCK if nodes.static(sizes[axis]) is None else 0
-        count = (sizes[axis] + spare + BLOCK - 1) // BLOCK
-        starts = emit(aten.mul.Tensor, along(counting(count), axis), BLOCK)
+        starts = emit(aten.mul.Tensor, along(counting(_block_count(emit, sizes[axis])), axis), BLOCK)
         index = emit(aten.add.Tensor, starts, along(counting(BLOCK), axis + 2))
         inside.append(emit(aten.lt.Scalar, index, sizes[axis]))
         indices.append(emit(aten.mul.Tensor, index, inside[-1]))

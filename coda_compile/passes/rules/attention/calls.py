@@ -17,6 +17,7 @@ from coda_compile.passes.graph import nodes, writes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.dynamo_graphs import Outer, example, with_blocks
 from coda_compile.passes.graph.nodes import same, same_shape
+from coda_compile.torch_internals import is_checkpointed_block
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -48,6 +49,9 @@ class Call:
 
 
 def masked_calls(graph: Graph) -> Iterator[Call]:
+    # Inductor first shows each block on its own, where nothing is known about a mask from outside.
+    if is_checkpointed_block(graph):
+        return
     for block, outer in with_blocks(graph):
         for node in nodes.find(block, F.scaled_dot_product_attention):
             arguments: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | node.kwargs

@@ -129,7 +129,14 @@ def _is_step(node: Node) -> bool:
     if node.target is nodes.CAST:
         return True
     is_known = is_op(node, *_COMPARISONS, *_SUMS, *_OTHERS) and not node.kwargs
-    return is_known and all(nodes.is_tensor(x) or _is_number(x) for x in node.args)
+    return is_known and all(_is_number(x) or _is_in_reach(x, node) for x in node.args)
+
+
+def _is_in_reach(operand: Any, node: Node) -> bool:
+    """A scalar on the CPU may meet tensors on a GPU, but a kernel cannot read it."""
+    if not nodes.is_tensor(operand):
+        return False
+    return fake(operand).device == fake(node).device or is_op(operand, *nodes.CONSTANTS)
 
 
 def _is_index_sum(node: Node) -> bool:

@@ -17,12 +17,14 @@ from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.nodes import hint, same, same_shape, static
 from coda_compile.passes.rules.attention.additive_masks import possible_numbers
 from coda_compile.passes.rules.attention.calls import Call, masked_calls, ungrouped
+from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
 from coda_compile.passes.rules.attention.fixed_masks import why_not
 from coda_compile.passes.rules.attention.index_formulas import HIDING, Formulas
 from coda_compile.torch_internals import FakeTensor
 
 _OPERANDS = ("query", "key", "value")
 _HEAD_SIZES = range(16, 257)
+_LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid
 
 
 def choose_kernels(graph: Graph, context: Context) -> None:
@@ -36,6 +38,7 @@ def choose_kernels(graph: Graph, context: Context) -> None:
                 _check_operands(call, context)
                 _check_only_hides(call, graph, context)
                 context.rewrote(call.node, "masks", "attention skips the blocks that its mask hides")
+                keep_policy(call)
                 _skip_hidden_blocks(call)
 
 
@@ -63,6 +66,8 @@ def _check_operands(call: Call, context: Context) -> None:
         raise _stays("attention needs a fixed number of heads, of a fixed size from 16 to 256")
     if hint(query[2]) < 2 or hint(key[2]) < 2:
         raise _stays("attention has a single query or key")
+    if hint(query[0]) > _LARGEST_BATCH:
+        raise _stays(f"attention has a batch of more than {_LARGEST_BATCH}")
     if not gemms.has_rows(query[0] * query[2], context.options.min_rows):
         raise _stays("attention has fewer queries than coda.min_rows")
 
