@@ -22,12 +22,7 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
     results = []
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         for section, own, width in zip(program.sections, given.sections, problem.widths):
-            accumulators = [
-                torch.stack([_product(program, a, b, given.live) for a, b in zip(given.lefts, weights)]).sum(
-                    0
-                )
-                for weights in own.weights
-            ]
+            accumulators = [_accumulator(program, given.lefts, x, given.live) for x in own.weights]
             values = evaluate(section, accumulators, own.inputs, (problem.rows, width))
             for spec, output in zip(section.outputs, own.outputs):
                 results.append(
@@ -46,14 +41,20 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
             output.copy_(result)
 
 
-def _product(program: Program, left: Tensor, weight: Tensor, flags: Sequence[Tensor]) -> Tensor:
+def _accumulator(
+    program: Program, lefts: Sequence[Tensor], weights: Sequence[Tensor], live: Sequence[Tensor]
+) -> Tensor:
     """Leaves out all that a kernel may, so that a wrong flag shows."""
-    left, weight = left.float(), weight.float()
-    if not flags:
-        return left @ weight
-    is_dead = ~flags[0].repeat_interleave(LIVE_BLOCK)[
-        : len(left if program.skips == "rows" else weight), None
-    ]
-    if program.skips == "rows":
-        return (left @ weight).masked_fill(is_dead, 0)
-    return left.masked_fill(is_dead.T, 0) @ weight.masked_fill(is_dead, 0)
+    terms = [(left.float(), weight.float()) for left, weight in zip(lefts, weights)]
+    if program.skips == "depth":
+        if len(terms) > 1:
+            raise ValueError("a GEMM that skips blocks of K must have one term")
+        ((left, weight),) = terms
+        is_dead = _dead_rows(live[0], weight)
+        return left.masked_fill(is_dead.T, 0) @ weight.masked_fill(is_dead, 0)
+    total = torch.stack([left @ weight for left, weight in terms]).sum(0)
+    return total.masked_fill(_dead_rows(live[0], total), 0) if program.skips else total
+
+
+def _dead_rows(live: Tensor, matrix: Tensor) -> Tensor:
+    return ~live.repeat_interleave(LIVE_BLOCK)[: len(matrix), None]

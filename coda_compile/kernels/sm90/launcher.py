@@ -38,8 +38,8 @@ class Launcher:
         device = tensors[0].get_device()
         if self._kernel is None:
             self._prepare(device)
-        counter = counters.next_address(device)
-        if not counter:
+        counter = counters.next_address(device) if self._program.terms else 0
+        if self._program.terms and not counter:
             own = tensors[0].new_zeros(1, dtype=torch.int32)
             counter = own.data_ptr()
         processors = max(self._processors - (sm_carveout() or 0), _LARGEST_CLUSTER)

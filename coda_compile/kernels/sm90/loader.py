@@ -9,12 +9,13 @@ from typing import Any
 from cutlass import Int16, Int32, cute
 
 from coda_compile.ir.program import Argument, Program
+from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable, loop, repeat_while
 from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
 from coda_compile.kernels.sm90.ring import Cursor, Stages
-from coda_compile.kernels.sm90.scheduler import live_k_tiles
+from coda_compile.kernels.sm90.scheduler import all_k_tiles, live_k_tiles
 from coda_compile.kernels.sm90.tiling import K_TILE
 
 
@@ -65,20 +66,27 @@ class Loader:
 
     @contextmanager
     def _depths(self, term: int, job: Job) -> Iterator[Int32]:
-        """Runs the block for the start of each of a term's k-tiles that the job multiplies."""
-        depth, skips = self._arguments.depths[term], self._program.skips
+        """Runs the block for the start of each of a term's k-tiles that the job multiplies.
+
+        A job with nothing live gets one past the end of K, where TMA reads nothing and writes zeros.
+        """
+        start, stop, skips = Int32(0), self._arguments.depths[term], self._program.skips
         if skips == "depth":
             (flags,) = self._program.group(self._arguments.tensors).live
-            with loop(0, flags.shape[0], 32) as first:
-                left = Variable(live_k_tiles(flags, first))
-                with repeat_while(lambda: left.get() != 0):
-                    bits = left.get()
-                    left.set(bits & (bits - 1))
-                    yield (first + cute.arch.popc((bits & -bits) - 1)) * K_TILE
+            first, left = Variable(-32), Variable(0)
+            with loop(0, job.k_tiles):
+                with repeat_while(lambda: (left.get() == 0) & (first.get() < Int32(flags.shape[0]))):
+                    first.set(first.get() + 32)
+                    left.set(live_k_tiles(flags, first.get()))
+                bits = left.get()
+                left.set(bits & (bits - 1))
+                yield (first.get() + cute.arch.popc((bits & -bits) - 1)) * K_TILE
             return
         if skips == "rows":
-            depth = ptx.select(job.k_tiles > 1, depth, Int32(term == 0))
-        with loop(0, depth, K_TILE) as k:
+            is_dead, past_end = job.k_tiles < all_k_tiles(self._arguments), ceil_div(stop, K_TILE) * K_TILE
+            start = ptx.select(is_dead, past_end, start)
+            stop = ptx.select(is_dead, past_end + int(term == 0), stop)
+        with loop(start, stop, K_TILE) as k:
             yield k
 
     def finish(self) -> None:

@@ -93,9 +93,8 @@ def store_global(dtype: str, address: Int64, value: Float32, enabled: Boolean) -
 
 def count_up(counter: Int64, last: Int32) -> Int32:
     """Adds one atomically, or wraps from `last` to zero. Returns the old value."""
-    return asm("atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;", [Int32], counter, Int32(last), ordered=True)[
-        0
-    ]
+    text = "atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;"
+    return asm(text, [Int32], counter, Int32(last), ordered=True)[0]
 
 
 def send_to_block(block: Int32, address: Int32, barrier: Int32, words: Sequence[Int32]) -> None:

@@ -2,6 +2,8 @@
 
 A cluster's first tile follows from its number. It draws each later one from a counter in global memory.
 There is one draw after each tile, and the last of them wraps the counter to zero for the next launch.
+
+A mainloop cannot be empty, so a tile with nothing live gets one k-tile, which the loader fills with zeros.
 """
 
 from __future__ import annotations
@@ -37,13 +39,19 @@ def _is_live(flags: Any, block: Int32) -> Any:
 
 
 def live_k_tiles(flags: Any, first: Int32) -> Int32:
-    """Bit `i` tells whether to multiply k-tile `first + i`. A mainloop cannot be empty, so 0 is live."""
+    """Bit `i` tells whether to multiply k-tile `first + i`."""
     block = first + ptx.lane()
-    return ptx.ballot((block == 0) | (_is_live(flags, block) & (block < Int32(flags.shape[0]))))
+    return ptx.ballot(_is_live(flags, block) & (block < Int32(flags.shape[0])))
+
+
+def all_k_tiles(arguments: Arguments) -> Int32:
+    return Int32(sum(ceil_div(depth, K_TILE) for depth in arguments.depths))
 
 
 class Scheduler:
     def __init__(self, kernel: Kernel, arguments: Arguments) -> None:
+        if kernel.program.skips == "depth" and kernel.program.terms > 1:
+            raise ValueError("a GEMM that skips blocks of K must have one term")
         self._program, self._arguments = kernel.program, arguments
         self._given = kernel.program.group(arguments.tensors)
         self._down, self._across = cluster_grid(kernel, arguments)
@@ -73,11 +81,11 @@ class Scheduler:
 
     def _k_tiles(self) -> Int32:
         if not self._skips("depth"):
-            return Int32(sum(ceil_div(depth, K_TILE) for depth in self._arguments.depths))
+            return all_k_tiles(self._arguments)
         count, flags = Variable(0), self._given.live[0]
         with loop(0, flags.shape[0], 32) as first:
             count.set(count.get() + cute.arch.popc(live_k_tiles(flags, first)))
-        return count.get()
+        return cutlass.max(count.get(), 1)
 
     def _has_live_rows(self, row: Int32) -> Any:
         blocks = self._program.tiling.rows * self._program.tiling.cluster[0] // LIVE_BLOCK
