@@ -1,12 +1,26 @@
 """Running a kernel on poisoned buffers, against the reference target."""
 
+import contextlib
+import math
+
 import torch
 
+from coda_compile.ir.program import LIVE_BLOCK
 from coda_compile.kernels import reference
 from coda_compile.kernels.sm90.launcher import Launcher
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 MARGIN = 4096
+
+
+@contextlib.contextmanager
+def carved_out(processors):
+    """Torch's setting for how many multiprocessors a GEMM leaves to other kernels."""
+    torch._C._set_sm_carveout_experimental(processors)
+    try:
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
 
 
 def poisoned(like):
@@ -16,8 +30,30 @@ def poisoned(like):
     return buffer, buffer.view(like.dtype).as_strided(like.shape, like.stride(), MARGIN)
 
 
-def compare(program, problem, band=3):
-    operands = random_operands(program, problem, "cuda")
+def skipping_operands(program, problem, live_share, device="cuda"):
+    """NaN in all that a kernel is sure to skip, and zeros in the other dead blocks."""
+    operands = random_operands(program, problem, device)
+    given = program.group(operands)
+    (live,) = given.live
+    live.copy_(torch.rand(len(live), generator=torch.Generator().manual_seed(0)) < live_share)
+    if program.skips == "depth":
+        is_dead = ~live.repeat_interleave(LIVE_BLOCK)[: problem.depths[0]]
+        for matrix in (given.lefts[0].T, *(x for section in given.sections for (x,) in section.weights)):
+            matrix[is_dead] = math.nan
+        return operands
+    # The blocks of a cluster skip their rows together, unless K is a single step.
+    is_live = live.repeat_interleave(LIVE_BLOCK)[: problem.rows]
+    span = program.tiling.rows * program.tiling.cluster[0]
+    for left in given.lefts:
+        left[~is_live] = 0
+        for start in range(0, problem.rows, span):
+            if sum(problem.depths) > LIVE_BLOCK and not is_live[start : start + span].any():
+                left[start : start + span] = math.nan
+    return operands
+
+
+def compare(program, problem, band=3, operands=None):
+    operands = operands or random_operands(program, problem, "cuda")
     expected = allocate_outputs(program, operands)
     reference.run(program, [*operands, *expected])
     runs = []

@@ -5,6 +5,7 @@ import itertools
 
 import torch
 from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, residual_rms, tilings_of
+from kernel_runs import carved_out, skipping_operands
 
 from coda_compile.kernels import cache
 from coda_compile.kernels.sm90.launcher import Launcher
@@ -24,22 +25,25 @@ def programs():
         own = variants(program_of(case))
         found += [own[0], own[-1]]
     found += [variants(program_of(case).without_gemm())[0] for case in (norm_backward, qk_norm_rope)]
-    found += [dataclasses.replace(found[0], skips=skips) for skips in ("rows", "depth")]
+    for skips, schedule in itertools.product(("rows", "depth"), ("pingpong", "cooperative")):
+        program = next(x for x in found if x.tiling.schedule == schedule)
+        found.append(dataclasses.replace(program, skips=skips))
     return list(dict.fromkeys(found))
 
 
 def main():
     chosen = programs()
-    torch._C._set_sm_carveout_experimental(
-        torch.cuda.get_device_properties().multi_processor_count - PROCESSORS
-    )
     for program in chosen:
         cache.request(program)
-    for program, size in itertools.product(chosen, SIZES):
-        operands = random_operands(program, problem_for(program, *size), "cuda")
-        tensors = [*operands, *allocate_outputs(program, operands)]
-        Launcher(program, band=2).launch(*tensors)
-        torch.cuda.synchronize()
+    with carved_out(torch.cuda.get_device_properties().multi_processor_count - PROCESSORS):
+        for program, size in itertools.product(chosen, SIZES):
+            problem = problem_for(program, *size)
+            if program.skips:
+                operands = skipping_operands(program, problem, 0.1)
+            else:
+                operands = random_operands(program, problem, "cuda")
+            Launcher(program, band=2).launch(*operands, *allocate_outputs(program, operands))
+            torch.cuda.synchronize()
     print(f"launched {len(chosen)} kernels")
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from epilogues import CASES, problem_for, program_of, qk_norm_rope
+from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, transposed
 from language_models import Loss, tokens
 
 from benchmarks.models import WORKLOADS, build_model
@@ -31,6 +31,14 @@ def test_gemms_use_wgmma_and_tma(case):
     assert TMA_LOAD in built.ptx
     assert "multicast::cluster" in built.ptx
     assert (TMA_STORE in built.ptx) == any(output.kind == "tile" for output in program.outputs)
+    assert built.spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("case", "skips"), [(norm_backward, "rows"), (transposed, "depth")])
+def test_a_gemm_that_skips_does_not_spill(case, skips):
+    """Its scheduler and loader read the flags, with 24 registers each."""
+    built = binary.inspect(with_default_tiling(dataclasses.replace(program_of(case), skips=skips)))
+    assert "vote.sync.ballot" in built.ptx
     assert built.spilled_bytes == 0
 
 
