@@ -72,9 +72,11 @@ def predictable_tokens(batch=2, sequence=24, kinds=24):
 
 
 def with_outlier_tokens(model):
-    """The weights with which two tokens put a few huge elements into the stream, as in large models."""
+    """The weights with which three tokens put a few huge elements into the stream, as in large models."""
     changed = copy.deepcopy(model)
     with torch.no_grad():
         table = changed.model.get_input_embeddings().weight
-        table[[3, 10], :3] = table.std() * torch.tensor([300.0, -100.0, 50.0])
+        # A rounding's relative size depends on where in an octave the number lies, so they spread over one.
+        sizes = 2 ** (torch.arange(3)[:, None] / 3)
+        table[[3, 10, 17], :3] = table.std() * sizes * torch.tensor([300.0, -100.0, 50.0])
     return changed.state_dict()

@@ -151,6 +151,9 @@ def test_opinfo_samples(operator):
                     with pytest.raises(RuntimeError):  # it is no fault of ours only if Inductor fails too
                         run_sample(torch.compile(function), arguments, torch.bfloat16)
                     break
+                # A norm of two close elements magnifies their rounding. Eager's own result is then noise.
+                if (runs[1][0] - exact[0]).norm() > exact[0].norm() / 16:
+                    continue
                 # One name for all samples would let a large one hide a small one.
                 errors.add(*({(ran, key): x for key, x in run.items()} for run in (*runs, exact)))
             else:

@@ -82,7 +82,8 @@ def test_the_worked_example_and_the_example_rule(monkeypatch):
 def test_links_and_named_files_exist():
     for page in (*DOCS.glob("*.md"), DOCS.parent / "README.md"):
         text = page.read_text()
-        for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        prose = re.sub(r"```.*?```", "", text, flags=re.S)
+        for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             linked = page.parent / target if target else page
             assert linked.exists(), (page.name, target)
             if heading:

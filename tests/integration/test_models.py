@@ -154,10 +154,12 @@ def test_other_code_bases(block, autocast, device, as_on_a_large_batch):
     # Each draw gives just one sample of the error in a learned scalar's gradient.
     draws = 8 * DRAWS if block is Chat else DRAWS
     report = check(Stack(block), tokens, device=device, autocast=autocast, min_rows=1, draws=draws)
+    reasons = [entry.reason for entry in report.declined]
     if block is Chat and autocast:
-        assert sum("learned scalar" in entry.reason for entry in report.declined) >= LAYERS + 1
+        assert sum("learned scalar" in reason for reason in reasons) >= LAYERS + 1
     else:
-        assert rules(report).count("adjoint") >= LAYERS + 1
+        assert rules(report).count("adjoint") >= LAYERS
+        assert sum("logits are stored in 16 bits" in reason for reason in reasons) == 1
     assert len(fusions(report, "forward", "add", "mean", module="down")) == LAYERS
     assert len(fusions(report, "forward", "cat")) == (0 if block is Nano else LAYERS)
     assert fusions(report, "forward", "tanh", "amax", module="head")

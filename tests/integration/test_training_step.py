@@ -133,5 +133,7 @@ def test_a_pretrained_model_on_real_text(without_codegen):
 @pytest.mark.quick
 def test_the_default_options(family, device, without_codegen):
     report = check(Loss(causal_model(family)), tokens(8, 128), device=device, min_rows=Options().min_rows)
-    assert {"scale", "adjoint", "rotation", "exponent"} <= set(rules(report))
+    assert {"scale", "adjoint", "exponent", "skip"} <= set(rules(report))
+    # Qwen3 normalises q and k before it rotates them, and keeps them for that.
+    assert ("rotation" in rules(report)) == (family != "Qwen3")
     assert len(fusions(report, "backward", "sum", module="up_proj")) == LAYERS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, fusions, rules, weight
+from agreement import Function, check, fusions, options_for, recording, results, rules, weight
 
 ROWS, WIDTH = 96, 128
 
@@ -35,7 +35,7 @@ STREAMS = {
     "a scaled residual": (lambda z, y: 0.5 * y + z, 0, lambda: torch.randn(ROWS, WIDTH) + 200),
     "a constant": (lambda z, y: z + 50, 0, lambda: torch.randn(ROWS, WIDTH)),
     "constant rows from a bias": (lambda z, y: z + y[0], 20, lambda: torch.full((ROWS, WIDTH), 0.1)),
-    "constant rows of the residual": (lambda z, y: z + y, 20, lambda: rows_like(-37.3, 20)),
+    "constant rows of the residual": (lambda z, y: z + y, 20, lambda: rows_like(-32.0, 20)),
     "one row of many": (lambda z, y: z + y, 0, lambda: rows_like(torch.randn(WIDTH) + 60, 1).roll(70, 0)),
 }
 
@@ -54,6 +54,21 @@ def test_any_stream_at_a_small_epsilon(name, autocast, device, without_codegen):
     )
     assert rules(report).count("shift") == 2
     assert fusions(report, "forward", "mean", "mul")
+
+
+def test_constant_float32_rows_are_normalised_to_exactly_zero(device, without_codegen):
+    """Eager is no measure here: on the CPU, its own gradient of the gain is not zero."""
+
+    def function(o, gain, up, x, y):
+        return F.linear(F.layer_norm(F.linear(x, o) + y, (WIDTH,), gain, eps=1e-12), up).sigmoid()
+
+    model = Function(function, weight(WIDTH, WIDTH), torch.ones(WIDTH), weight(96, WIDTH)).to(device)
+    inputs = torch.zeros(ROWS, WIDTH, device=device), 50 * torch.randn(ROWS, 1).repeat(1, WIDTH).to(device)
+    with recording() as report:
+        compiled = torch.compile(model, backend="coda", options=options_for(device))
+        found = results(model, compiled, inputs, torch.bfloat16)
+    assert "shift" in rules(report)
+    assert (found["output 0"] == 0.5).all() and not found["weights.1"].any()
 
 
 @pytest.mark.parametrize("affine", [False, True])

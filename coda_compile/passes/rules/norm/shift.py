@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from coda_compile.ops.centre_rows import centre_rows
@@ -107,6 +108,9 @@ def _moments_by_groups(emit: Emitter, x: Node) -> Moments:
     size = math.gcd(nodes.hint(width), _WIDEST_GROUP)
     groups = emit.reshape(emit.cast(matrix), [rows, width // size, size])
     means = mean(groups)
+    if nodes.fake(x).dtype == torch.float32:
+        # A sum of equal float32 numbers is rounded, which would give a constant row a deviation.
+        means = emit(aten.add.Tensor, means, mean(emit(aten.sub.Tensor, groups, means)))
     variances = mean(squared(emit(aten.sub.Tensor, groups, means)))
     emit = emit.as_glue()
     means, variances = (emit.reshape(node, [rows, width // size]) for node in (means, variances))
