@@ -11,6 +11,7 @@ from torch._C import _get_sm_carveout_experimental as sm_carveout
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
+from torch._dynamo.utils import graph_break_reasons
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
@@ -62,6 +63,7 @@ __all__ = [
     "fallback_handler",
     "functorch_config",
     "get_compile_threads",
+    "graph_break_reasons",
     "inductor_cache_dir",
     "inductor_config",
     "inductor_prims",

@@ -11,10 +11,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from coda_compile import backend
+from coda_compile.api import graph_breaks, saved_bytes
 from coda_compile.kernels.target import TARGETS, why_blocked
 from coda_compile.passes import hooks
 from coda_compile.passes.graph.nodes import arg, fake, hint, is_tensor
-from coda_compile.report.entries import Declined
+from coda_compile.report.entries import Declined, Saved
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import (
     TracingContext,
@@ -23,6 +24,7 @@ from coda_compile.torch_internals import (
     dynamo_config,
     fake_tensor_prop,
     functorch_config,
+    graph_break_reasons,
     inductor_config,
     view_to_reshape,
 )
@@ -36,34 +38,46 @@ def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) ->
     It calls `fn` once and plans both passes. It compiles no kernel, computes no gradient, and
     puts back the random state and any buffer that the call changes.
     """
-    return _explainer(fn, options, computes=True)
+    return _explainer(fn, options, computes=True, counts_saved=True)
 
 
 def explain_without_running(
-    fn: Callable[..., Any], options: Mapping[str, Any] | None = None
+    fn: Callable[..., Any], options: Mapping[str, Any] | None = None, counts_saved: bool = False
 ) -> Callable[..., Report]:
     """Compiled graphs return uninitialised memory, so that a model of any size can be planned."""
-    return _explainer(fn, options, computes=False)
+    return _explainer(fn, options, computes=False, counts_saved=counts_saved)
 
 
 def _explainer(
-    fn: Callable[..., Any], options: Mapping[str, Any] | None, computes: bool
+    fn: Callable[..., Any], options: Mapping[str, Any] | None, computes: bool, counts_saved: bool
 ) -> Callable[..., Report]:
     ours, settings = backend.parse_options(options)
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        report = Report()
+        report, routers, earlier_breaks = Report(), [], len(graph_break_reasons)
         with contextlib.ExitStack() as undo:
 
             def plan(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+                routers.append(graph_breaks.picks_top_k(graph.graph))
                 if obstacle := why_blocked(ours.target, backend.devices_of(inputs)):
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
                     return graph.forward
                 patches = settings | hooks.hooks(ours, TARGETS[ours.target], settings, report)
-                return compile_fx(graph, inputs, _planner(undo, computes), patches)
+                theirs = saved_bytes.kept_by_inductor(graph, inputs, settings) if counts_saved else None
+                meter = patches[hooks.PARTITIONER] = saved_bytes.Meter(patches[hooks.PARTITIONER].earlier)
+                planned = compile_fx(graph, inputs, _planner(undo, computes), patches)
+
+                def call(*arguments: Any) -> Any:
+                    # After a graph break, one graph may serve every layer.
+                    if meter.kept is not None and theirs is not None:
+                        report.saved.append(Saved(meter.kept, theirs))
+                    return planned(*arguments)
+
+                return call
 
             undo.enter_context(_planning())
             torch.compile(in_a_new_frame(fn), backend=plan)(*args, **kwargs)
+        report.graph_breaks += graph_breaks.as_entries(graph_break_reasons[earlier_breaks:], any(routers))
         return report
 
     return run

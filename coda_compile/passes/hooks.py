@@ -31,7 +31,7 @@ from coda_compile.torch_internals import (
 )
 
 FUSE = Stage.FUSION.value
-_PARTITIONER = "custom_partitioner_fn"
+PARTITIONER = "custom_partitioner_fn"
 
 
 class Snapshot:
@@ -134,10 +134,22 @@ def hooks(
     def current(name: str) -> Any:
         return settings.get(name, getattr(inductor_config, name))
 
-    partitioner = current(_PARTITIONER)
+    partitioner = current(PARTITIONER)
     return {
         x.value: Hook(x, options, target, others_on(current(x.value)), report, is_blocked) for x in Stage
-    } | {_PARTITIONER: partitioner if isinstance(partitioner, Partitioner) else Partitioner(partitioner)}
+    } | {PARTITIONER: partitioner if isinstance(partitioner, Partitioner) else Partitioner(partitioner)}
+
+
+def without_ours(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings for plain Inductor, even after `enable()`."""
+    plain = dict(settings)
+    for name in (*(stage.value for stage in Stage), PARTITIONER):
+        current = settings.get(name, getattr(inductor_config, name))
+        if isinstance(current, Hook):
+            plain[name] = dataclasses.replace(current, is_blocked=lambda: True)
+        elif isinstance(current, Partitioner):
+            plain[name] = current.earlier
+    return plain
 
 
 def others_on(setting: Any) -> list[Any]:

@@ -8,9 +8,18 @@ from dataclasses import dataclass
 
 from torch.fx import Graph
 
-from coda_compile.passes.fusion import attention_layouts, centring, fuse, launches, leftovers, skipping
+from coda_compile.passes.fusion import (
+    attention_layouts,
+    centring,
+    fuse,
+    launches,
+    leftovers,
+    obstacles,
+    skipping,
+)
 from coda_compile.passes.graph import cleanup, gemms, nodes, streams
 from coda_compile.passes.graph.context import Context
+from coda_compile.passes.naming import labels
 from coda_compile.passes.patterns import replacement
 from coda_compile.passes.rules import (
     biases,
@@ -61,6 +70,8 @@ PIPELINE = [
     Pass(Stage.JOINT, cleanup.simplify),
     Pass(Stage.JOINT, merged.split_merged, ("merged",)),
     Pass(Stage.JOINT, biases.separate_biases),
+    Pass(Stage.JOINT, labels.label_idioms, needs_gemms=False),
+    Pass(Stage.JOINT, obstacles.report_returned_logits),
     Pass(Stage.JOINT, rounding.pin_shared_values),
     Pass(Stage.JOINT, closed_forms.simplify_losses, ("loss",)),
     Pass(Stage.JOINT, scale.move_scales, ("scale", "shift")),
@@ -88,6 +99,7 @@ PIPELINE = [
     Pass(Stage.FUSION, cleanup.merge_duplicates, ("fuse",)),
     Pass(Stage.FUSION, launches.patch_results_in_place, ("fuse",)),
     Pass(Stage.FUSION, launches.spare_shared_operands, ("fuse",), needs_gemms=False),
+    Pass(Stage.FUSION, obstacles.report_other_gemms, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, leftovers.report_leftovers, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
     Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from coda_compile.ir.program import Program
 from coda_compile.ir.text import epilogue_source, formula
-from coda_compile.report.formats import format_bytes, listed
+from coda_compile.report.formats import apart, format_bytes, in_full
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Fusion(Entry):
     ops: tuple[str, ...]  # the graph's operations that the epilogue took over
     program: Program = field(repr=False)
     removed_bytes: int = 0  # of memory traffic, against cuBLAS and one pass after it
+    idioms: tuple[str, ...] = ()  # the same as `ops`, in such words as "RMSNorm" and "SwiGLU"
 
     @property
     def kernel(self) -> str:
@@ -45,8 +46,8 @@ class Fusion(Entry):
 
     @property
     def title(self) -> str:
-        """Its place, with the last names of the sibling modules."""
-        others = [module.rpartition(".")[2] for module in self.modules if module and module != self.module]
+        """Its place, and the sibling modules without the path that they share with it."""
+        _, *others = apart([self.module, *(x for x in self.modules if x and x != self.module)])
         return " + ".join([self.where, *dict.fromkeys(others)])
 
     @property
@@ -58,12 +59,13 @@ class Fusion(Entry):
         return epilogue_source(self.program)
 
     def __str__(self) -> str:
-        return f"{self.phase} {self.title}: fused {listed(self.ops)} as {self.kernel}"
+        return f"{self.phase} {self.title}: fused {in_full(self.idioms, self.ops)} as {self.kernel}"
 
 
 @dataclass(frozen=True)
 class Declined(Entry):
     reason: str
+    bytes: int = field(default=0, compare=False)  # of the result that it concerns
 
     def __str__(self) -> str:
         return f"{self.phase} {self.where} ({self.source}): declined: {self.reason}"
@@ -78,15 +80,32 @@ class Leftover(Entry):
     reason: str
     stopped_at: str = ""  # the operation that an epilogue could not take
     program: Program | None = field(default=None, repr=False)  # unless Inductor makes the kernel
+    idioms: tuple[str, ...] = ()
 
     @property
     def kernel(self) -> str:
         return self.program.name if self.program else ""
 
     def __str__(self) -> str:
-        return (
-            f"{self.phase} {self.where}: {format_bytes(self.bytes)} left in {listed(self.ops)}: {self.reason}"
-        )
+        work = in_full(self.idioms, self.ops)
+        return f"{self.phase} {self.where}: {format_bytes(self.bytes)} left in {work}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class GraphBreak(Entry):
+    """A line at which Dynamo ends a graph."""
+
+    reason: str
+    code: str  # the line's text
+    follows_routing: bool = False  # it depends on tensor values, in a model that picks a top k
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What one call of one graph keeps for the backward pass, weights aside."""
+
+    bytes: int
+    inductor_bytes: int
 
 
 @dataclass
@@ -95,6 +114,9 @@ class Entries:
     fusions: list[Fusion] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
     leftovers: list[Leftover] = field(default_factory=list)
+    # Only `explain` fills these two.
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
 
     def add(self, entry: Entry) -> None:
         lists: dict[type, list] = {
@@ -102,6 +124,7 @@ class Entries:
             Fusion: self.fusions,
             Declined: self.declined,
             Leftover: self.leftovers,
+            GraphBreak: self.graph_breaks,
         }
         lists[type(entry)].append(entry)
 
@@ -114,3 +137,15 @@ class Entries:
             f"{len(self.declined)} declined. "
             f"Memory traffic outside GEMMs and attention: {removed} removed, {left} left."
         )
+
+    @property
+    def overview(self) -> list[str]:
+        """The sentences that open a report."""
+        lines = [self.summary]
+        if idioms := dict.fromkeys(name for fusion in self.fusions for name in fusion.idioms):
+            lines.append(f"Fused into GEMMs: {', '.join(idioms)}.")
+        if self.saved:
+            ours = format_bytes(sum(saved.bytes for saved in self.saved))
+            theirs = format_bytes(sum(saved.inductor_bytes for saved in self.saved))
+            lines.append(f"Saved for the backward pass: {ours}, against Inductor's {theirs}.")
+        return lines

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
-            return f"{count:.0f} {unit}"
+            return f"{count:.{int(count < 10 and unit != 'B')}f} {unit}"
         count /= 1024
     return f"{count:.1f} GiB"
 
@@ -18,6 +18,18 @@ def listed(ops: Iterable[str], most: int = 9) -> str:
     distinct = list(dict.fromkeys(ops))
     names = [name for name in distinct if name != "convert_element_type"] or ["cast"] * len(distinct)
     return ", ".join(names[:most] + ["..."] * (len(names) > most)) or "none"
+
+
+def in_full(idioms: Sequence[str], ops: Iterable[str]) -> str:
+    return f"{', '.join(idioms)} ({listed(ops)})" if idioms else listed(ops)
+
+
+def apart(modules: Sequence[str]) -> list[str]:
+    """Without the path that they all share."""
+    paths = [module.split(".") for module in modules]
+    shared = next((index for index, names in enumerate(zip(*paths)) if len(set(names)) > 1), None)
+    shared = min(map(len, paths), default=1) - 1 if shared is None else shared
+    return [".".join(path[shared:]) for path in paths]
 
 
 def folded(where: str) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from html import escape
 
+from coda_compile.report.advice import Advice, advise
 from coda_compile.report.entries import Entries, Fusion, Leftover
-from coda_compile.report.formats import block_of, folded, format_bytes, listed
+from coda_compile.report.formats import apart, block_of, folded, format_bytes, listed
 
 MARK = "<!-- coda-compile report -->"
 # Scoped to one class, since a notebook shows the page inside its own.
@@ -35,7 +36,10 @@ def fragment(report: Entries) -> str:
         blocks[fusion.phase, block_of(fusion.where)][_fusion_row(fusion)] += 1
     for leftover in report.leftovers:
         blocks[leftover.phase, block_of(leftover.where)][_leftover_row(leftover)] += 1
-    parts = [f"<style>{_STYLE}</style><h1>coda report</h1><p>{escape(report.summary)}</p>"]
+    overview = "<br>".join(map(escape, report.overview))
+    parts = [f"<style>{_STYLE}</style><h1>coda report</h1><p>{overview}</p>"]
+    if advice := advise(report):
+        parts.append(f"<h2>What to change</h2><ol>{''.join(map(_advice_item, advice))}</ol>")
     parts.append(f"<p>{_box('compute', 'compute-bound')}{_box('memory', 'memory-bound')}</p>")
     for (phase, block), rows in sorted(blocks.items(), key=lambda item: item[0][0] == "backward"):
         body = "".join(f"<tr><td>{count} &times;</td>{row}</tr>" for row, count in rows.items())
@@ -54,21 +58,25 @@ def _box(kind: str, text: str) -> str:
     return f'<span class="box {kind}">{escape(text)}</span>'
 
 
+def _advice_item(advice: Advice) -> str:
+    places = "".join(f"<br><small>{escape(place)}</small>" for place in advice.places)
+    return f"<li>{escape(advice.problem)} <b>{escape(advice.change)}</b>{places}</li>"
+
+
 def _fusion_row(fusion: Fusion) -> str:
-    names = [module.rpartition(".")[2] or "GEMM" for module in fusion.modules]
-    before = "".join(_box("compute", name) for name in names) + (
-        _box("memory", listed(fusion.ops)) if fusion.ops else ""
-    )
-    after = _box("compute", " + ".join(names) + (f" \u2192 {listed(fusion.ops)}" if fusion.ops else ""))
+    names = [name or "GEMM" for name in apart(fusion.modules)]
+    work = ", ".join(fusion.idioms) or listed(fusion.ops)
+    before = "".join(_box("compute", name) for name in names) + (_box("memory", work) if fusion.ops else "")
+    after = _box("compute", " + ".join(names) + (f" \u2192 {work}" if fusion.ops else ""))
     saved = (
         f"<small>{format_bytes(fusion.removed_bytes)} less traffic</small>" if fusion.removed_bytes else ""
     )
-    source = f"<pre>{escape(fusion.formula)}</pre><pre>{escape(fusion.code)}</pre>"
+    source = "".join(f"<pre>{escape(x)}</pre>" for x in (listed(fusion.ops), fusion.formula, fusion.code))
     return f"<td>{before}</td><td><details><summary>{after}{saved}</summary>{source}</details></td>"
 
 
 def _leftover_row(leftover: Leftover) -> str:
-    box = _box("memory", listed(leftover.ops, 5))
+    box = _box("memory", ", ".join(leftover.idioms) or listed(leftover.ops, 5))
     note = f"<small>{format_bytes(leftover.bytes)}: {escape(leftover.reason)}</small>"
     return f"<td>{box}</td><td>{box}{note}</td>"
 

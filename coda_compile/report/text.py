@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
+from coda_compile.report.advice import advise
 from coda_compile.report.entries import Entries
 from coda_compile.report.formats import folded, format_bytes, listed
 
 
 def render(report: Entries) -> str:
+    fusions = [(e, e.title, ", ".join(e.idioms), listed(e.ops)) for e in report.fusions]
+    leftovers = [
+        (e, e.where, format_bytes(e.bytes), ", ".join(e.idioms), listed(e.ops, 4), e.reason)
+        for e in report.leftovers
+    ]
     tables = [
-        report.summary,
-        _table("Fusions", ("epilogue",), [(e, e.title, listed(e.ops)) for e in report.fusions]),
+        opening(report),
+        _table("Fusions", ("epilogue", "ops"), fusions),
         _table("Declined", ("line", "reason"), [(e, e.where, e.source, e.reason) for e in report.declined]),
-        _table(
-            "Leftovers",
-            ("bytes", "ops", "reason"),
-            [(e, e.where, format_bytes(e.bytes), listed(e.ops, 4), e.reason) for e in report.leftovers],
-        ),
+        _table("Leftovers", ("bytes", "work", "ops", "reason"), leftovers),
         _table("Rewrites", ("rule", "what"), [(e, e.where, e.rule, e.detail) for e in report.rewrites]),
     ]
     return "\n\n".join(tables)
+
+
+def opening(report: Entries) -> str:
+    """The overview and the advice."""
+    items = [f"  {n}. {textwrap.indent(str(x), ' ' * 5).lstrip()}" for n, x in enumerate(advise(report), 1)]
+    return "\n".join([*report.overview, *(["", "What to change", *items] if items else [])])
 
 
 def _table(title: str, headings: Sequence[str], entries: Sequence[tuple]) -> str:

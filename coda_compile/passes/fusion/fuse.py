@@ -15,8 +15,9 @@ from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
 from coda_compile.passes.fusion.skipping import Skip, Skips
 from coda_compile.passes.graph import frames, gemms, nodes, tags
-from coda_compile.passes.graph.context import Context, Decline, module_of
+from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.frames import Frame
+from coda_compile.passes.graph.names import idioms_of, module_of
 from coda_compile.passes.graph.nodes import aten, is_op, shape
 from coda_compile.report.entries import Fusion
 from coda_compile.torch_internals import inductor_config
@@ -77,7 +78,7 @@ class _Fuser:
             [(x.node, frames.of_matrix(*shape(x.node))) for x in accumulators] for accumulators in sections
         ]
         plan = self._plan(schedule, roots, sections)
-        names = _taken_over(plan)
+        names, idioms = _taken_over(plan)
         is_bare = not names and len(members[0].terms) == 1
         if tunes := self._tunes():
             done.update(member.node for member in members)
@@ -95,7 +96,7 @@ class _Fuser:
         assert plan.program
         modules = tuple(module_of(term) for member in members for term in member.terms)
         fusion = Fusion(
-            *context.locate(gemm), modules, names, plan.program, plan.removed_bytes if names else 0
+            *context.locate(gemm), modules, names, plan.program, plan.removed_bytes if names else 0, idioms
         )
         plan.apply(str(fusion))
         context.record(fusion)
@@ -164,9 +165,9 @@ class _Fuser:
                 raise Decline("the graph uses as_strided, and fusing would change a tensor's strides")
 
 
-def _taken_over(plan: Plan) -> tuple[str, ...]:
-    """The arithmetic that a launch does in place of the graph's nodes."""
-    names = []
+def _taken_over(plan: Plan) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The arithmetic that a launch does in place of the graph's nodes: as operators, and as idioms."""
+    steps = []
     for region in plan.regions:
         ends = [export.node for export in region.exports] + [
             reduction.node for reduction in region.reductions
@@ -176,5 +177,5 @@ def _taken_over(plan: Plan) -> tuple[str, ...]:
         own += [
             node for reduction in region.reductions for node in (*reduction.covers, reduction.node)
         ] + region.adopted
-        names += [nodes.op_name(node) for node in sorted(own) if not is_op(node, *nodes.VIEWS)]
-    return tuple(names)
+        steps += [node for node in sorted(own) if not is_op(node, *nodes.VIEWS)]
+    return tuple(map(nodes.op_name, steps)), idioms_of(steps)

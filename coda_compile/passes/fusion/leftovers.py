@@ -9,8 +9,10 @@ from torch.fx import Graph, Node
 
 from coda_compile.ir.program import Program
 from coda_compile.ops import launch
+from coda_compile.passes.fusion.obstacles import is_product, left_operand
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.names import idioms_of
 from coda_compile.passes.graph.nodes import arg, aten, hint, is_op
 from coda_compile.report.entries import Leftover
 
@@ -19,8 +21,9 @@ _NO_GEMM = "it follows no GEMM"
 
 def note_smallest_activation(graph: Graph, context: Context) -> None:
     """Smaller tensors are not reported: the least that a GEMM over the tokens reads or writes."""
-    all_gemms = gemms.eligible(graph, context) or nodes.find(graph, gemms.MM, aten.addmm.default)
-    sides = [x for gemm in all_gemms if not gemms.is_weight_gradient(gemm) for x in (gemm, arg(gemm, -2))]
+    all_gemms = gemms.eligible(graph, context) or list(filter(is_product, graph.nodes))
+    over_tokens = [gemm for gemm in all_gemms if not gemms.is_weight_gradient(gemm)]
+    sides = [x for gemm in over_tokens for x in (gemm, left_operand(gemm))]
     sizes = [hint(nodes.numel(side)) for side in sides] or [0]
     # An adapter's low rank does not count.
     if all_gemms and context.is_watched:
@@ -51,9 +54,8 @@ def report_leftovers(graph: Graph, context: Context) -> None:
         if tags.PASS_OPS in node.meta:
             moved = _bytes(arg(node, 0)) + _bytes(node.users)
             program = Program.from_json(arg(node, 1))
-            context.record(
-                Leftover(*context.locate(node), node.meta[tags.PASS_OPS], moved, _NO_GEMM, program=program)
-            )
+            ops, idioms = node.meta[tags.PASS_OPS]
+            context.record(Leftover(*context.locate(node), ops, moved, _NO_GEMM, "", program, idioms))
         elif node not in seen and is_memory_pass(node):
             group, pending = {node}, [node]
             while pending:
@@ -83,7 +85,12 @@ def _is_free(node: Node) -> bool:
 
 
 def _is_compute_bound(node: Node) -> bool:
-    return node.target in (launch.run, launch.rerun) or is_op(node, *nodes.GEMMS) or nodes.is_attention(node)
+    return (
+        node.target in (launch.run, launch.rerun)
+        or is_op(node, *nodes.GEMMS)
+        or is_product(node)
+        or nodes.is_attention(node)
+    )
 
 
 def _neighbours(node: Node) -> list[Node]:
@@ -106,6 +113,8 @@ def _describe(group: list[Node], context: Context) -> Leftover:
     moved = _bytes(x for x in read if not is_op(x, *nodes.CONSTANTS)) + _bytes(written)
     views = [x for node in group for x in node.all_input_nodes if is_op(x, *nodes.VIEWS)]
     refused = next((node for node in (*group, *views) if tags.REASON in node.meta), group[0])
-    unfused = "its GEMM stays with Inductor" if any(is_op(x, *nodes.GEMMS) for x in read) else _NO_GEMM
+    unfused = "its GEMM stays with Inductor" if any(map(is_product, read)) else _NO_GEMM
     ops, reason = tuple(map(nodes.op_name, group)), refused.meta.get(tags.REASON, unfused)
-    return Leftover(*context.locate(refused), ops, moved, reason, nodes.op_name(refused))
+    return Leftover(
+        *context.locate(refused), ops, moved, reason, nodes.op_name(refused), idioms=idioms_of(group)
+    )

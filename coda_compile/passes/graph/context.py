@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +13,11 @@ from torch.fx import Node
 from coda_compile.ir.target import Target
 from coda_compile.options import Options
 from coda_compile.passes.cost import CostModel
-from coda_compile.passes.graph.nodes import is_backward
+from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.graph.names import module_of as module_of
+from coda_compile.passes.graph.names import place_of
+from coda_compile.passes.graph.nodes import hint, is_backward
 from coda_compile.report.entries import Declined, Entry, Rewrite
-
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Decline(Exception):
@@ -44,7 +42,7 @@ class Context:
 
     def locate(self, node: Node) -> tuple[str, str, str]:
         phase = self.phase or ("backward" if is_backward(node) else "forward")
-        return phase, module_of(node), source_of(node)
+        return phase, *place_of(node)
 
     def record(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -53,7 +51,9 @@ class Context:
         self.record(Rewrite(*self.locate(node), rule, detail))
 
     def declined(self, node: Node, reason: str) -> None:
-        self.record(Declined(*self.locate(node), reason))
+        result = node.meta.get("val", example(node))
+        size = hint(result.numel()) * result.element_size() if isinstance(result, torch.Tensor) else 0
+        self.record(Declined(*self.locate(node), reason, size))
 
     @contextlib.contextmanager
     def attempt(self, node: Node) -> Iterator[None]:
@@ -62,20 +62,3 @@ class Context:
             yield
         except Decline as decline:
             self.declined(node, str(decline))
-
-
-def module_of(node: Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return ""
-    path = list(stack.values())[-1][0]
-    path = re.sub(r"\._modules\['([^']*)'\]", r".\1", path)
-    path = re.sub(r"\.__closure__\[\d+\]\.cell_contents", "", path)
-    path = re.sub(r"^[LG]\['([^']*)'\]", r"\1", path)
-    return re.sub(r"^(self|fn|.*\b_orig_mod)\.", "", re.sub(r"\[(\d+)\]", r".\1", path))
-
-
-def source_of(node: Node) -> str:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-    return f"{os.path.basename(outside[-1][0])}:{outside[-1][1]}" if outside else node.name

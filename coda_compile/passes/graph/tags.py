@@ -41,5 +41,7 @@ READ_BY_EAGER = "coda_read_by_eager"
 
 # fuse, mutation -> leftovers. Why no epilogue took a node.
 REASON = "coda_reason"
-# fuse -> leftovers. On a memory pass of ours: the operations that it took over.
+# labels -> names, obstacles. The user's word for the arithmetic that a node is a part of, such as "RMSNorm".
+IDIOM = "coda_idiom"
+# fuse -> leftovers. On a memory pass of ours: the operations that it took over, and their idioms.
 PASS_OPS = "coda_pass_ops"

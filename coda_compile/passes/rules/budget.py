@@ -50,7 +50,7 @@ def partition_within_budget(
     if original is None:
         return partition(joint)
     with inductor_config.patch(joint_custom_pre_pass=None, joint_custom_post_pass=None):
-        limit = _kept_bytes(partition(joint_graph_passes(original))[0].graph, outputs, weights)
+        limit = kept_bytes(partition(joint_graph_passes(original))[0].graph, outputs, weights)
     for seeds in nodes.find(graph, inductor_prims.seeds, inductor_prims.seed):
         seeds.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         limit += nodes.byte_size(seeds)
@@ -60,7 +60,7 @@ def partition_within_budget(
             for node in unsafe:
                 node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
             forward, backward = partition(_copy_of(graph))
-        if _kept_bytes(forward.graph, outputs, weights) <= limit:
+        if kept_bytes(forward.graph, outputs, weights) <= limit:
             break
     return forward, backward
 
@@ -89,7 +89,7 @@ def _has_effects(node: Node) -> bool:
     return is_collective or node.is_impure(impure_random=False)
 
 
-def _kept_bytes(forward: Graph, outputs: int, weights: Collection[int]) -> int:
+def kept_bytes(forward: Graph, outputs: int, weights: Collection[int]) -> int:
     inputs = forward.find_nodes(op="placeholder")
     free = {nodes.storage(inputs[index]) for index in weights if nodes.is_tensor(inputs[index])}
     saved = filter(nodes.is_tensor, arg(forward.output_node(), 0)[outputs:])

@@ -1,0 +1,1 @@
+"""The users' words for arithmetic, such as "RMSNorm" or "SwiGLU". Only the report reads them."""

@@ -1,0 +1,13 @@
+"""Reasons that passes give word for word, so that `advice` can tell them apart."""
+
+BATCHED = "the GEMM is batched, and the kernels take two-dimensional ones"
+GROUPED = "the GEMM is grouped, and the kernels take one pair of matrices"
+SCALED = "the GEMM is scaled, as in FP8 training, and the kernels take bfloat16 or float16"
+QUANTIZED = "the GEMM has integer operands, and the kernels take bfloat16 or float16"
+CONVOLUTION = "a convolution gets no epilogue"
+UNFUSED_ATTENTION = "no fused kernel of torch's takes this attention, so it runs as batched GEMMs"
+ATTENTION_OFF_GPU = (
+    "attention runs as batched GEMMs on this device; on a GPU, torch may have one kernel for it"
+)
+LOGITS_RETURNED = "the caller gets the logits, so they are stored and take a gradient of their own"
+LOSS_OUTSIDE = "the caller gets this wide result, and no loss in the graph uses it"
