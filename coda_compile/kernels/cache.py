@@ -193,4 +193,5 @@ def _forget_threads() -> None:
     _requests.clear()
 
 
-os.register_at_fork(after_in_child=_forget_threads)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_threads)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import sys
 from collections.abc import Collection
 
 import torch
@@ -27,6 +28,8 @@ def why_no_hopper(devices: Collection[torch.device] = ()) -> str | None:
 
 @functools.cache
 def why_no_compiler() -> str | None:
+    if sys.platform != "linux":
+        return "CuTeDSL runs only on Linux"
     try:
         importlib.metadata.version("apache-tvm-ffi")
         version = importlib.metadata.version("nvidia-cutlass-dsl")
