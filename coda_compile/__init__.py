@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from coda_compile.api.epilogues import EpilogueError, gemm_epilogue
     from coda_compile.api.explaining import explain
     from coda_compile.api.integration import disable, enable, inductor_options
+    from coda_compile.api.layers import compile_layers
+    from coda_compile.api.logits import drop_logits
     from coda_compile.api.patterns import register_pattern
     from coda_compile.passes.patterns.proofs.numeric import PatternError
     from coda_compile.report.report import Report
@@ -17,7 +19,9 @@ __all__ = [
     "EpilogueError",
     "PatternError",
     "Report",
+    "compile_layers",
     "disable",
+    "drop_logits",
     "enable",
     "explain",
     "gemm_epilogue",
@@ -30,7 +34,9 @@ _HOMES = {
     "EpilogueError": "api.epilogues",
     "PatternError": "passes.patterns.proofs.numeric",
     "Report": "report",
+    "compile_layers": "api.layers",
     "disable": "api.integration",
+    "drop_logits": "api.logits",
     "enable": "api.integration",
     "explain": "api.explaining",
     "gemm_epilogue": "api.epilogues",

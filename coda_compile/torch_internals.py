@@ -11,6 +11,7 @@ from torch._C import _get_sm_carveout_experimental as sm_carveout
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
+from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import graph_break_reasons
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -38,7 +39,7 @@ from torch.fx import Graph, traceback
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
     "CustomGraphPass",
@@ -49,6 +50,7 @@ __all__ = [
     "InductorError",
     "LambdaFuture",
     "OpOverload",
+    "OptimizedModule",
     "SIMDScheduling",
     "TorchDispatchMode",
     "TracingContext",
@@ -80,8 +82,10 @@ __all__ = [
     "sm_carveout",
     "trace_log",
     "trace_structured",
+    "tree_flatten",
     "tree_leaves",
     "tree_map",
+    "tree_unflatten",
     "view_to_reshape",
 ]
 
@@ -89,6 +93,12 @@ __all__ = [
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 # Newer versions also take a budget from an annotation of a region, before any other.
 _REGION_BUDGET = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
 
 # In the `meta` of a checkpointed block's module: the user's `context_fn`.
 CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"

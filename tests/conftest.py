@@ -5,9 +5,9 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import pytest
 import torch
+from interpreting import interpret
 
 from coda_compile import backend
-from coda_compile.api.explaining import run_fusion_pass
 from coda_compile.kernels.sm90.machine import why_no_hopper
 
 
@@ -27,17 +27,6 @@ def fresh_compiler():
 @pytest.fixture
 def without_codegen(request, monkeypatch):
     """On the CPU, what the passes leave runs eagerly: building Inductor's C++ takes most of a test's time."""
-
-    def interpret(graph, inputs, **unused):
-        run_fusion_pass(graph, inputs)
-
-        def call(arguments):
-            with torch.autocast("cpu", enabled=False):
-                return graph(*arguments)
-
-        call._boxed_call = True
-        return call
-
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(backend, "compile_fx_inner", interpret)
     with torch._functorch.config.patch(enable_autograd_cache=False):
