@@ -14,6 +14,8 @@ _COLOURS = {
     "cublas": "#999999",
     "inductor": "#0072b2",
     "inductor-max-autotune": "#56b4e9",
+    "inductor-no-logits": "#332288",
+    "coda-no-masks": "#cc79a7",
     "liger": "#009e73",
     "quack": "#009e73",
     "coda": "#d55e00",

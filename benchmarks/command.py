@@ -1,4 +1,4 @@
-"""What the three commands share: arguments, output files and the exit status."""
+"""What the commands share: arguments, output files and the exit status."""
 
 from __future__ import annotations
 

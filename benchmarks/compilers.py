@@ -12,13 +12,16 @@ from benchmarks.turns import GpuLock
 
 Function = Callable[..., Any]
 
-COMPILED = ("inductor", "inductor-max-autotune", "coda", "coda-low-memory")
-_MODULES = {
-    "liger": "liger_kernel",
-    "quack": "quack",
-    "coda": "coda_compile",
-    "coda-low-memory": "coda_compile",
-}
+COMPILED = (
+    "inductor",
+    "inductor-max-autotune",
+    "inductor-no-logits",
+    "coda",
+    "coda-low-memory",
+    "coda-no-masks",
+)
+_MODULES = {"liger": "liger_kernel", "quack": "quack"}
+_MASK_RULES = ["causal", "masks"]
 
 
 def unavailable(contender: str, device: str) -> str | None:
@@ -31,6 +34,11 @@ def unavailable(contender: str, device: str) -> str | None:
     return None
 
 
+def spin(cycles: int) -> None:
+    """Keep one thread of the GPU busy on the current stream."""
+    torch.cuda._sleep(cycles)
+
+
 def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Function:
     if contender.startswith("coda"):
         from coda_compile.backend import compile_graph
@@ -41,7 +49,10 @@ def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Funct
             options |= {"coda.target": "reference", "coda.min_rows": 0}
         if contender == "coda-low-memory":
             options["coda.low_memory_loss"] = True
-        return lambda graph, inputs: compile_graph(graph, inputs, options=options | coda_options)
+        options |= coda_options
+        if contender == "coda-no-masks":
+            options["coda.disable"] = [*options.get("coda.disable", ()), *_MASK_RULES]
+        return lambda graph, inputs: compile_graph(graph, inputs, options=options)
 
     from torch._dynamo.backends.registry import lookup_backend
     from torch._inductor import list_mode_options
@@ -59,9 +70,9 @@ def _tune_under(lock: GpuLock) -> None:
     vars(benchmarker)["benchmark_gpu"] = lock.held()(benchmarker.benchmark_gpu)
 
 
-def compiler_outside_turn(
+def backend_outside_turn(
     contender: str, device: str, lock: GpuLock, coda_options: dict[str, Any]
-) -> Callable[[Function], Function]:
+) -> Function:
     """Compile forward and backward without the lock, and take it when the compiled code starts to run."""
     from torch._functorch import config
 
@@ -71,6 +82,7 @@ def compiler_outside_turn(
     backend = _backend(contender, device, coda_options)
 
     def locking_backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Function:
+        lock.end_turn()  # An earlier graph of this step may have taken it.
         compiled = backend(graph, inputs)
 
         def run(*arguments: object) -> Any:
@@ -79,4 +91,4 @@ def compiler_outside_turn(
 
         return run
 
-    return lambda function: torch.compile(function, backend=locking_backend, dynamic=False)
+    return locking_backend

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from benchmarks import kernel_quack
-from benchmarks.compilers import compiler_outside_turn
+from benchmarks.compilers import backend_outside_turn
 from benchmarks.kernel_rows import ROWS, Size, Tensors
 from benchmarks.turns import GpuLock
 
 Launch = Callable[[], object]
 
-_TOLERANCE = 0.01  # A few bf16 roundings.
+TOLERANCE = 0.01  # A few bf16 roundings.
 _CALIBRATION_LAUNCHES = 3
 
 
-def _elapsed_ms(launch: Launch, untimed: int, timed: int, device: str) -> float:
+def elapsed_ms(launch: Launch, untimed: int, timed: int, device: str) -> float:
     """Time per launch. The GPU gets no pause before the timed launches in which to raise its clock."""
     for _ in range(untimed):
         launch()
@@ -40,12 +40,12 @@ def _elapsed_ms(launch: Launch, untimed: int, timed: int, device: str) -> float:
 
 def _sustained_ms(launch: Launch, seconds: float, device: str) -> float:
     """Run for `seconds` untimed, then as long again timed."""
-    estimate_ms = _elapsed_ms(launch, 1, _CALIBRATION_LAUNCHES, device)
+    estimate_ms = elapsed_ms(launch, 1, _CALIBRATION_LAUNCHES, device)
     launches = math.ceil(seconds * 1e3 / estimate_ms)
-    return _elapsed_ms(launch, launches, launches, device)
+    return elapsed_ms(launch, launches, launches, device)
 
 
-def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if actual.shape != expected.shape:
         raise ValueError(f"an output has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
     error = ((actual - expected).norm() / expected.norm()).item()
@@ -95,8 +95,8 @@ class KernelRunner:
         else:
             outputs = self._compiled[size](*inputs)
         expected = self._row.function(*(tensor.float() for tensor in inputs))
-        error = max(_relative_error(*pair) for pair in zip(outputs, expected, strict=True))
-        return findings | {"error": error, "mismatch": error > _TOLERANCE}
+        error = max(relative_error(*pair) for pair in zip(outputs, expected, strict=True))
+        return findings | {"error": error, "mismatch": error > TOLERANCE}
 
     def time(self, size: Size, seconds: float) -> float:
         self._lock.acquire()
@@ -106,9 +106,8 @@ class KernelRunner:
     def _compile_size(self, size: Size) -> None:
         inputs = self._row.draw_inputs(size, self._device)
         if self._contender == "inductor":
-            self._compiled[size] = compiler_outside_turn("inductor", self._device, self._lock, {})(
-                self._row.function
-            )
+            backend = backend_outside_turn("inductor", self._device, self._lock, {})
+            self._compiled[size] = torch.compile(self._row.function, backend=backend, dynamic=False)
         elif self._contender == "coda":
             from coda_compile.api.standalone import fuse
 

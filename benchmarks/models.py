@@ -1,4 +1,4 @@
-"""The step benchmark's workloads: stock transformers models on random tokens."""
+"""The step benchmark's workloads: stock transformers models on random inputs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+import coda_compile
+from benchmarks import batches
+from benchmarks.loops import ShardedStep, TrainerStep
 from benchmarks.trainer import Problem
 
 # transformers builds no mask for an attention function that it does not know, so SDPA runs with is_causal.
@@ -23,6 +26,7 @@ class Workload:
     batch: int
     sequence: int
     setup: str = "plain"
+    task: str = "CausalLM"  # as in the name of transformers' `AutoModelFor...`
 
 
 def _decoder(
@@ -51,23 +55,49 @@ WORKLOADS = {
     # For trying the benchmark itself.
     "tiny": Workload("llama", _decoder(128, 256, 2, 1, 64, 512, tied=True), 2, 2, 64),
 }
-SETUPS = ("plain", "logits", "dense-mask", "autocast", "lora", "checkpointing", "per-layer")
+_GEMMA = _decoder(1152, 6912, 4, 1, 256, 65536, tied=True) | {"sliding_window": 512}
+_NO_BERT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+# transformers would fill in the problem type in the first step, and so cause a recompile.
+_IMAGENET = {"num_labels": 1000, "problem_type": "single_label_classification"}
+# Timed only when they are named.
+OTHER_WORKLOADS = {
+    "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),
+    "bert-base": Workload("bert", _NO_BERT_DROPOUT, 12, 32, 512, task="MaskedLM"),
+    "vit-b": Workload("vit", _IMAGENET, 12, 128, 197, task="ImageClassification"),
+}
+SETUPS = (
+    *("plain", "logits", "dense-mask", "padded", "packed", "autocast", "lora", "checkpointing"),
+    *("per-layer", "fsdp2", "trainer"),
+)
 LIGER_FAMILIES = ("llama", "qwen3")
+
+_ENCODER_SETUPS = {"MaskedLM": ("plain", "logits", "padded"), "ImageClassification": ("plain", "logits")}
+_ACCUMULATED_BATCHES = 4
+
+
+def why_not(workload: Workload) -> str | None:
+    """Why the model cannot be trained in this set-up, if it cannot."""
+    if workload.setup not in (setups := _ENCODER_SETUPS.get(workload.task, SETUPS)):
+        return f"{workload.family} has only the set-ups {', '.join(setups)}"
+    return None
 
 
 def build_model(workload: Workload) -> Any:
-    from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+    import transformers
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    AttentionInterface.register(_MASKLESS_ATTENTION, sdpa_attention_forward)
-    config = AutoConfig.for_model(
+    transformers.AttentionInterface.register(_MASKLESS_ATTENTION, sdpa_attention_forward)
+    config = transformers.AutoConfig.for_model(
         workload.family, num_hidden_layers=workload.layers, use_cache=False, **workload.config
     )
-    attention = "sdpa" if workload.setup == "dense-mask" else _MASKLESS_ATTENTION
-    dtype = torch.float32 if workload.setup == "autocast" else torch.bfloat16
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    is_stock = workload.task != "CausalLM" or workload.setup in ("dense-mask", "padded", "packed", "trainer")
+    model = getattr(transformers, f"AutoModelFor{workload.task}").from_config(
+        config,
+        dtype=torch.float32 if workload.setup in ("autocast", "trainer") else torch.bfloat16,
+        attn_implementation="sdpa" if is_stock else _MASKLESS_ATTENTION,
+    )
     # GPT-2's class name gives no loss type, and the warning about that would break the graph.
-    model.loss_type = "ForCausalLM"
+    model.loss_type = f"For{workload.task}"
     if workload.setup == "checkpointing":
         model.gradient_checkpointing_enable()
     if workload.setup == "lora":
@@ -82,13 +112,33 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
         getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
     with torch.device(device):
         model = build_model(workload)
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, (workload.batch, workload.sequence), generator=generator)
+    if workload.setup == "trainer":
+        if contender.startswith("coda") or contender == "inductor-no-logits":
+            coda_compile.drop_logits(model)
+        sizes = model.config.vocab_size, workload.batch, workload.sequence, _ACCUMULATED_BATCHES
+        return TrainerStep(
+            model, [batches.on_device(x, device) for x in batches.instructions(*sizes)], device
+        )
 
-    def loss(ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    batch = batches.on_device(_draw_batch(workload, model.config), device)
+
+    def loss(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.autocast(device, torch.bfloat16) if workload.setup == "autocast" else nullcontext():
-            output = model(input_ids=ids, labels=ids)
+            output = model(**dict(zip(names, inputs)))
             return (output.loss, output.logits) if workload.setup == "logits" else (output.loss,)
 
-    blocks = tuple(model.model.layers) if workload.setup == "per-layer" else ()
-    return Problem(model, loss, (ids.to(device),), blocks=blocks)
+    names = tuple(batch)
+    blocks = _layers(model) if workload.setup in ("per-layer", "fsdp2") else ()
+    kind = ShardedStep if workload.setup == "fsdp2" else Problem
+    return kind(model, loss, tuple(batch.values()), blocks=blocks)
+
+
+def _draw_batch(workload: Workload, config: Any) -> batches.Batch:
+    if workload.task == "ImageClassification":
+        return batches.images(config.image_size, config.num_labels, workload.batch)
+    sizes = config.vocab_size, workload.batch, workload.sequence
+    return batches.text(*sizes, workload.setup, predicts_all=workload.task == "CausalLM")
+
+
+def _layers(model: torch.nn.Module) -> tuple[torch.nn.Module, ...]:
+    return tuple(next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)))

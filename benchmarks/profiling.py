@@ -13,7 +13,10 @@ KINDS = ("gemm", "attention", "other", "idle")
 
 # The first match wins: Inductor names a pointwise kernel after its neighbours, attention and mm included.
 _KIND_BY_NAME = (
-    ("gemm", "coda_gemm|^triton_tem"),
+    ("attention", "^triton_tem.*(flex|masked)_attention"),
+    ("gemm", "coda_gemm|^triton_tem.*(mm|convolution)_"),
+    # The template of an attention that a pass has put in is named after its neighbours alone.
+    ("attention", "^triton_tem"),
     ("other", "coda_pass|coda_sums|^triton_"),
     ("attention", "sdpa|flash|fmha|attention|cudnn"),
     ("gemm", "gemm|nvjet|cutlass|cublas"),

@@ -1,4 +1,4 @@
-"""Time whole training steps (forward and backward, no optimizer) of stock transformers models."""
+"""Time whole training steps of stock transformers models: forward and backward, or all that Trainer does."""
 
 from __future__ import annotations
 
@@ -7,30 +7,34 @@ from functools import partial
 
 from benchmarks import training
 from benchmarks.command import make_parser, positive_int, recording, render_stored
-from benchmarks.models import LIGER_FAMILIES, SETUPS, WORKLOADS, build_problem
+from benchmarks.models import LIGER_FAMILIES, OTHER_WORKLOADS, SETUPS, WORKLOADS, build_problem, why_not
 
 
 def main() -> None:
     parser = make_parser("step", __doc__)
     real_workloads = [name for name in WORKLOADS if name != "tiny"]
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=real_workloads, help="models")
+    known = WORKLOADS | OTHER_WORKLOADS
+    parser.add_argument("--workloads", nargs="+", choices=known, default=real_workloads, help="models")
     parser.add_argument("--layers", type=positive_int, help="cut every model to at most this depth")
     parser.add_argument("--batch", type=positive_int, help="sequences per step, instead of the workload's")
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
-    training.add_arguments(parser, ["eager", "inductor", "liger", "coda", "coda-low-memory"])
+    contenders = ["eager", "inductor", "liger", "coda", "coda-low-memory"]
+    training.add_arguments(parser, contenders, others=["coda-no-masks", "inductor-no-logits"])
     arguments = parser.parse_args()
     if arguments.render:
         return render_stored(arguments)
 
     workloads = {}
     for name in arguments.workloads:
-        stock = WORKLOADS[name]
+        stock = known[name]
         workload = replace(
             stock,
             layers=min(stock.layers, arguments.layers or stock.layers),
             batch=arguments.batch or stock.batch,
-            sequence=arguments.sequence or stock.sequence,
+            sequence=stock.sequence
+            if stock.task == "ImageClassification"
+            else arguments.sequence or stock.sequence,
         )
         # A changed workload must not pass for the standard one in a table.
         changes = "" if workload == stock else f", {workload.layers}L, {workload.batch} x {workload.sequence}"
@@ -38,11 +42,15 @@ def main() -> None:
             workloads[name + changes + ("" if setup == "plain" else f", {setup}")] = replace(
                 workload, setup=setup
             )
+    for reason in filter(None, map(why_not, workloads.values())):
+        parser.error(reason)
     builders = {case: partial(build_problem, w) for case, w in workloads.items()}
     with recording("step", arguments, workloads) as results:
         for case, workload in workloads.items():
             if "liger" in results.runnable(case) and workload.family not in LIGER_FAMILIES:
                 results.skip("liger", f"it has no patch for {workload.family}", [case])
+            if "inductor-no-logits" in results.runnable(case) and workload.setup != "trainer":
+                results.skip("inductor-no-logits", "it differs from inductor only under Trainer", [case])
             if "inductor-max-autotune" in results.runnable(case) and case != next(iter(workloads)):
                 results.skip(
                     "inductor-max-autotune",

@@ -19,6 +19,12 @@ def speedup(row: Mapping[str, Entry], contender: str, baseline: str) -> float | 
     return theirs / ours if ours and theirs else None
 
 
+def _memory_share(entry: Entry, baseline: Entry) -> float | None:
+    return (
+        entry["peak_gib"] / baseline["peak_gib"] if "peak_gib" in entry and "peak_gib" in baseline else None
+    )
+
+
 def _cell(value: float | None, template: str) -> str:
     return "" if value is None else template.format(value)
 
@@ -54,8 +60,13 @@ def _training_table(cases: Cases) -> str:
                     "Contender": contender,
                     "Step ms": _cell(entry.get("ms"), "{:.2f}"),
                     "Cold first step s": _cell(entry.get("first_step_s"), "{:.1f}"),
+                    "Speed over eager": _cell(speedup(row, contender, "eager"), "{:.3f}x"),
                     "Speed over Inductor": _cell(speedup(row, contender, "inductor"), "{:.3f}x"),
+                    "Gain from masks": _cell(
+                        speedup(row, contender, "coda-no-masks") if contender == "coda" else None, "{:.3f}x"
+                    ),
                     "Peak GiB": _cell(entry.get("peak_gib"), "{:.2f}"),
+                    "Of Inductor's": _cell(_memory_share(entry, row.get("inductor", {})), "{:.2f}"),
                     "GEMM / attention / other / idle ms": " / ".join(
                         f"{totals[kind]:.1f}" for kind in KINDS if totals
                     ),
@@ -87,8 +98,24 @@ def _kernel_table(cases: Cases) -> str:
     return table
 
 
+def _busy_table(cases: Cases) -> str:
+    idle, held = cases
+    rows = []
+    for contender in cases[idle]:
+        entries = {case: row[contender] for case, row in cases.items()}
+        rows.append(
+            {
+                "Contender": contender,
+                **{f"ms, {case}": _cell(entry.get("ms"), "{:.3f}") for case, entry in entries.items()},
+                "Held over idle": _cell(speedup(entries, idle, held), "{:.3f}x"),
+                "Note": _note(entries[idle]) or _note(entries[held]),
+            }
+        )
+    return _markdown(rows)
+
+
 def render_table(record: Record) -> str:
     environment = record["environment"]
     versions = ", ".join(f"{library} {version}" for library, version in environment["versions"].items())
-    table = _kernel_table if record["benchmark"] == "kernels" else _training_table
+    table = {"kernels": _kernel_table, "busy": _busy_table}.get(record["benchmark"], _training_table)
     return f"{environment['device']}, bf16; {versions}.\n\n{table(record['cases'])}"

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
-from benchmarks.compilers import COMPILED, compiler_outside_turn
+from benchmarks.compilers import COMPILED, Function, backend_outside_turn
 from benchmarks.profiling import profile_step
 from benchmarks.turns import GpuLock
 
@@ -30,6 +31,22 @@ class Problem:
     inputs: tuple[torch.Tensor, ...]
     output_gradients: tuple[torch.Tensor, ...] | None = None
     blocks: tuple[torch.nn.Module, ...] = ()  # to compile one by one, instead of `forward`
+    keeps_weights: ClassVar[bool] = False  # between turns, since something else owns their memory
+
+    def prepare(self, backend: Function | None) -> None:
+        """Called once the weights are drawn. An eager contender has no backend."""
+        if backend:
+            owners: tuple[Any, ...] = self.blocks or (self,)
+            for owner in owners:
+                owner.forward = torch.compile(owner.forward, backend=backend, dynamic=False)
+
+    def step(self) -> tuple[torch.Tensor, ...]:
+        outputs = self.forward(*self.inputs)
+        torch.autograd.backward(outputs if self.output_gradients else outputs[0], self.output_gradients)
+        return outputs
+
+    def release(self) -> None:
+        """Free whatever steps keep beside weights and gradients."""
 
 
 Builder = Callable[[str, str], Problem]  # (contender, device)
@@ -37,11 +54,24 @@ Builder = Callable[[str, str], Problem]  # (contender, device)
 
 def _sample(tensor: torch.Tensor) -> np.ndarray:
     """The same few elements in every process."""
-    flat = tensor.detach().reshape(-1)
+    flat = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().reshape(-1)
     if flat.numel() > _SAMPLE_SIZE:
         indices = torch.randint(flat.numel(), (_SAMPLE_SIZE,), generator=torch.Generator().manual_seed(0))
         flat = flat[indices.to(flat.device)]
     return flat.float().cpu().numpy()
+
+
+class _Draw(NamedTuple):
+    shape: torch.Size
+    mean: float
+    deviation: float
+
+    @staticmethod
+    def like(name: str, weight: torch.Tensor) -> _Draw:
+        """Norm weights that stay at their initial one or zero would hide a backend that drops them."""
+        if weight.dim() == 1 and name.endswith("weight"):
+            return _Draw(weight.shape, weight[0].item(), 0.1)
+        return _Draw(weight.shape, 0.0, 0.02)
 
 
 class Trainer:
@@ -64,22 +94,14 @@ class Trainer:
         torch.manual_seed(0)
         self._problem = problem = self._build(self._contender, self._device)
         self._weights = dict(sorted(problem.model.named_parameters()))
-        self._shapes = {name: weight.shape for name, weight in self._weights.items()}
-        self._leaves: dict[str, torch.Tensor] = {
-            name: x for name, x in self._weights.items() if x.requires_grad
-        }
-        self._leaves |= {
-            f"input {index}": tensor for index, tensor in enumerate(problem.inputs) if tensor.requires_grad
-        }
+        self._draws = {name: _Draw.like(name, weight) for name, weight in self._weights.items()}
         with self._weights_drawn():
             started = time.perf_counter()
-            if compiled:
-                compiler = compiler_outside_turn(
-                    self._contender, self._device, self._lock, self._coda_options
-                )
-                owners: tuple[Any, ...] = problem.blocks or (problem,)
-                for owner in owners:
-                    owner.forward = compiler(owner.forward)
+            settings = self._contender, self._device, self._lock, self._coda_options
+            problem.prepare(backend_outside_turn(*settings) if compiled else None)
+            inputs = ((f"input {index}", tensor) for index, tensor in enumerate(problem.inputs))
+            leaves = (*problem.model.named_parameters(), *inputs)
+            self._leaves: dict[str, torch.Tensor] = {name: x for name, x in leaves if x.requires_grad}
             outputs = self._step()
             seconds = time.perf_counter() - started
             samples = {f"output {index}": _sample(output) for index, output in enumerate(outputs)}
@@ -110,9 +132,7 @@ class Trainer:
             return profile_step(self._step, self._device)
 
     def _step(self) -> tuple[torch.Tensor, ...]:
-        outputs = self._problem.forward(*self._problem.inputs)
-        gradients = self._problem.output_gradients
-        torch.autograd.backward(outputs if gradients else outputs[0], gradients)
+        outputs = self._problem.step()
         self._synchronize()
         return outputs
 
@@ -141,12 +161,13 @@ class Trainer:
         """Draw the same weights for every turn and contender, which is quicker than copying them back."""
         generator = torch.Generator(self._device).manual_seed(0)
         for name, weight in self._weights.items():
-            # Norm weights of exactly one would hide a backend that drops them.
-            is_norm_weight = len(self._shapes[name]) == 1 and name.endswith("weight")
-            mean, deviation = (1.0, 0.1) if is_norm_weight else (0.0, 0.02)
-            weight.data = weight.new_empty(self._shapes[name]).normal_(mean, deviation, generator=generator)
+            shape, mean, deviation = self._draws[name]
+            weight.data = weight.new_empty(shape).normal_(mean, deviation, generator=generator)
+        if self._problem.keeps_weights:
+            self._weights = {}  # FSDP replaces them, and they would count towards the peak.
         self._synchronize()
         yield
         self._clear_gradients()
+        self._problem.release()
         for weight in self._weights.values():
             weight.data = weight.new_empty(0)

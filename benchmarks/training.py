@@ -29,6 +29,8 @@ _CACHE_VARIABLES = (
 # Two right bf16 runs differ by a few percent in the gradients of a deep model, but far less in outputs.
 _OUTPUT_TOLERANCE = 0.02
 _GRADIENT_TOLERANCE = 0.1
+# A key bias has a gradient of zero, since softmax ignores it. Two runs then share no digit of their noise.
+_NOISE_LEVEL = 0.03  # of the median gradient
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -41,8 +43,10 @@ def _option(text: str) -> tuple[str, Any]:
         return key, value
 
 
-def add_arguments(parser: argparse.ArgumentParser, contenders: Sequence[str]) -> None:
-    add_contenders(parser, [*contenders, "inductor-max-autotune"], default=contenders)
+def add_arguments(
+    parser: argparse.ArgumentParser, contenders: Sequence[str], others: Sequence[str] = ()
+) -> None:
+    add_contenders(parser, [*contenders, *others, "inductor-max-autotune"], default=contenders)
     parser.add_argument("--steps", type=positive_int, default=5, help="timed steps per round")
     parser.add_argument("--warm-steps", type=positive_int, default=2, help="untimed steps per round")
     parser.add_argument(
@@ -112,6 +116,18 @@ def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(error) if np.isfinite(error) else float("inf")
 
 
+def _without_noise(actual: Samples, expected: Samples) -> Samples:
+    """`expected`, less the gradients that are next to zero in both."""
+
+    def size(values: np.ndarray) -> float:
+        return float(np.sqrt(np.mean(values**2)))
+
+    gradients = [name for name in expected if not name.startswith("output ")]
+    limit = _NOISE_LEVEL * statistics.median(size(expected[name]) for name in gradients)
+    noise = {name for name in gradients if size(expected[name]) < limit and size(actual[name]) < limit}
+    return {name: values for name, values in expected.items() if name not in noise}
+
+
 def check_samples(samples: Mapping[str, Samples], entries: Mapping[str, Entry]) -> None:
     reference = next((name for name in ("eager", "inductor") if name in samples), None)
     for contender, actual in samples.items():
@@ -122,7 +138,8 @@ def check_samples(samples: Mapping[str, Samples], entries: Mapping[str, Entry]) 
             entry["mismatch"] = True
         if reference is None or contender == reference:
             continue
-        errors = {name: _relative_error(actual[name], values) for name, values in samples[reference].items()}
+        expected = _without_noise(actual, samples[reference])
+        errors = {name: _relative_error(actual[name], values) for name, values in expected.items()}
         output_error = max(errors.pop(name) for name in list(errors) if name.startswith("output "))
         worst = max(errors, key=errors.__getitem__)
         entry.update(

@@ -1,5 +1,7 @@
 """The benchmark commands and the training example, on the CPU at tiny sizes."""
 
+import dataclasses
+import functools
 import json
 import math
 import os
@@ -7,14 +9,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from agreement import recording, rules
 
-from benchmarks import kernel_rows, step
+from benchmarks import batches, busy, kernel_rows, models, step
 from benchmarks.profiling import kernel_kind
 from benchmarks.tables import speedup
+from benchmarks.trainer import Trainer
 from benchmarks.training import check_samples
 from benchmarks.workers import Pool, call_together
 
@@ -72,6 +77,88 @@ def test_a_wrong_gradient_is_flagged_and_earns_no_speedup(factor, mismatch):
     assert speedup(entries, "coda", "eager") == (None if mismatch else 2.0)
 
 
+@pytest.mark.parametrize(("bias", "mismatch"), [(-1e-3, False), (0.5, True)])
+def test_a_gradient_of_zero_need_only_stay_small(bias, mismatch):
+    right = {"output 0": np.array([6.0]), "norm": np.ones(8), "projection": np.ones(8)}
+    entries = {"eager": {}, "coda": {}}
+    check_samples(
+        {"eager": right | {"bias": np.full(8, 1e-3)}, "coda": right | {"bias": np.full(8, bias)}}, entries
+    )
+    assert entries["coda"]["mismatch"] == mismatch
+
+
+def shrunk(name, setup, **changes):
+    workload = (models.WORKLOADS | models.OTHER_WORKLOADS)[name]
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 512}
+    config = workload.config | sizes | changes
+    return dataclasses.replace(workload, config=config, layers=1, batch=2, sequence=64, setup=setup)
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    """Undoes what a worker leaves to its exit."""
+    from accelerate.state import AcceleratorState
+
+    monkeypatch.setattr("benchmarks.compilers._tune_under", lambda lock: None)
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=False), mock.patch.dict(os.environ):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(
+    ("workload", "contender", "rule"),
+    [
+        (shrunk("vit-b", "plain", image_size=32), "coda", "masks"),
+        (shrunk("bert-base", "padded"), "coda", "masks"),
+        (shrunk("gemma3-1b-6l", "dense-mask", head_dim=32, sliding_window=16), "coda", "masks"),
+        (shrunk("tiny", "packed"), "coda-no-masks", "scale"),
+        (shrunk("tiny", "trainer"), "coda", "exponent"),
+        (shrunk("tiny", "fsdp2"), "coda", "exponent"),
+    ],
+    ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2"],
+)
+def test_workloads_agree_with_eager_and_can_be_timed(
+    workload, contender, rule, device, without_codegen, one_process
+):
+    samples, entries = {}, {"eager": {}, contender: {}}
+    for name in entries:
+        build = functools.partial(models.build_problem, workload)
+        worker = Trainer(build, name, device, {"coda.min_rows": 1}, mock.Mock())
+        try:
+            with recording() as report:
+                samples[name] = worker.first_step()[1]
+                assert len(worker.time_steps(1, 2)[0]) == 2
+        finally:
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+    check_samples(samples, entries)
+    assert entries[contender]["mismatch"] is False, entries
+    assert rule in rules(report)
+    assert contender == "coda" or "masks" not in rules(report)
+
+
+def test_instruction_batches_are_mostly_padding():
+    drawn = batches.instructions(128256, 8, 2048, 4)
+    masks = torch.cat([batch["attention_mask"].flatten() for batch in drawn])
+    labels = torch.cat([batch["labels"].flatten() for batch in drawn])
+    assert (len(masks), masks.sum(), (labels >= 0).sum()) == (38128, 15007, 8992)
+
+
+def test_a_setup_that_a_model_lacks_is_refused(monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        call_main(monkeypatch, step, "--workloads", "vit-b", "--setups", "packed")
+    assert "vit has only the set-ups plain, logits" in capsys.readouterr().err
+
+
+def test_busy_times_each_contender_idle_and_held(device, tmp_path, monkeypatch):
+    call_main(
+        monkeypatch, busy, "--device", device, "--shape", 256, 128, 64, "--rounds", 1, "--out", tmp_path
+    )
+    idle, held = json.loads((tmp_path / "busy.json").read_text())["cases"].values()
+    assert idle["coda"]["error"] == held["coda"]["error"] < 0.01
+    assert f"| {held['coda']['ms'] / idle['coda']['ms']:.3f}x |" in (tmp_path / "busy.md").read_text()
+
+
 class Troublemaker:
     def __init__(self, lock):
         self.lock = lock
@@ -117,6 +204,9 @@ def test_swiglu_backward_row_is_the_gradient_of_swiglu():
         ("kernel_cutlass_coda_sums_0", "other"),
         ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "gemm"),
         ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
+        ("triton_tem_fused_flex_attention_backward_mm_4", "attention"),
+        ("triton_tem_fused__unsafe_view_transpose_2", "attention"),
+        ("triton_tem_fused__scaled_dot_product_cudnn_attention_addmm_t_2", "gemm"),
         ("fmha_cutlassF_bf16_aligned_64x64_rf_sm80", "attention"),
         ("triton_poi_fused__scaled_dot_product_cudnn_attention_mul_3", "other"),
     ],
