@@ -131,6 +131,8 @@ def test_opinfo_samples(operator):
 
         def function(x, w, args, kwargs, sample=sample, rows=rows, width=width):
             product = (x @ w.T * 3)[:rows, :width]
+            # Two elements are kept apart: a norm divides by their distance, and any rounding with it.
+            product = product + torch.tensor([-12, 12]).to(product) if width == 2 else product
             if torch.is_tensor(sample.input):
                 return operator.op(product.reshape(sample.input.shape), *args, **kwargs)
             return operator.op([x.to(product) * product[0, 0] for x in sample.input], *args, **kwargs)
@@ -151,9 +153,6 @@ def test_opinfo_samples(operator):
                     with pytest.raises(RuntimeError):  # it is no fault of ours only if Inductor fails too
                         run_sample(torch.compile(function), arguments, torch.bfloat16)
                     break
-                # A norm of two close elements magnifies their rounding. Eager's own result is then noise.
-                if (runs[1][0] - exact[0]).norm() > exact[0].norm() / 16:
-                    continue
                 # One name for all samples would let a large one hide a small one.
                 errors.add(*({(ran, key): x for key, x in run.items()} for run in (*runs, exact)))
             else:
