@@ -15,7 +15,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLUMBING = re.compile(
     r"\.__closure__\[\d+\]\.cell_contents|\.(__dict__|_modules|__self__|__wrapped__|__func__)\b"
-    r"|\['_modules'\]|getattr\("
+    r"|\['_modules'\]|getattr\(|\.\w+\.__self__"
 )
 _FURTHEST = 4  # steps to a neighbour that knows its place
 
