@@ -1,4 +1,4 @@
-"""A bar chart of stored results."""
+"""A chart of stored results."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from benchmarks.tables import duration, speedup
 
 _COLOURS = {
     "eager": "#999999",
+    "float32": "#000000",
     "cublas": "#999999",
     "inductor": "#0072b2",
     "inductor-max-autotune": "#56b4e9",
@@ -24,6 +25,22 @@ _COLOURS = {
 
 
 def draw_chart(record: Record, path: Path) -> None:
+    (_draw_losses if record["benchmark"] == "finetune" else _draw_bars)(record, path)
+
+
+def _draw_losses(record: Record, path: Path) -> None:
+    ((case, row),) = record["cases"].items()
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, entry in row.items():
+        losses = entry.get("losses", [])
+        axes.plot(range(1, len(losses) + 1), losses, color=_COLOURS[name], label=name, linewidth=1)
+    axes.set(xlabel="Optimizer step", ylabel="Loss", title=f"{case}, on {record['environment']['device']}")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def _draw_bars(record: Record, path: Path) -> None:
     """Speed over a baseline, and beside it peak memory where that was measured."""
     cases = record["cases"]
     rows = list(cases.values())

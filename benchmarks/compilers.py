@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.turns import GpuLock
 
@@ -39,14 +40,27 @@ def spin(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+class QuickProducts(TorchDispatchMode):
+    """For eager on a CPU without bf16 instructions: the same float32 sum and one rounding, much sooner."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.mm.default:
+            return op(args[0].float(), args[1].float()).to(args[0].dtype)
+        return op(*args, **(kwargs or {}))
+
+
+def strict_options(device: str) -> dict[str, Any]:
+    """An explicit target and strict mode: a fallback to Inductor must never be measured under our name."""
+    if device == "cpu":
+        return {"coda.target": "reference", "coda.strict": True, "coda.min_rows": 0}
+    return {"coda.target": "sm90", "coda.strict": True}
+
+
 def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Function:
     if contender.startswith("coda"):
         from coda_compile.backend import compile_graph
 
-        # An explicit target and strict mode: a fallback to Inductor must never be timed under our name.
-        options: dict[str, Any] = {"coda.target": "sm90", "coda.strict": True}
-        if device == "cpu":
-            options |= {"coda.target": "reference", "coda.min_rows": 0}
+        options = strict_options(device)
         if contender == "coda-low-memory":
             options["coda.low_memory_loss"] = True
         options |= coda_options

@@ -114,8 +114,25 @@ def _busy_table(cases: Cases) -> str:
     return _markdown(rows)
 
 
+def _loss_table(cases: Cases) -> str:
+    ((case, row),) = cases.items()
+    curves = {contender: entry["losses"] for contender, entry in row.items() if "losses" in entry}
+    if not curves:
+        return f"{case}: not run.\n"
+    rows = [
+        {"Step": str(step), **{contender: f"{loss:.4f}" for contender, loss in zip(curves, losses)}}
+        for step, losses in enumerate(zip(*curves.values()), start=1)
+    ]
+    gaps = {name: [abs(a - b) for a, b in zip(losses, curves["eager"])] for name, losses in curves.items()}
+    for label, summary in ("Mean distance from eager", statistics.fmean), ("Largest", max):
+        rows.append({"Step": label, **{name: f"{summary(values):.4f}" for name, values in gaps.items()}})
+    wrong = "".join(f"\n{name}: MISMATCH\n" for name, entry in row.items() if entry.get("mismatch"))
+    return f"Losses of {case}.\n\n{_markdown(rows)}{wrong}"
+
+
 def render_table(record: Record) -> str:
     environment = record["environment"]
     versions = ", ".join(f"{library} {version}" for library, version in environment["versions"].items())
-    table = {"kernels": _kernel_table, "busy": _busy_table}.get(record["benchmark"], _training_table)
+    tables = {"kernels": _kernel_table, "busy": _busy_table, "finetune": _loss_table}
+    table = tables.get(record["benchmark"], _training_table)
     return f"{environment['device']}, bf16; {versions}.\n\n{table(record['cases'])}"

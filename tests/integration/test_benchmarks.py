@@ -15,8 +15,13 @@ import numpy as np
 import pytest
 import torch
 from agreement import recording, rules
+from language_models import causal_model
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import PreTrainedTokenizerFast
 
-from benchmarks import batches, busy, kernel_rows, models, step
+from benchmarks import batches, busy, finetune, kernel_rows, models, step
 from benchmarks.profiling import kernel_kind
 from benchmarks.tables import speedup
 from benchmarks.trainer import Trainer
@@ -157,6 +162,20 @@ def test_busy_times_each_contender_idle_and_held(device, tmp_path, monkeypatch):
     idle, held = json.loads((tmp_path / "busy.json").read_text())["cases"].values()
     assert idle["coda"]["error"] == held["coda"]["error"] < 0.01
     assert f"| {held['coda']['ms'] / idle['coda']['ms']:.3f}x |" in (tmp_path / "busy.md").read_text()
+
+
+def test_finetune_compares_the_losses_of_a_saved_model(tmp_path, monkeypatch):
+    words = Tokenizer(WordLevel({word: index for index, word in enumerate(["?", "the", "of", "a"])}, "?"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="?").save_pretrained(tmp_path)
+    causal_model("Llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    arguments = ["--device", "cpu", "--model", tmp_path, "--steps", 4, "--batch", 2, "--sequence", 48]
+    call_main(monkeypatch, finetune, *arguments, "--contenders", "float32", "--out", tmp_path)
+
+    (row,) = json.loads((tmp_path / "finetune.json").read_text())["cases"].values()
+    eager, exact = row["eager"]["losses"], row["float32"]["losses"]
+    assert eager != exact and eager == pytest.approx(exact, rel=0.01)
+    assert f"| 4 | {eager[3]:.4f} | {exact[3]:.4f} |" in (tmp_path / "finetune.md").read_text()
 
 
 class Troublemaker:

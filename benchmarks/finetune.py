@@ -1,0 +1,115 @@
+"""Fine-tune a pretrained model through Trainer on padded text, and compare each contender's losses."""
+
+from __future__ import annotations
+
+import argparse
+import random
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+
+import coda_compile
+from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
+from benchmarks.compilers import QuickProducts, strict_options
+
+CONTENDERS = ("float32", "eager", "inductor", "coda")
+
+_SHORTEST_PARAGRAPH = 120  # characters
+_TOLERANCE = 0.02  # of eager's loss, at any step
+
+
+def _paragraphs(files: list[Path]) -> list[str]:
+    try:
+        texts = [path.read_text() for path in files] or list(topics.values())
+    except (OSError, UnicodeDecodeError) as error:
+        sys.exit(f"error: cannot read --text: {error}")
+    found = {" ".join(paragraph.split()) for text in texts for paragraph in text.split("\n\n")}
+    return sorted(paragraph for paragraph in found if len(paragraph) >= _SHORTEST_PARAGRAPH)
+
+
+def _dataset(paragraphs: list[str], arguments: argparse.Namespace) -> list[dict[str, torch.Tensor]]:
+    """Every row is padded to one length, so that one compile serves all steps."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    rows = tokenizer(
+        paragraphs, padding="max_length", truncation=True, max_length=arguments.sequence, return_tensors="pt"
+    )
+    return [
+        {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+        for ids, mask in zip(rows.input_ids, rows.attention_mask)
+    ]
+
+
+def _losses(contender: str, dataset: Any, arguments: argparse.Namespace) -> list[float]:
+    """The Trainer recipe of the docs. Every contender but float32 has `bf16=True`."""
+    from accelerate.state import AcceleratorState
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    with ExitStack() as undo:
+        undo.callback(AcceleratorState._reset_state, reset_partial_state=True)
+        undo.callback(torch.compiler.reset)
+        if contender == "coda":
+            coda_compile.enable(strict_options(arguments.device))
+            undo.callback(coda_compile.disable)
+            coda_compile.drop_logits(model)
+        if contender == "eager" and arguments.device == "cpu":
+            undo.enter_context(QuickProducts())
+        settings = TrainingArguments(
+            undo.enter_context(tempfile.TemporaryDirectory()),
+            use_cpu=arguments.device == "cpu",
+            bf16=contender != "float32",
+            tf32=False,
+            torch_compile=contender in ("inductor", "coda"),
+            max_steps=arguments.steps,
+            per_device_train_batch_size=arguments.batch,
+            logging_steps=1,
+            logging_nan_inf_filter=False,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        trainer = Trainer(model, settings, train_dataset=dataset)
+        trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def main() -> None:
+    parser = make_parser("finetune", __doc__)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hugging Face Hub, or a folder")
+    add("--text", nargs="+", type=Path, default=[], help="files, instead of Python's language reference")
+    add("--steps", type=positive_int, default=100, help="optimizer steps")
+    add("--batch", type=positive_int, default=16, help="paragraphs per step")
+    add("--sequence", type=positive_int, default=256, help="the length to which each is padded")
+    add_contenders(parser, CONTENDERS, default=["float32", "eager", "coda"])
+    arguments = parser.parse_args()
+    if arguments.render:
+        return render_stored(arguments)
+
+    paragraphs = _paragraphs(arguments.text)
+    if len(paragraphs) < arguments.batch:
+        parser.error(f"the text has {len(paragraphs)} paragraphs, but one step takes {arguments.batch}")
+    steps = min(arguments.steps, len(paragraphs) // arguments.batch)
+    dataset = _dataset(random.Random(0).sample(paragraphs, steps * arguments.batch), arguments)
+    padding = 1 - torch.stack([row["attention_mask"] for row in dataset]).float().mean()
+    case = f"{arguments.model}, {arguments.batch} x {arguments.sequence}, {padding:.0%} padding"
+    # Eager comes first, since the others are checked against it.
+    arguments.contenders = list(dict.fromkeys(["eager", *arguments.contenders]))
+    with recording("finetune", arguments, [case]) as results:
+        entries = results.cases[case]
+        for contender, entry in entries.items():
+            entry["losses"] = _losses(contender, dataset, arguments)
+            errors = (torch.tensor(entry["losses"]) / torch.tensor(entries["eager"]["losses"]) - 1).abs()
+            entry["mismatch"] = not errors.max() <= _TOLERANCE
+            results.save()
+
+
+if __name__ == "__main__":
+    main()
