@@ -167,3 +167,7 @@ def has_declared_range(size: Any) -> bool:
             if is_strict and not free_symbols(tracked.fake.shape[dim]).isdisjoint(free_symbols(size)):
                 return True
     return False
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch._dynamo.OptimizedModule) or module._compiled_call_impl is not None

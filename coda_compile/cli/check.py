@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 
 from coda_compile.api.epilogues import EpilogueError, GemmEpilogue
 from coda_compile.cli.loading import UsageError, load
+from coda_compile.ir.program import Program
 from coda_compile.kernels import binary
-from coda_compile.kernels.sm90.machine import why_no_hopper
+from coda_compile.kernels.sm90.machine import why_no_compiler, why_no_hopper
 from coda_compile.kernels.sm90.tuning import sustained_ms
 from coda_compile.torch_internals import tree_leaves, tree_map
 
@@ -48,16 +50,26 @@ def measure(epilogue: GemmEpilogue, size: Sequence[int] | None = None) -> dict[s
         ]
         for call in (epilogue, epilogue.unfused)
     )
-    built = binary.inspect(program)
+    built = _built(program)
     findings = {
         "kernel": program.name,
         "size": list(size),
         "error": ours,
         "eager_error": eager,
         "agrees": all(x <= 1.5 * y + 2**-8 for x, y in zip(ours, eager)),
-        "registers": built.registers,
-        "spilled_bytes": built.spilled_bytes,
+        "registers": built and built.registers,
+        "spilled_bytes": built and built.spilled_bytes,
     }
     for key, call in {"ms": epilogue, "inductor_ms": torch.compile(epilogue.unfused)}.items():
         findings[key] = sustained_ms(lambda call=call: call(*arguments), 0.3) if device == "cuda" else None  # type: ignore[misc]
     return findings
+
+
+def _built(program: Program) -> binary.Binary | None:
+    if not (obstacle := why_no_compiler()):
+        try:
+            return binary.inspect(program)
+        except FileNotFoundError as error:
+            obstacle = str(error)
+    print(f"Registers and spills are unknown: {obstacle}.", file=sys.stderr)
+    return None

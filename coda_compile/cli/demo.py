@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import coda_compile
+from coda_compile.cli import trials
+from coda_compile.cli.workloads import Workload
 from coda_compile.kernels.sm90.machine import why_no_hopper
 
 _HEAD = 64
@@ -86,28 +84,6 @@ class Model(nn.Module):
         return F.cross_entropy(logits.float().flatten(0, 1), tokens.roll(-1, 1).flatten())
 
 
-def _step(model: nn.Module, call: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-    model.zero_grad()
-    loss = call(tokens)
-    loss.backward()
-    return loss.detach()
-
-
-def _results(model: nn.Module, call: Callable[[Tensor], Tensor], tokens: Tensor) -> tuple[Tensor, Tensor]:
-    loss = _step(model, call, tokens)
-    return loss, torch.cat([x.grad.flatten().float() for x in model.parameters() if x.grad is not None])
-
-
-def _milliseconds(model: nn.Module, call: Callable[[Tensor], Tensor], tokens: Tensor) -> float:
-    times = []
-    for _ in range(30):
-        started = time.perf_counter()
-        _step(model, call, tokens)
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - started) * 1e3)
-    return statistics.median(times[15:])
-
-
 def run() -> None:
     obstacle = why_no_hopper()
     size, device = (SMALL, "cpu") if obstacle else (LARGE, "cuda")
@@ -119,13 +95,7 @@ def run() -> None:
     tokens = torch.randint(size.vocabulary, (size.batch, size.sequence), device=device)
     print(coda_compile.explain(model, options)(tokens), "\n\nCompiling ...", flush=True)
 
-    compiled = torch.compile(model, backend="coda", options=options)
-    wide = copy.deepcopy(model).float()
-    exact = _results(wide, wide, tokens)
-    print(f"\n{'Relative error against float32':32}{'loss':>10}{'gradients':>11}")
-    for name, call in (("eager bfloat16", model), ("coda bfloat16", compiled)):
-        errors = [((x - y).norm() / y.norm()).item() for x, y in zip(_results(model, call, tokens), exact)]
-        print(f"  {name:30}{errors[0]:10.1e}{errors[1]:11.1e}")
-    if not obstacle:
-        theirs, ours = (_milliseconds(model, call, tokens) for call in (torch.compile(model), compiled))
-        print(f"\nStep: Inductor {theirs:.1f} ms, coda {ours:.1f} ms ({theirs / ours:.2f}x)")
+    steps, names = (0, ("eager", "coda")) if obstacle else (15, trials.COMPILERS)
+    results, notes = trials.measure(trials.step_of(Workload(model, (tokens,))), options, steps, names)
+    print("\nOne bfloat16 step. Errors are relative, against float32.")
+    print(trials.table(results, shows_speed=not obstacle), *notes, sep="\n")

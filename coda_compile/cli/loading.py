@@ -24,6 +24,7 @@ def load(reference: str) -> Any:
     spec = importlib.util.spec_from_file_location(f"coda_user_{Path(file).stem}", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.dont_write_bytecode = True  # no __pycache__ appears among the user's files
     spec.loader.exec_module(module)
     if not hasattr(module, name):
         raise UsageError(f"{file} defines no {name!r}")

@@ -40,3 +40,8 @@ def folded(where: str) -> str:
 def block_of(where: str) -> str:
     layer, star, _ = folded(where).partition(".*")
     return layer + star if star else "outside the layers"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]

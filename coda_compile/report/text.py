@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from coda_compile.report.advice import advise
 from coda_compile.report.entries import Entries
-from coda_compile.report.formats import folded, format_bytes, listed
+from coda_compile.report.formats import aligned, folded, format_bytes, listed
 
 
 def render(report: Entries) -> str:
@@ -39,6 +39,4 @@ def _table(title: str, headings: Sequence[str], entries: Sequence[tuple]) -> str
     # Layers that differ only in their number share a row.
     counts = Counter((entry.phase, folded(where), *cells) for entry, where, *cells in entries)
     rows = [("count", "phase", "where", *headings), *((str(count), *row) for row, count in counts.items())]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
-    return "\n".join([f"{title} ({len(entries)})", *lines])
+    return "\n".join([f"{title} ({len(entries)})", *aligned(rows)])
