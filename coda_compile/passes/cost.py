@@ -49,6 +49,10 @@ class CostModel:
     def sums_by_token(self, entries: int, tokens: int) -> bool:
         return self.allows_extra_passes or entries >= _LEAST_ENTRIES_PER_TOKEN * tokens
 
+    def splits_head(self, parts: int, tokens: int, width: int) -> bool:
+        """Each part writes a weight gradient, which must cost less than the passes over the logits."""
+        return self.allows_extra_passes or parts == 1 or parts * width <= 2 * tokens
+
     def runs_bare_gemm(self, problem: Problem) -> bool:
         """Whether our kernel should run a GEMM that has no epilogue."""
         return self.allows_extra_passes or self.target.beats_cublas(problem)

@@ -34,7 +34,15 @@ from coda_compile.passes.rules import (
     rounding,
 )
 from coda_compile.passes.rules.attention import block_lists, causal, masks
-from coda_compile.passes.rules.loss import chunked, closed_forms, exponent, logits, unlabelled
+from coda_compile.passes.rules.loss import (
+    chunked,
+    closed_forms,
+    exponent,
+    logits,
+    sliced,
+    transposed,
+    unlabelled,
+)
 from coda_compile.passes.rules.norm import adjoint, scale
 
 
@@ -72,6 +80,8 @@ PIPELINE = [
     Pass(Stage.JOINT, biases.separate_biases),
     Pass(Stage.JOINT, labels.label_idioms, needs_gemms=False),
     Pass(Stage.JOINT, obstacles.report_returned_logits),
+    Pass(Stage.JOINT, transposed.move_classes_last, ("loss",)),
+    Pass(Stage.JOINT, sliced.slice_before_heads, ("loss",)),
     Pass(Stage.JOINT, rounding.pin_shared_values),
     Pass(Stage.JOINT, closed_forms.simplify_losses, ("loss",)),
     Pass(Stage.JOINT, scale.move_scales, ("scale", "shift")),

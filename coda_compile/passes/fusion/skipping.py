@@ -57,8 +57,7 @@ class Skips:
             known = max((x for x in self._flags if x < skip.live_rows), key=len, default=frozenset())
             added = sorted(skip.live_rows - known)
             earlier = [self._flags[known]] if known else []
-            last = max(*added, *earlier, added[0])
-            emit = Emitter(last.next, last).as_glue()
+            emit = Emitter.after(max(added + earlier)).as_glue()
             either = functools.partial(functools.reduce, functools.partial(emit, aten.logical_or.default))
             self._flags[skip.live_rows] = either([_any_in_blocks(emit, either(added)), *earlier])
         return self._flags[skip.live_rows]
@@ -146,8 +145,7 @@ class _Finder:
     def _emitted(self, mask: Mask) -> Node:
         """Emitted now, since the fuser may replace the mask's node."""
         if mask not in self._live_rows:
-            after = max(mask.node, *self._graph.find_nodes(op="placeholder"))
-            emit = Emitter(after.next, mask.node).as_glue()
+            emit = Emitter.after(mask.node).as_glue()
             # A copy, which has no user that could erase it along with itself.
             self._live_rows[mask] = emit(aten.clone.default, mask.emit_live_rows(emit, self._zeros.rows))
         return self._live_rows[mask]

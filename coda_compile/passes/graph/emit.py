@@ -49,6 +49,12 @@ class Emitter:
         self._mode = detect_fake_mode([fake(like)])
         self.tags = {key: like.meta[key] for key in _INHERITED if key in like.meta} | tags
 
+    @classmethod
+    def after(cls, node: Node) -> Emitter:
+        """Inserts right after a node, or after all of the graph's inputs if it is one."""
+        last = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+        return cls(last.next, node)
+
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         args = map_aggregate(args, self.size_node)
         result = self.evaluate(target, args, kwargs)

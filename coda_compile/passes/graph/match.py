@@ -7,7 +7,7 @@ Sums and products match in either order. A name that occurs twice must be the sa
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,13 @@ class Pattern:
 
     def named(self, name: str) -> Pattern:
         return _Both(self, value(name))
+
+    def that(self, other: Pattern) -> Pattern:
+        """Both at once."""
+        return _Both(self, other)
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return _Either(self, other)
 
     def __add__(self, other: Pattern) -> Pattern:
         return call(aten.add, self, other)
@@ -65,6 +72,26 @@ class _Both(Pattern):
     def bind(self, operand: Any, sizes: Sequence[nodes.Size], found: Found) -> Iterator[Found]:
         for partial in self.first.bind(operand, sizes, found):
             yield from self.second.bind(operand, sizes, partial)
+
+
+@dataclass(frozen=True)
+class _Either(Pattern):
+    first: Pattern
+    second: Pattern
+
+    def bind(self, operand: Any, sizes: Sequence[nodes.Size], found: Found) -> Iterator[Found]:
+        yield from self.first.bind(operand, sizes, found)
+        yield from self.second.bind(operand, sizes, found)
+
+
+@dataclass(frozen=True)
+class _Inside(Pattern):
+    unwrap: Callable[[Node], Node | None]
+    inner: Pattern
+
+    def bind(self, operand: Any, sizes: Sequence[nodes.Size], found: Found) -> Iterator[Found]:
+        if nodes.is_tensor(operand) and (node := self.unwrap(nodes.origin(operand))):
+            yield from self.inner.bind(node, nodes.shape(node), found)
 
 
 @dataclass(frozen=True)
@@ -109,3 +136,8 @@ def column(name: str) -> Pattern:
 def call(operator: Any, *operands: Pattern) -> Pattern:
     """A float operator without keywords. A reduction must run over the last dimension alone."""
     return _Call(operator, operands)
+
+
+def inside(unwrap: Callable[[Node], Node | None], inner: Pattern) -> Pattern:
+    """A node from which `unwrap` gets one that matches."""
+    return _Inside(unwrap, inner)

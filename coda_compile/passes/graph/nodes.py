@@ -203,6 +203,13 @@ def origin(node: Node) -> Node:
     return node
 
 
+def without_reshapes(node: Node) -> Node:
+    """Strip copies, casts and all reshapes."""
+    while is_transparent(node) or is_op(node, *RESHAPES):
+        node = arg(node, 0)
+    return node
+
+
 def narrowest(node: Node) -> Node:
     """Strip copies, casts and reshapes, but only back to the smallest type: the form that is stored."""
     best = node

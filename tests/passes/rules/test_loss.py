@@ -71,7 +71,7 @@ def other_weights(loss, x, labels):
 def test_losses(loss, without_codegen):
     given = inputs()
     report = check(head(LOSSES[loss]), *given, draws=32, states=other_weights(loss, *given))
-    is_plain = loss in ("mean", "sum over a count", "unreduced", "ignoring a real label", "log-probabilities")
+    is_plain = loss not in ("smoothed", "z-loss")
     assert ("exponent" in rules(report)) == is_plain
     assert_logits_are_swept_once(report, backward_passes=int(not is_plain))
 

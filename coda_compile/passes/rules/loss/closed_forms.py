@@ -15,8 +15,9 @@ from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.broadcasts import classify
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.match import full, row
+from coda_compile.passes.graph.match import column, full, row, value
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same_shape, shape
+from coda_compile.passes.rules.loss.at_label import AtLabel
 from coda_compile.passes.rules.loss.heads import find_heads
 
 
@@ -36,11 +37,12 @@ def simplify_losses(graph: Graph, context: Context) -> None:
         aten.scatter_add.default,
         aten.sum.dim_IntList,
         aten.mean.dim,
+        aten.mul.Tensor,
     )
     for node in nodes.find(graph, *targets):
-        if not node._erased and is_logit_sized(arg(node, 0)):
+        if not node._erased and is_logit_sized(node if is_op(node, aten.mul) else arg(node, 0)):
             with context.attempt(node):
-                if not is_op(node, aten.sum, aten.mean) and nodes.picks_one_column(node):
+                if not is_op(node, aten.sum, aten.mean, aten.mul) and nodes.picks_one_column(node):
                     node.update_arg(2, _checked_labels(arg(node, 2), node))
                 for rule, detail in _RULES:
                     if simpler := rule(Emitter(node), node):
@@ -89,17 +91,57 @@ def _before_offsets(emit: Emitter, node: Node) -> Node | None:
     return emit.like(result, node)
 
 
+def _before_class_weights(emit: Emitter, node: Node) -> Node | None:
+    """`gather((z - r) * w)`, with `w` of shape [N], becomes `(gather(z) - r) * w[labels]`."""
+    is_pick = is_op(node, aten.gather) and nodes.picks_one_column(node)
+    found = (full("x") * column("w")).match(arg(node, 0)) if is_pick else None
+    if not found or not _without_offsets(found["x"])[1]:
+        return None
+    labels = emit.matrix(arg(node, 2))
+    picked = emit(aten.gather.default, emit.matrix(found["x"]), 1, labels)
+    weights = AtLabel(emit, labels).of_operand(found["w"], arg(node, 0))
+    return emit.like(emit(aten.mul.Tensor, _before_offsets(emit, picked), weights), node)
+
+
+def _weighted_one_hot(emit: Emitter, node: Node) -> Node | None:
+    """A one-hot times class weights becomes a one-hot of the label's weight."""
+    found = (full("hot") * value("other")).match(node) if is_op(node, aten.mul) else None
+    if found and tags.ONE_HOT not in nodes.origin(found["hot"]).meta:
+        found = {"hot": found["other"], "other": found["hot"]}
+    if not found or tags.ONE_HOT not in (hot := nodes.origin(found["hot"])).meta:
+        return None
+    if not same_shape(shape(found["other"])[-1:], shape(node)[-1:]) or not _is_broadcast(
+        found["other"], node
+    ):
+        return None
+    labels = arg(arg(hot, 0), 0)
+    weights = AtLabel(emit, labels).of_operand(found["other"], node)
+    heights = emit.reshape(emit(aten.mul.Tensor, weights, _small(emit, arg(hot, 1))), shape(labels))
+    heights = emit.cast(heights, fake(node).dtype)
+    result = emit(aten.where.self, arg(hot, 0), heights, emit.full([], 0, fake(node).dtype))
+    result.meta[tags.ONE_HOT] = True
+    return emit.like(result, node)
+
+
+def _is_broadcast(node: Node, user: Node) -> bool:
+    """Whether a matrix is made from vectors alone."""
+    if not nodes.same(nodes.numel(node), nodes.numel(user)):
+        return True
+    is_step = nodes.is_pointwise(node) or nodes.is_transparent(node) or is_op(node, aten.expand)
+    return is_step and all(_is_broadcast(x, user) for x in nodes.tensor_inputs(node))
+
+
 def _as_comparison(emit: Emitter, node: Node) -> Node | None:
     """`scatter(zeros [M, N], labels [M, 1], v)` becomes `where(labels == arange(N), v, 0)`."""
     if not is_op(node, aten.scatter, aten.scatter_add) or nodes.constant_of(arg(node, 0)) != 0:
         return None
-    value, dtype = arg(node, 3), fake(node).dtype
+    height, dtype = arg(node, 3), fake(node).dtype
     if not nodes.picks_one_column(node) or (
-        nodes.is_tensor(value) and not same_shape(shape(value), shape(arg(node, 2)))
+        nodes.is_tensor(height) and not same_shape(shape(height), shape(arg(node, 2)))
     ):
         return None
     columns = emit.arange(shape(node)[-1])
-    hot = value if nodes.is_tensor(value) else emit.full([], value, dtype)
+    hot = height if nodes.is_tensor(height) else emit.full([], height, dtype)
     result = emit(aten.where.self, emit(aten.eq.Tensor, arg(node, 2), columns), hot, emit.full([], 0, dtype))
     result.meta[tags.ONE_HOT] = True
     return result
@@ -159,6 +201,8 @@ def _row_sum(emit: Emitter, operand: Any, sizes: tuple[nodes.Size, ...]) -> Node
 
 _RULES = (
     (_before_offsets, "taken from the logits instead of the log-probabilities"),
+    (_before_class_weights, "the label's weight is applied after its logit is picked"),
+    (_weighted_one_hot, "the class weights become the label's own weight"),
     (_as_comparison, "the one-hot is a comparison with the label"),
     (_closed_sum, "the one-hot's row sum has a closed form"),
 )

@@ -19,22 +19,28 @@ from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import gemms, nodes, products, tags
-from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.broadcasts import Factor, classify
+from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.match import full, row
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
+from coda_compile.passes.rules.loss.at_label import AtLabel
 from coda_compile.passes.rules.loss.early_copies import EarlyCopies
 from coda_compile.passes.rules.loss.heads import PROBABILITIES, find_heads
 
 # Stored values then lie between exp(-25) and exp(39) at a row's maximum.
 _HEADROOM, _WIDEST_GAP = 25.0, 64.0
 
-_GRADIENT = full("hot") - PROBABILITIES * row("weight")
+_OF_LOG_SOFTMAX = full("hot") - PROBABILITIES * row("weight")
+_OF_LOG_SUM_EXP = full("hot") + PROBABILITIES * row("weight")
 
 
 @dataclass(frozen=True)
 class _Match:
-    """`gradient = weight * (one_hot - softmax(logits))`, and `total = sum(exp(logits - peak))`."""
+    """`gradient = weight * (one_hot - softmax(logits)) * factors`, and `total = sum(exp(logits - peak))`.
+
+    The factors are the derivatives of the steps between the head and the logits, such as a softcap.
+    """
 
     logits: Node
     peak: Node
@@ -42,6 +48,7 @@ class _Match:
     one_hot: Node
     weight: Node
     gradient: Node
+    factors: list[Factor]
 
 
 def store_exponentials(graph: Graph, context: Context) -> None:
@@ -57,31 +64,80 @@ def suitable_heads(graph: Graph, context: Context) -> set[Node]:
 
 def _candidates(graph: Graph, context: Context) -> Iterator[tuple[_Match, Node, list[Node]]]:
     heads = find_heads(graph, context)
-    for node in nodes.find(graph, aten.sub.Tensor) if heads else ():
+    for node in nodes.find(graph, aten.sub.Tensor, aten.add.Tensor) if heads else ():
         if not node._erased and nodes.is_backward(node) and (match := _match(node)):
-            head = next((head for head in heads if _is_affine_in(match.logits, head)), None)
+            head = next((head for head in heads if _is_mapped_from(match.logits, head)), None)
             uses = _uses(match) if head else None
             if head and uses and fake(head).dtype != torch.float16 and "recompute" not in match.logits.meta:
                 yield match, head, uses
 
 
 def _match(gradient: Node) -> _Match | None:
-    found = _GRADIENT.match(gradient)
-    if not found or found["weight"].meta.get(tags.ROW_SUM_OF) != found["hot"].name:
+    found = (_OF_LOG_SOFTMAX | _OF_LOG_SUM_EXP).match(gradient)
+    if not found:
         return None
-    matrices = [part for part in products.factors(found["hot"]) if part.kind in ("full", "column")]
+    parts = products.factors(found["hot"])
+    matrices = [part for part in parts if part.kind in ("full", "column")]
     one_hot = nodes.origin(matrices[0].value)
     if len(matrices) != 1 or matrices[0].power != 1 or tags.ONE_HOT not in one_hot.meta:
         return None
+    weight = found["weight"]
+    if is_op(gradient, aten.add):
+        if len(parts) > 1 or not _are_opposite(arg(one_hot, 1), weight):
+            return None
+        weight = arg(one_hot, 1)
+    elif weight.meta.get(tags.ROW_SUM_OF) != found["hot"].name:
+        return None
     peak, total = nodes.origin(found["peak"]), nodes.origin(found["total"])
-    return _Match(found["logits"], peak, total, arg(one_hot, 0), found["weight"], gradient)
+    return _Match(found["logits"], peak, total, arg(one_hot, 0), weight, *_with_factors(gradient))
 
 
-def _is_affine_in(node: Node, head: Node) -> bool:
+def _are_opposite(first: Node, second: Node) -> bool:
+    def signed(node: Node) -> tuple[Node, int]:
+        node = nodes.without_reshapes(node)
+        if is_op(node, aten.select_scatter) and same(nodes.numel(arg(node, 1)), nodes.numel(node)):
+            return signed(arg(node, 1))
+        if is_op(node, aten.neg):
+            inner, sign = signed(arg(node, 0))
+            return inner, -sign
+        return node, 1
+
+    (one, sign), (other, other_sign) = signed(first), signed(second)
+    return one is other and sign != other_sign
+
+
+def _with_factors(gradient: Node) -> tuple[Node, list[Factor]]:
+    """Follow the gradient through products with anything that the forward pass can compute."""
+    factors = []
+    while len(gradient.users) == 1:
+        (user,) = gradient.users
+        if nodes.is_float_arithmetic(user, aten.mul) or (
+            nodes.is_float_arithmetic(user, aten.div) and arg(user, 0) is gradient
+        ):
+            other = arg(user, int(arg(user, 0) is gradient))
+            factor = classify(other, shape(user))
+            if not factor or not nodes.same_shape(shape(user), shape(gradient)) or not _is_known_early(other):
+                break
+            factors.append(Factor(factor.value, factor.kind, -1 if is_op(user, aten.div) else 1))
+        elif not nodes.is_transparent(user):
+            break
+        gradient = user
+    return nodes.origin(gradient), factors
+
+
+def _is_known_early(value: Any) -> bool:
+    if not isinstance(value, Node) or not nodes.is_backward(value):
+        return not (isinstance(value, Node) and nodes.is_tangent(value))
+    return nodes.is_light(value) and all(map(_is_known_early, value.all_input_nodes))
+
+
+def _is_mapped_from(node: Node, head: Node) -> bool:
     node = nodes.origin(node)
-    if node is head or not (is_op(node, aten.add, aten.sub, aten.mul) or node.target is pin):
+    if node is head or not (
+        is_op(node, aten.add, aten.sub, aten.mul, aten.div, aten.tanh) or node.target is pin
+    ):
         return node is head
-    return any(_is_affine_in(x, head) for x in nodes.tensor_inputs(node)[:1])
+    return any(_is_mapped_from(x, head) for x in nodes.tensor_inputs(node)[:1])
 
 
 def _uses(match: _Match) -> list[Node] | None:
@@ -118,7 +174,7 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     emit = Emitter(match.peak.next, match.peak)
     forward = EarlyCopies(emit)
     labels = emit.matrix(forward.of(arg(match.one_hot, 0)))
-    at_label = _LabelEstimate(emit, head, labels)
+    at_label = AtLabel(emit, labels, head)
     estimate, peak = at_label.of(match.logits), emit.cast(emit.matrix(match.peak))
     is_near = emit(aten.le.Scalar, emit(aten.sub.Tensor, peak, estimate), _WIDEST_GAP)
     is_any_far = emit(aten.any.dims, emit(aten.logical_not.default, is_near))
@@ -131,12 +187,18 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     powers = emit(aten.exp.default, emit(aten.sub.Tensor, logits, offset))
     is_label = emit(aten.eq.Tensor, labels, forward.of(arg(match.one_hot, 1)))
     others = emit(aten.where.self, is_label, emit.full([], 0), powers)
-    # The statistics must see the very numbers that the backward GEMMs will read.
-    stored = emit(pin, emit.cast(others, fake(head).dtype))
     rest = emit.row_sum(others)
     total = emit(aten.add.Tensor, rest, emit(aten.exp.default, emit(aten.sub.Tensor, picked, offset)))
     # `powers` less `total` at the label, with nothing left to cancel.
-    correction = emit.cast(emit(aten.neg.default, rest), fake(head).dtype)
+    correction = emit(aten.neg.default, rest)
+    for part in (part for part in match.factors if part.kind in ("full", "column")):
+        value = forward.of(part.value)
+        others = products.multiply(emit, others, [Factor(value, part.kind, part.power)])
+        own = at_label.of(value) if part.kind == "full" else at_label.of_operand(emit.matrix(value), head)
+        correction = products.multiply(emit, correction, [Factor(own, "row", part.power)])
+    correction = emit.cast(correction, fake(head).dtype)
+    # The statistics must see the very numbers that the backward GEMMs will read.
+    stored = emit(pin, emit.cast(others, fake(head).dtype))
     statistics = {}
     for use in (use for use in uses if use.target is not gemms.MM):
         factor = forward.of(arg(arg(use, 0), 1))
@@ -158,6 +220,7 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     for use in uses:
         later = Emitter(use)
         scale = later(aten.div.Tensor, later(aten.neg.default, later.cast(later.matrix(match.weight))), total)
+        scale = products.multiply(later, scale, [x for x in match.factors if x.kind in ("row", "scalar")])
         is_gemm = use.target is gemms.MM
         replacements[use] = (
             _scaled_gemm(later, use, match, matrix, scale)
@@ -195,46 +258,3 @@ def _scaled_gemm(emit: Emitter, gemm: Node, match: _Match, matrix: Node, scale: 
         return emit(gemms.MM, emit.permute(matrix, [1, 0]), scaled(right))
     rows = arg(left, 0) if gemms.is_transpose(left) else emit.permute(left, [1, 0])
     return emit(gemms.MM, emit.permute(scaled(rows), [1, 0]), matrix)
-
-
-class _LabelEstimate:
-    """Computes `x[m, labels[m]]` as [M, 1], for `x` that follows from the head, by a dot product
-    for each row.
-    """
-
-    def __init__(self, emit: Emitter, head: Node, columns: Node) -> None:
-        self._emit = emit.as_glue()
-        self._head, self._columns = head, self._emit.reshape(columns, [shape(head)[0]])
-        self._picked: dict[Node, Node] = {}
-
-    def of(self, node: Any) -> Any:
-        if not nodes.is_tensor(node):
-            return node
-        if node not in self._picked:
-            self._picked[node] = self._pick(node)
-        return self._picked[node]
-
-    def _pick(self, node: Node) -> Node:
-        emit, head = self._emit, self._head
-        if node is head:
-            weights = emit(aten.embedding.default, emit.permute(arg(head, 1), [1, 0]), self._columns)
-            return emit.row_sum(emit(aten.mul.Tensor, emit.cast(arg(head, 0)), emit.cast(weights)))
-        if nodes.is_transparent(node) or node.target is pin:
-            return self.of(arg(node, 0))
-        if not nodes.is_pointwise(node):
-            raise Decline(f"the label's logit cannot be had without {nodes.op_name(node)}")
-        return emit(node.target, *(self.of_operand(x, node) for x in node.args), **node.kwargs)
-
-    def of_operand(self, operand: Any, user: Node) -> Any:
-        """An operand may broadcast over any of its user's dimensions."""
-        if not nodes.is_tensor(operand) or nodes.same_shape(shape(operand), shape(user)):
-            return self.of(operand)
-        emit, (*leading, width) = self._emit, shape(user)
-        if not shape(operand) or same(shape(operand)[-1], 1):
-            return self._widened(emit.matrix(emit.expand(operand, [*leading, 1])))
-        columns = emit.reshape(self._columns, [*leading, 1])
-        picked = emit(aten.gather.default, emit.expand(operand, [*leading, width]), len(leading), columns)
-        return self._widened(emit.matrix(picked))
-
-    def _widened(self, node: Node) -> Node:
-        return self._emit.cast(node) if fake(node).is_floating_point() else node

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
-from coda_compile.passes.graph.match import call, full, value
-from coda_compile.passes.graph.nodes import arg, aten, shape
+from coda_compile.passes.graph.match import call, full, inside, row, value
+from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 
-_LESS_PEAK = full("logits") - call(aten.amax, value("logits")).named("peak")
+
+def _unguarded(node: Node) -> Node | None:
+    """Match `where(abs(x) == inf, 0, x)`, as `logsumexp` guards its maximum; return `x`."""
+    if not is_op(node, aten.where) or nodes.constant_of(arg(node, 1)) != 0:
+        return None
+    test, peak = arg(node, 0), arg(node, 2)
+    is_guard = is_op(test, aten.eq) and arg(test, 1) == math.inf and is_op(arg(test, 0), aten.abs)
+    return peak if is_guard and arg(arg(test, 0), 0) is peak else None
+
+
+_MAXIMUM = call(aten.amax, value("logits"))
+_LESS_PEAK = full("logits") - row("peak").that(_MAXIMUM | inside(_unguarded, _MAXIMUM))
 POWERS = call(aten.exp, _LESS_PEAK)
-LOG_TOTAL = call(aten.log, call(aten.sum, POWERS).named("total"))
-PROBABILITIES = call(aten.exp, _LESS_PEAK - LOG_TOTAL)
+_TOTAL = call(aten.sum, POWERS).named("total")
+LOG_TOTAL = call(aten.log, _TOTAL)
+_LOG_SUM_EXP = inside(nodes.without_reshapes, LOG_TOTAL + inside(nodes.without_reshapes, value("peak")))
+LOG_PROBABILITIES = (_LESS_PEAK - LOG_TOTAL) | (full("logits") - row("offset").that(_LOG_SUM_EXP))
+PROBABILITIES = call(aten.exp, LOG_PROBABILITIES)
 
 
 def find_heads(graph: Graph, context: Context) -> list[Node]:
@@ -41,3 +56,21 @@ def _is_same_size(gemm: Node) -> Any:
 
 def _is_softmax_peak(user: Node, gemm: Node) -> bool:
     return nodes.reduces_last(user, aten.amax) and nodes.same(shape(arg(user, 0))[-1], shape(gemm)[-1])
+
+
+def is_row_view(node: Node) -> bool:
+    """Whether a node takes a run of positions along any dimension but the last."""
+    if not is_op(node, aten.slice, aten.select) or arg(node, 4, "step", 1) != 1:
+        return False
+    rank = len(shape(arg(node, 0)))
+    return arg(node, 1, "dim", 0) % rank != rank - 1
+
+
+def readers_of_rows(gemm: Node) -> list[Node]:
+    """The first nodes that do more with a forward GEMM's result than pick rows and map elements."""
+
+    def follows(user: Node) -> bool:
+        is_step = nodes.is_pointwise(user) or nodes.is_transparent(user) or is_row_view(user)
+        return is_step and not nodes.is_backward(user) and not gemms.is_plain_sum(user)
+
+    return sorted(nodes.users_through(gemm, follows))

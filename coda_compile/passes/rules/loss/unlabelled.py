@@ -39,9 +39,11 @@ def _masks_of_readers(head: Node) -> list[Mask]:
             continue
         if not _is_safe_step(node, dependent, zeros):
             obstacles.append(node)
-        elif (masks := zeros.of(node)) is None or any(zeros.is_gradient(mask.node) for mask in masks):
-            dependent.add(node)
-        else:
+            continue
+        dependent.add(node)
+        masks = zeros.of(node)
+        if masks is not None and not any(zeros.is_gradient(x.node) or x.node in dependent for x in masks):
+            dependent.remove(node)
             found += sorted(masks)
     if found and obstacles:
         reader = "the caller" if obstacles[0].op == "output" else nodes.op_name(obstacles[0])
