@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,9 +23,9 @@ def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]
     # closer.
     if not torch.cuda.device_count() and is_blocked(ours.target):
         return settings
-    return settings | hooks.hooks(
-        ours, TARGETS[ours.target], settings, is_blocked=lambda: is_blocked(ours.target)
-    )
+    # Inductor pickles its settings for a cache key, which a lambda would prevent.
+    is_blocked_later = functools.partial(is_blocked, ours.target)
+    return settings | hooks.hooks(ours, TARGETS[ours.target], settings, is_blocked=is_blocked_later)
 
 
 def enable(options: Mapping[str, Any] | None = None) -> None:
