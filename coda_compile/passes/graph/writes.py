@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -49,7 +50,8 @@ def first_write(calls: Iterable[Node], tensors: Iterable[Node]) -> Node | None:
 
 def _may_write(call: Node, watched: set[StorageWeakRef]) -> bool:
     inputs = [example(source) for source in call.all_input_nodes]
-    if storages(inputs).isdisjoint(watched):
+    # Attention cannot be called again outside autocast, where its operands' types differ.
+    if storages(inputs).isdisjoint(watched) or call.target is F.scaled_dot_product_attention:
         return False
     if isinstance(call.target, HigherOrderOperator) or call.op == "call_module":
         return _may_write_inside(call, watched)
