@@ -18,8 +18,10 @@ from agreement import (
     saved_bytes,
     weight,
 )
-from language_models import LAYERS, Loss, causal_model, tokens
+from language_models import LAYERS, Loss, causal_model, padded, tokens
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+import coda_compile
 
 
 def runs(model, compiled, *inputs):
@@ -37,6 +39,35 @@ def test_llama_under_autocast(device):
     report = check(Loss(causal_model("Llama")), tokens(), device=device, autocast=True, min_rows=1)
     assert {"scale", "adjoint", "rotation", "exponent"} <= set(rules(report))
     assert len(fusions(report, "forward", "cat", module="q_proj")) == LAYERS
+
+
+def test_padded_batches_under_an_autocast_inside_the_graph(without_codegen):
+    """As Trainer has it. Queries and keys are then float32, and the head's weight is a copy worth freeing."""
+    model = causal_model("Llama", num_hidden_layers=1, attn_implementation="sdpa")
+    step = torch.autocast("cpu", torch.bfloat16)(Loss(model).forward)
+    keys = []
+
+    def note_keys(graph):
+        found = graph.find_nodes(op="call_function", target=torch.ops.coda.masked_attention.default)
+        keys.extend(node.args[1].meta["val"] for node in found)
+
+    options = options_for("cpu", min_rows=1) | {"joint_custom_pre_pass": note_keys}
+    report = coda_compile.explain(step, options)(padded(tokens(2, 24)))
+    assert [key.shape[1] for key in keys] == [model.config.num_key_value_heads]
+    assert len(fusions(report, "forward", module="lm_head")) == 1
+    assert fusions(report, "backward", "sum", module="lm_head")[0].program.skips == "rows"
+
+
+def test_plain_inductor_caches_the_graphs_that_we_fuse(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, counts = torch.randn(64, 64).bfloat16(), torch._dynamo.utils.counters
+    hits = []
+    for _ in range(2):
+        torch.compiler.reset()
+        counts.clear()
+        torch.compile(lambda x: (x @ x).relu(), options=coda_compile.inductor_options(options_for("cpu")))(x)
+        hits.append(counts["inductor"]["fxgraph_cache_hit"])
+    assert hits == [0, 1]
 
 
 def test_a_model_that_returns_its_logits_and_its_cache(device):

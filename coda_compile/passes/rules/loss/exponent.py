@@ -218,7 +218,8 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
         if is_op(user, aten.gather) and user is not picked and _formula(arg(user, 2)) == _formula(labels):
             replacements[user] = picked
     for use in uses:
-        later = Emitter(use)
+        # The dgrad needs no tangent now, but only in the backward pass can it skip rows and take an epilogue.
+        later = Emitter(use, partitioner_tag="must_be_in_backward")
         scale = later(aten.div.Tensor, later(aten.neg.default, later.cast(later.matrix(match.weight))), total)
         scale = products.multiply(later, scale, [x for x in match.factors if x.kind in ("row", "scalar")])
         is_gemm = use.target is gemms.MM
