@@ -14,9 +14,17 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from coda_compile.ops.mask_formula import AXES, BLOCK, MaskFormula
 from coda_compile.ops.masked_attention import masked_attention, masked_attention_backward
-from coda_compile.torch_internals import SIMDScheduling, V, fallback_handler, ir, lowerings, register_lowering
+from coda_compile.torch_internals import (
+    SIMDScheduling,
+    V,
+    fallback_handler,
+    inductor_config,
+    ir,
+    lowerings,
+    register_lowering,
+)
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "BACKEND": "TRITON",
     "PRESCALE_QK": False,
     "ROWS_GUARANTEED_SAFE": False,
@@ -25,6 +33,10 @@ _SETTINGS = {
     "OUTPUT_LOGSUMEXP": True,
     "OUTPUT_MAX": False,
 }
+# torch's forward tiles for heads of 128 and of 256. Its tile for heads of 64 spills 3 KB a thread under a
+# padding mask, and that for heads between 128 and 256 nearly fills shared memory.
+_NARROW_HEADS = {"BLOCK_M": 128, "BLOCK_N": 64, "num_warps": 8, "num_stages": 3}
+_WIDE_HEADS = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 3}
 _is_on = contextvars.ContextVar("coda_lowers_to_flex", default=True)
 
 
@@ -109,6 +121,8 @@ def _lower(
         return fallback_handler(masked_attention, False)(query, key, value, mask, blocks, formula, scale)
     operands, tables, lists = _with_fixed_strides([query, key, value]), _in_memory(mask), _in_memory(blocks)
     graphs = _unchanged_scores(), _block_mask(query, key, tables, lists, formula)
+    tile = _NARROW_HEADS if query.get_size()[3] <= 128 else _WIDE_HEADS
+    settings = _SETTINGS | ({} if inductor_config.max_autotune else tile)
     # torch guards on whether the queries are few enough for its decoding kernel, which we never use. That
     # would recompile, or break a range given to `mark_dynamic`. So only the guards on indexing are made.
     for tensor in (*operands, *lists):
@@ -116,7 +130,7 @@ def _lower(
     _fits_32_bits([*query.get_size()[:3], value.get_size()[3]])
     with V.graph.sizevars.shape_env.suppress_guards():
         flex = lowerings[torch.ops.higher_order.flex_attention]
-        return flex(*operands, *graphs, scale, dict(_SETTINGS), (), tables)[:2]
+        return flex(*operands, *graphs, scale, settings, (), tables)[:2]
 
 
 @register_lowering(masked_attention_backward, type_promotion_kind=None)

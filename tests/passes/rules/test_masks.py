@@ -46,21 +46,23 @@ def skipping(report):
     return sum("skips the blocks" in rewrite.detail for rewrite in report.rewrites)
 
 
-def assert_fused_around_attention(report, compiles=1):
-    assert skipping(report) == compiles * LAYERS
+def assert_fused_around_attention(report):
+    assert skipping(report) == LAYERS
     assert not [entry.reason for entry in report.declined if "mask" in entry.reason]
-    assert rules(report).count("rotation") >= compiles * LAYERS
-    assert len(fusions(report, "forward", "cat", module="q_proj")) == compiles * LAYERS
+    assert rules(report).count("rotation") >= LAYERS
+    assert len(fusions(report, "forward", "cat", module="q_proj")) == LAYERS
     # The copies of the key and value heads went with the mask.
     assert not any("clone" in leftover.ops for leftover in report.leftovers if not leftover.kernel)
 
 
+@pytest.mark.one_torch
 @pytest.mark.parametrize("kind", BATCHES)
 def test_a_decoder_compiles_once_for_any_lengths(kind, device, without_codegen):
     report = check(stock(), lambda: BATCHES[kind](tokens(2, LENGTH)), device=device, draws=3, min_rows=1)
     assert_fused_around_attention(report)
 
 
+@pytest.mark.one_torch
 def test_trained_weights_under_autocast(device, without_codegen):
     def batch():
         return padded(predictable_tokens(2, 136))
@@ -74,11 +76,13 @@ def test_trained_weights_under_autocast(device, without_codegen):
 @pytest.mark.parametrize("kind", ["right", "packed"])
 def test_changing_batches_and_lengths(kind, device, without_codegen):
     sizes = iter([(2, 200), (3, 140), (4, 56), (2, 256), (3, 300)])
-    report = check(stock(), lambda: BATCHES[kind](tokens(*next(sizes))), device=device, draws=5)
+    model = stock(num_hidden_layers=1)
+    report = check(model, lambda: BATCHES[kind](tokens(*next(sizes))), device=device, draws=5)
     # Once for the first sizes, and once for all others.
-    assert skipping(report) == 2 * LAYERS
+    assert skipping(report) == 2
 
 
+@pytest.mark.one_torch
 @pytest.mark.parametrize("kind", ["none", "left", "packed"])
 def test_windows_between_full_layers(kind, device, without_codegen):
     model = stock("Gemma3Text", sliding_window=40, layer_types=["sliding_attention", "full_attention"])
@@ -156,7 +160,7 @@ def test_a_vision_transformer_takes_no_mask(device, without_codegen):
     assert sum("hides nothing" in rewrite.detail for rewrite in report.rewrites) == 1
 
 
-def bert(**changes):
+def bert():
     sizes = {
         "hidden_size": 128,
         "intermediate_size": 256,
@@ -164,7 +168,7 @@ def bert(**changes):
         "num_attention_heads": 4,
     }
     plain = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "vocab_size": VOCABULARY}
-    return Loss(transformers.BertForMaskedLM(transformers.BertConfig(**sizes, **plain | changes)).train())
+    return Loss(transformers.BertForMaskedLM(transformers.BertConfig(**sizes, **plain)).train())
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
@@ -175,13 +179,18 @@ def test_an_encoder(is_padded, device, without_codegen):
     assert skipping(report) == LAYERS * is_padded
 
 
-def test_a_mask_stays_under_dropout(without_codegen):
-    compiled = torch.compile(
-        bert(attention_probs_dropout_prob=0.1).bfloat16(), backend="coda", options=options_for("cpu")
-    )
-    with recording() as report:
-        compiled(padded(tokens()))
-    assert sum("attention has dropout" in entry.reason for entry in report.declined) == LAYERS
+@pytest.mark.parametrize(
+    ("widths", "settings", "reason"),
+    [((32, 32), {"dropout_p": 0.1}, "has dropout"), ((8, 8), {}, "16 to 256"), ((32, 64), {}, "are wider")],
+)
+def test_attention_that_the_kernels_cannot_take(widths, settings, reason):
+    def function(q, v, mask):
+        return F.scaled_dot_product_attention(q, q, v, mask, **settings)
+
+    heads = [torch.randn(2, 2, 40, width).bfloat16() for width in widths]
+    report = explain_without_running(function, options_for("cpu"))(*heads, torch.rand(40, 40) < 0.9)
+    assert not skipping(report)
+    assert sum(reason in entry.reason for entry in report.declined) == 1
 
 
 def test_layers_that_get_the_mask_as_an_input(device):
@@ -225,7 +234,9 @@ def test_a_kernel_that_fails_to_build_gives_a_warning(broken, without_codegen, m
 
 
 def test_the_rule_can_be_turned_off(without_codegen):
-    assert "masks" not in rules(check(stock(num_hidden_layers=1), padded(tokens()), disable=["masks"]))
+    assert "masks" not in rules(
+        check(Function(padded_attention, weight(64, 64)), *padded_inputs(), disable=["masks"])
+    )
 
 
 @pytest.mark.gpu

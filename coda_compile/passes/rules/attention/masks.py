@@ -64,6 +64,8 @@ def _check_operands(call: Call, context: Context) -> None:
     heads, key_heads, *sizes = map(static, (query[1], key[1], query[3], value[3]))
     if not heads or not key_heads or heads % key_heads or not all(size in _HEAD_SIZES for size in sizes):
         raise _stays("attention needs a fixed number of heads, of a fixed size from 16 to 256")
+    if hint(value[3]) > hint(key[3]):
+        raise _stays("attention's values are wider than its keys, by which the kernels' tiles are chosen")
     if hint(query[2]) < 2 or hint(key[2]) < 2:
         raise _stays("attention has a single query or key")
     if hint(query[0]) > _LARGEST_BATCH:

@@ -1,0 +1,72 @@
+"""Inductor can write the code for masked attention on CUDA. The tensors are fake, and nothing is run."""
+
+import types
+
+import pytest
+import torch
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor.compile_fx import fake_tensor_prop
+from torch._inductor.debug import DebugContext
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from coda_compile.kernels.target import TARGETS
+from coda_compile.ops.masked_attention import masked_attention, masked_attention_backward
+from coda_compile.options import Options
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.rules.attention.block_lists import list_blocks
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    """What Inductor asks about the device."""
+    if torch.cuda.is_available():
+        return
+    properties = types.SimpleNamespace(
+        name="NVIDIA H100",
+        major=9,
+        minor=0,
+        multi_processor_count=132,
+        regs_per_multiprocessor=2**16,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: properties)
+    monkeypatch.setattr(CudaInterface, "get_device_properties", lambda device=None: properties)
+    monkeypatch.setattr(CudaInterface.Worker, "get_device_properties", lambda device=None: properties)
+    monkeypatch.setattr(torch.utils._triton, "triton_hash_with_backend", lambda: "")
+    monkeypatch.setattr(torch._inductor.scheduler, "has_triton", lambda *args, **kwargs: True)
+
+
+def step(padding, q, k, v, gradient):
+    positions = torch.arange(q.shape[2], device=q.device)
+    masking = [(positions <= positions.unsqueeze(1)) & padding.unsqueeze(1).unsqueeze(1)], [], "", 0.125
+    result, totals = masked_attention(q, k, v, *masking)
+    return result, *masked_attention_backward(q, k, v, *masking, result, totals, gradient)
+
+
+def test_both_passes_become_flex_attention_for_any_batch_and_length(h100):
+    sizes = ShapeEnv()
+    mode = FakeTensorMode(shape_env=sizes, static_shapes=False)
+    batch, length = mode.from_tensor(torch.empty(3, 200)).shape
+    with mode:
+        padding = torch.empty(batch, length, dtype=torch.bool, device="cuda:0")
+        heads = [padding.new_empty(batch, length, n, 64, dtype=torch.bfloat16) for n in (4, 2, 2, 4)]
+        inputs = [padding, *(x.transpose(1, 2) for x in heads)]
+        module = make_fx(step, select_decomp_table())(*inputs)
+    list_blocks(module.graph, Context(Options(), TARGETS["sm90"]))
+    module.recompile()
+    fake_tensor_prop(module, inputs)
+    lowering = GraphLowering(module, inputs, shape_env=sizes)
+    with V.set_fake_mode(mode), V.set_graph_handler(lowering), V.set_debug_handler(DebugContext()):
+        lowering.run(*inputs)
+        code = lowering.codegen()[0].value
+    assert code.count("@triton_heuristics.template") == 2
+    assert "torch.ops.coda" not in code.split("def call(")[1]
+    # No guard keeps the code from a length that is shorter than a block.
+    shorter = {batch.node.expr: 3, length.node.expr: 50}
+    assert all(guard.expr.subs(shorter) for guard in sizes.guards)
