@@ -17,7 +17,7 @@ from coda_compile.passes.fusion import (
     obstacles,
     skipping,
 )
-from coda_compile.passes.graph import cleanup, gemms, nodes, streams
+from coda_compile.passes.graph import cleanup, gemms, nodes, phases, streams
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.naming import labels
 from coda_compile.passes.patterns import replacement
@@ -72,6 +72,7 @@ PIPELINE = [
     Pass(Stage.DYNAMO, replacement.apply_patterns, needs_gemms=False),
     Pass(Stage.DYNAMO, causal.drop_causal_masks, ("causal",), needs_gemms=False),
     Pass(Stage.DYNAMO, masks.choose_kernels, ("masks",), needs_gemms=False),
+    Pass(Stage.JOINT, phases.tag_custom_backward),
     Pass(Stage.JOINT, budget.remember_original),
     Pass(Stage.JOINT, mutation.note_what_eager_reads),
     Pass(Stage.JOINT, complex_numbers.as_real_pairs),
@@ -88,7 +89,6 @@ PIPELINE = [
     Pass(Stage.JOINT, logits.tag_rounded_logits),
     Pass(Stage.JOINT, adjoint.move_statistics, ("adjoint", "rotation")),
     Pass(Stage.JOINT, unlabelled.clear_unread_logits, ("skip",)),
-    Pass(Stage.JOINT, chunked.warn_if_idle, needs_gemms=False),
     Pass(Stage.JOINT, chunked.chunk_losses),
     Pass(Stage.JOINT, exponent.store_exponentials, ("exponent",)),
     Pass(Stage.JOINT, embedding.sum_by_token, ("embedding",)),

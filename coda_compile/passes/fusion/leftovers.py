@@ -81,7 +81,8 @@ def _is_free(node: Node) -> bool:
     # Inductor has cuBLAS write straight into a concatenation.
     if is_op(node, aten.cat):
         return all(is_op(part, *nodes.GEMMS) for part in arg(node, 0))
-    return is_op(node, *nodes.VIEWS, *nodes.CONSTANTS, aten.sym_size, aten.split) or nodes.is_getitem(node)
+    unwritten = aten.empty, aten.empty_permuted, aten.empty_strided, aten.sym_size, aten.split
+    return is_op(node, *nodes.VIEWS, *nodes.CONSTANTS, *unwritten) or nodes.is_getitem(node)
 
 
 def _is_compute_bound(node: Node) -> bool:
