@@ -99,8 +99,7 @@ def may_copy_saved_tensors() -> bool:
 
 
 def is_eligible(node: Node, context: Context) -> bool:
-    plain_addmm = node.target is aten.addmm.default and not node.kwargs
-    if node.target is not MM and not plain_addmm:
+    if node.target not in (MM, aten.addmm.default):
         return False
     try:
         check(node, context)

@@ -23,7 +23,7 @@ _MOST_PIECES = 4
 def split_merged(graph: Graph, context: Context) -> None:
     kept_whole: set[Node] = set()
     for gemm in gemms.eligible(graph, context):
-        if gemm._erased or gemms.is_weight_gradient(gemm):
+        if gemm._erased or gemm.kwargs or gemms.is_weight_gradient(gemm):
             continue
         with context.attempt(gemm):
             if not nodes.is_backward(gemm):
