@@ -115,7 +115,9 @@ class _NormCall:
         if origin is not self._origin and origin and origin.name() == "ViewBackward0":
             origin = origin.next_functions[0][0]
         is_hooked = has_gradient_hooks(value) or has_gradient_hooks(self._output)
-        return origin is self._origin and value.is_set_to(self._output) and not is_hooked
+        if origin is not self._origin or is_hooked:
+            return False
+        return value is self._output or value.is_set_to(self._output)
 
 
 class _StandIn:

@@ -1,6 +1,8 @@
 """`compile_layers` in one process. `test_distributed.py` has it under DDP and FSDP2."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -149,6 +151,26 @@ def own_step(model, ids):
 def test_a_norm_whose_output_is_changed_is_not_computed_again(after_norm):
     (tail,) = assert_same_as_eager(Model(after_norm), torch.arange(8), own_step).tails()
     assert "rms_norm" not in tail
+
+
+def test_the_eager_norms_result_is_freed_before_the_tail_runs():
+    outputs, was_freed = [], []
+
+    def note(normed):
+        outputs.append(weakref.ref(normed))
+        return normed
+
+    def backend(graph, inputs):
+        return lambda *args: was_freed.append(bool(outputs) and outputs[-1]() is None) or graph(*args)
+
+    model = coda_compile.compile_layers(Model(note), backend=backend)
+    model(torch.arange(8))
+    gc.disable()
+    try:
+        model(torch.arange(8))
+    finally:
+        gc.enable()
+    assert was_freed[-1]
 
 
 def test_work_before_the_body_is_not_done_twice():

@@ -71,10 +71,12 @@ class Gradients(transformers.TrainerCallback):
 
 
 @pytest.fixture
-def train(tmp_path):
+def train(tmp_path, monkeypatch):
     """One optimizer step over two padded batches. Returns the Trainer, and the gradients."""
     from accelerate.state import AcceleratorState
 
+    # It would make the float32 runs of all later tests less exact.
+    monkeypatch.setattr(transformers.training_args, "enable_tf32", lambda enable: None)
     batch = padded(tokens(4, 24))
     rows = [{name: values[row] for name, values in batch.items()} for row in range(4)]
 
