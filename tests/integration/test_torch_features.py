@@ -102,6 +102,15 @@ def test_the_cpp_wrapper():
     assert any("cpp_wrapper" in declined.reason for declined in report.declined)
 
 
+def test_an_exported_module_fuses(without_codegen):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh())
+    x = torch.randn(48, 64)
+    compiled = torch.compile(torch.export.export(model, (x,)).module(), backend="coda", options=in_float32())
+    with recording() as report:
+        torch.testing.assert_close(compiled(x), model(x))
+    assert fusions(report, "forward", "tanh")
+
+
 def test_gemms_on_two_streams_share_no_launch():
     def function(w, head, x, labels):
         with torch.fx.traceback.annotate({"stream": 1}):
