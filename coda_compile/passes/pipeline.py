@@ -89,6 +89,7 @@ PIPELINE = [
     Pass(Stage.JOINT, logits.tag_rounded_logits),
     Pass(Stage.JOINT, adjoint.move_statistics, ("adjoint", "rotation")),
     Pass(Stage.JOINT, unlabelled.clear_unread_logits, ("skip",)),
+    Pass(Stage.JOINT, chunked.warn_if_idle, needs_gemms=False),
     Pass(Stage.JOINT, chunked.chunk_losses),
     Pass(Stage.JOINT, exponent.store_exponentials, ("exponent",)),
     Pass(Stage.JOINT, embedding.sum_by_token, ("embedding",)),

@@ -128,13 +128,15 @@ class _Finder:
 
     def _affords_scan(self, node: Node) -> bool:
         """A scan is free in a memory pass of ours. It is kept out of epilogues, which it would slow."""
-        sources = _stored_sources(node)
+        steps = nodes.light_ancestors(node)
+        sources = {step for step in steps if not nodes.is_light(step)}
         gradients = list(filter(self._zeros.is_gradient, sources))
         if not gradients or any(is_op(gradient, *nodes.GEMMS) for gradient in gradients):
             return False
         is_free = not self._read_anyway.isdisjoint(sources)
-        # With no padding, only the gradient of stored logits is likely to have rows of zeros.
-        if not (self._is_padded or (is_free and any(tags.LOGITS in source.meta for source in sources))):
+        # With no padding, only a masked loss's gradient is likely to have rows of zeros.
+        is_masked_loss = any(tags.LOGITS in x.meta for x in sources) and any(map(self._zeros.of, steps))
+        if not (self._is_padded or (is_free and is_masked_loss)):
             return False
         price = 0 if is_free else hint(nodes.numel(node))
         if price > self._elements_to_scan:
@@ -149,20 +151,6 @@ class _Finder:
             # A copy, which has no user that could erase it along with itself.
             self._live_rows[mask] = emit(aten.clone.default, mask.emit_live_rows(emit, self._zeros.rows))
         return self._live_rows[mask]
-
-
-def _stored_sources(node: Node) -> set[Node]:
-    """The tensors in memory from which elementwise steps make this one."""
-    found, pending, seen = set(), [node], set()
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            if nodes.is_light(node):
-                pending += nodes.tensor_inputs(node)
-            else:
-                found.add(node)
-    return found
 
 
 def _is_masked_attention(node: Node) -> bool:

@@ -294,6 +294,18 @@ def ancestors_after(nodes: Iterable[Node], start: Node) -> set[Node]:
     return seen
 
 
+def light_ancestors(node: Node) -> set[Node]:
+    """A node and its inputs, followed through elementwise steps and views back to tensors in memory."""
+    seen: set[Node] = set()
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += tensor_inputs(node) if is_light(node) else []
+    return seen
+
+
 @dataclass(frozen=True)
 class LatestFirst:
     """Makes a heap give the latest node first."""

@@ -139,15 +139,7 @@ class ZeroRows:
 
     def _is_statistic(self, node: Node) -> bool:
         """Whether it follows from a row sum, unlike the gradient of a mean, which is never zero."""
-        pending, seen = [node], set()
-        while pending:
-            node = pending.pop()
-            if is_op(node, *nodes.REDUCTIONS):
-                return True
-            if node not in seen and nodes.is_light(node):
-                seen.add(node)
-                pending += filter(self.is_gradient, node.all_input_nodes)
-        return False
+        return any(is_op(x, *nodes.REDUCTIONS) and self.is_gradient(x) for x in nodes.light_ancestors(node))
 
     def _of_choice(self, node: Node) -> Masks | None:
         condition = arg(node, 0)

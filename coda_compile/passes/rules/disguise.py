@@ -4,6 +4,7 @@ do harm.
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -11,9 +12,15 @@ from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten
+from coda_compile.passes.rules.loss.heads import find_heads, readers_of_rows
 
 
 def hide_from_inductor(graph: Graph, context: Context) -> None:
+    # It would take the maximum before a temperature, and the head could no longer sum the exponentials.
+    for head in find_heads(graph, context):
+        for peak in readers_of_rows(head):
+            if peak.target is aten.amax.default:
+                replace(peak, Emitter(peak, **{**peak.meta, tags.HIDDEN: True})(torch.amax, *peak.args))
     # It would pad these by copying their weights, which TMA makes needless.
     for gemm in filter(gemms.is_ragged, gemms.eligible(graph, context)):
         replace(gemm, Emitter(gemm, **{**gemm.meta, tags.HIDDEN: True})(aten.matmul.default, *gemm.args))
@@ -25,7 +32,12 @@ def hide_from_inductor(graph: Graph, context: Context) -> None:
 
 
 def reveal(graph: Graph, context: Context) -> None:
-    for node in nodes.find(graph, aten.matmul.default, aten._to_copy.default):
+    targets = {
+        aten.matmul.default: gemms.MM,
+        aten._to_copy.default: nodes.CAST,
+        torch.amax: aten.amax.default,
+    }
+    for node in nodes.find(graph, *targets):
         if node.meta.pop(tags.HIDDEN, False):
-            target = gemms.MM if node.target is aten.matmul.default else nodes.CAST
+            target = targets[node.target]
             replace(node, Emitter(node, **node.meta)(target, *node.args, *node.kwargs.values()))

@@ -1,42 +1,69 @@
-"""`coda.low_memory_loss`: the backward pass makes the logits again, a chunk of the vocabulary at a time.
+"""`coda.low_memory_loss`: the logits are made again where needed, a chunk of the vocabulary at a time.
 
-Each chunk's gradient comes out of that GEMM's epilogue. A chunk's weight gradient is one GEMM over
-all tokens, so it is summed in float32, and the input gradient is carried in float32 between chunks.
+The head itself gives what one sweep can: each row's maximum, its sum of exponentials and picked elements.
+Whatever needs those first, such as an entropy or the gradient, comes from the epilogues of a round of chunks.
+A chunk's weight gradient is one GEMM over all tokens, and sums over the chunks are carried in float32.
 """
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir.sizes import ceil_div
+from coda_compile.notices import warn_once
 from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
-from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, aten, is_op, same, shape, static
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, same, shape, static
 from coda_compile.passes.rules import merged, recompute, rounding
-from coda_compile.passes.rules.loss.heads import find_heads
+from coda_compile.passes.rules.loss.heads import TOTAL, find_heads
 
 _CHUNKS = 8
 _TILE_COLUMNS = 768  # a whole number of tiles of any width
 
 
+class _Use(NamedTuple):
+    """A GEMM or sum that reads the logit-sized node `whole`, and how it does so for some columns."""
+
+    node: Node
+    whole: Node
+    split: Callable[[Emitter, merged.Piece], Node]
+
+
 def chunk_losses(graph: Graph, context: Context) -> None:
-    for head in find_heads(graph, context) if context.options.low_memory_loss else ():
-        with context.attempt(head):
-            _chunk(head, context)
+    for heads in _joined_heads(graph, context) if context.options.low_memory_loss else ():
+        try:
+            _chunk(heads, context)
+        except Decline as decline:
+            context.declined(heads[0], str(decline))
+            warn_once(str(decline))
+
+
+def warn_if_idle(graph: Graph, context: Context) -> None:
+    """A graph with a loss in it, of which `chunk_losses` will see no head."""
+    if context.options.low_memory_loss and not find_heads(graph, context):
+        for pick in nodes.find(graph, aten.gather.default):
+            if any(is_op(x, aten.amax) for x in nodes.light_ancestors(arg(pick, 0))):
+                warn_once(
+                    "coda.low_memory_loss does nothing here: the loss does not read a fused GEMM's result "
+                    "row by row; coda_compile.explain says why"
+                )
+                return
 
 
 def suitable_heads(graph: Graph, context: Context) -> set[Node]:
-    found = set()
-    for head in find_heads(graph, context):
+    found: set[Node] = set()
+    for heads in _joined_heads(graph, context):
         with contextlib.suppress(Decline):
-            _family_and_uses(head)
-            found.add(head)
+            _rounds(heads)
+            found.update(heads)
     return found
 
 
@@ -44,34 +71,61 @@ def _is_elementwise(node: Node) -> bool:
     return nodes.is_pointwise(node) or nodes.is_transparent(node)
 
 
-def _chunk(head: Node, context: Context) -> None:
-    width = static(shape(head)[1])
-    if width is None:
-        raise Decline("coda.low_memory_loss needs a fixed vocabulary size")
-    family, uses = _family_and_uses(head)
-    if not uses:
+def _family(heads: Sequence[Node]) -> set[Node]:
+    """The heads, and the logit-sized nodes that follow from them."""
+    family = set(heads)
+    for head in heads:
+        list(nodes.users_through(head, _is_elementwise, family))
+    return family
+
+
+def _joined_heads(graph: Graph, context: Context) -> list[list[Node]]:
+    """Heads whose logits meet, as a student's and a teacher's do, are cut into the same chunks."""
+    groups: list[list[Node]] = []
+    for head in find_heads(graph, context):
+        meeting = [group for group in groups if _family(group) & _family([head])]
+        groups = [group for group in groups if group not in meeting]
+        groups.append([*itertools.chain(*meeting), head])
+    return groups
+
+
+def _chunk(heads: list[Node], context: Context) -> None:
+    if not (rounds := _rounds(heads)):
         return
-    for pinned in [node for node in family if node.target is pin]:
+    family = _family(heads)
+    for pinned in sorted(node for node in family if node.target is pin):
         rounding.pin_before_rounding(pinned)
     # The last norm's statistic must see the very numbers that the gradient's GEMMs read.
-    for gradient in {
-        nodes.narrowest(x) for use, _, _ in uses if use.target is gemms.MM for x in family & {*use.args}
-    }:
+    products = [use.node for uses in rounds for use in uses if use.node.target is gemms.MM]
+    for gradient in sorted({nodes.narrowest(x) for gemm in products for x in family & {*gemm.args}}):
         rounding.pin_in_place(gradient)
-    head.graph.eliminate_dead_code()
-    family, uses = _family_and_uses(head)
+    heads[0].graph.eliminate_dead_code()
     # Recomputed operands would be rounded otherwise, and the logits would not fit their log-sum-exp.
-    for operand in nodes.tensor_inputs(head):
+    for operand in (x for head in heads for x in nodes.tensor_inputs(head)):
         recompute.advise_saving(nodes.without_views(operand))
+    family, rounds = _family(heads), _rounds(heads)
+    for number, uses in enumerate(rounds):
+        _run_round(
+            heads, family, uses, _chunk_starts(hint(shape(heads[0])[1]), len(rounds) - 1 - number), context
+        )
+
+
+def _chunk_starts(width: int, number: int) -> list[int]:
+    """Each round cuts elsewhere. Equal chunks would be merged, and so be kept from one round to the next."""
     grain = _TILE_COLUMNS if width >= _CHUNKS * _TILE_COLUMNS else 64
-    step = ceil_div(ceil_div(width, _CHUNKS), grain) * grain
-    starts = [start for start in range(0, width, step) if start == 0 or width - start >= 8]
+    step = (ceil_div(ceil_div(width, _CHUNKS), grain) + number) * grain
+    return [start for start in range(0, width, step) if start == 0 or width - start >= 8]
+
+
+def _run_round(
+    heads: list[Node], family: set[Node], uses: list[_Use], starts: list[int], context: Context
+) -> None:
     # Everything that the chunks need exists by the last use, and a chunk is done before the next starts.
-    last = uses[-1][0]
-    nodes.delay_users([use for use, _, _ in uses], last)
-    shares: dict[Node, list[merged.Piece]] = {use: [] for use, _, _ in uses}
-    for start, stop in zip(starts, [*starts[1:], width]):
-        chunk = _Chunk(head, family, last, start, stop)
+    last = max(use.node for use in uses)
+    nodes.delay_users([use.node for use in uses], last)
+    shares: dict[Node, list[merged.Piece]] = {use.node: [] for use in uses}
+    for start, stop in zip(starts, [*starts[1:], hint(shape(heads[0])[1])]):
+        chunk = _Chunk(heads, family, last, start, stop)
         for use, whole, split in uses:
             emit = Emitter(last, use, **{tags.KEEP_APART: True})
             share = split(emit, (start, stop, chunk.of(whole)))
@@ -80,60 +134,87 @@ def _chunk(head: Node, context: Context) -> None:
                 shares[use].clear()
             shares[use].append((start, stop, share))
     results = [merged.assemble(Emitter(last, use), use, whole, shares[use]) for use, whole, _ in uses]
-    context.rewrote(last, "loss", f"the logits' gradient is made in {len(starts)} chunks")
-    for (use, _, _), result in zip(uses, results):
-        replace(use, result)
+    context.rewrote(last, "loss", f"the logits are made again in {len(starts)} chunks")
+    for use, result in zip(uses, results):
+        if not nodes.is_backward(use.node):
+            recompute.advise_saving(nodes.without_views(result))
+        use.node.replace_all_uses_with(result)
 
 
-def _family_and_uses(head: Node) -> tuple[set[Node], list[tuple[Node, Node, Any]]]:
-    """The logit-sized nodes; and each backward use of one, with that one and the way to chunk the use."""
-    family = {head}
+def _rounds(heads: list[Node]) -> list[list[_Use]]:
+    """The uses that the heads' own epilogues cannot serve. Each round needs only those before it."""
+    if static(shape(heads[0])[1]) is None:
+        raise Decline("coda.low_memory_loss needs a fixed vocabulary size")
+    family = _family(heads)
 
     def follows(user: Node) -> bool:
-        if _is_elementwise(user):
-            family.add(user)
         return _is_elementwise(user) or gemms.is_transpose(user)
 
-    ends = sorted(nodes.users_through(head, follows))
+    ends = sorted({end for head in heads for end in nodes.users_through(head, follows)})
     if any(end.op == "output" for end in ends):
-        raise Decline("coda.low_memory_loss cannot drop logits that are returned; return only the loss")
-    uses = list(filter(nodes.is_backward, ends))
-    splitters = [(use, *_splitter(use, family)) for use in uses]
-    if any(use in nodes.ancestors_after(other.all_input_nodes, use) for use in uses for other in uses):
-        raise Decline("coda.low_memory_loss cannot chunk a gradient that needs a sum over all logits first")
-    return family, splitters
+        raise Decline(
+            "coda.low_memory_loss cannot drop logits that are returned; "
+            "return only the loss, or call coda_compile.drop_logits(model)"
+        )
+    levels: dict[Node, int] = {}
+    for end in ends:
+        before = nodes.ancestors_after(end.all_input_nodes, heads[0])
+        if nodes.is_backward(end) or not _fits_one_sweep(end, heads, family, set(ends)):
+            earlier = [level for use, level in levels.items() if use in before or _is_earlier_pass(use, end)]
+            levels[end] = max(earlier, default=-1) + 1
+    return [
+        [_use(end, family) for end in levels if levels[end] == level]
+        for level in sorted(set(levels.values()))
+    ]
 
 
-def _splitter(use: Node, family: set[Node]) -> tuple[Node, Any]:
-    for operand in nodes.tensor_inputs(use):
+def _is_earlier_pass(first: Node, second: Node) -> bool:
+    return nodes.is_backward(second) and not nodes.is_backward(first)
+
+
+def _fits_one_sweep(end: Node, heads: list[Node], family: set[Node], ends: set[Node]) -> bool:
+    """Whether a forward reduction needs just one head, and no statistic of it but for its log-sum-exp."""
+    if not (nodes.reduces_last(end, aten.amax, aten.sum, aten.mean) or is_op(end, aten.gather)):
+        return False
+    source = found["logits"] if (found := TOTAL.match(end)) else arg(end, 0)
+    steps = family & nodes.ancestors_after([source], heads[0])
+    others = {x for step in steps for x in step.all_input_nodes} - family
+    return len(steps & {*heads}) == 1 and ends.isdisjoint(nodes.ancestors_after(others, heads[0]))
+
+
+def _use(node: Node, family: set[Node]) -> _Use:
+    for operand in nodes.tensor_inputs(node):
         whole = nodes.origin(arg(operand, 0) if gemms.is_transpose(operand) else operand)
-        if whole in family and (split := merged.column_splitter(use, whole)):
-            return whole, split
-    raise Decline(f"coda.low_memory_loss cannot cut {nodes.op_name(use)} of the logits into chunks")
+        if whole in family and (split := merged.column_splitter(node, whole)):
+            return _Use(node, whole, split)
+    raise Decline(f"coda.low_memory_loss cannot cut {nodes.op_name(node)} of the logits into chunks")
 
 
 class _Chunk:
     """Copies of logit-sized nodes that cover only some columns."""
 
-    def __init__(self, head: Node, family: set[Node], before: Node, start: int, stop: int) -> None:
-        self._head, self._family, self._before, self._start, self._stop = head, family, before, start, stop
+    def __init__(self, heads: list[Node], family: set[Node], before: Node, start: int, stop: int) -> None:
+        self._heads, self._family, self._before, self._start, self._stop = heads, family, before, start, stop
         self._copies: dict[Node, Node] = {}
 
     def of(self, node: Any) -> Any:
-        if not nodes.is_tensor(node) or not shape(node) or not same(shape(node)[-1], shape(self._head)[1]):
+        if (
+            not nodes.is_tensor(node)
+            or not shape(node)
+            or not same(shape(node)[-1], shape(self._heads[0])[1])
+        ):
             return node
         if node not in self._copies:
             self._copies[node] = self._copy(node)
         return self._copies[node]
 
     def _copy(self, node: Node) -> Node:
-        emit = Emitter(
-            self._before, node, partitioner_tag="is_backward", recompute=CheckpointPolicy.MUST_RECOMPUTE
-        )
+        side = self._before.meta.get("partitioner_tag")
+        emit = Emitter(self._before, node, partitioner_tag=side, recompute=CheckpointPolicy.MUST_RECOMPUTE)
         emit.tags[tags.KEEP_APART] = True
         emit.tags.pop("ac_graph_id", None)
         sizes = (*shape(node)[:-1], self._stop - self._start)
-        if node is self._head:
+        if node in self._heads:
             return emit(gemms.MM, arg(node, 0), emit.slice(arg(node, 1), 1, self._start, self._stop))
         columns: Any = arg(node, 1) if node.target is aten.eq.Tensor else None
         is_one_hot = is_op(columns, nodes.prims.iota) and not same(

@@ -6,19 +6,17 @@ Backward, the one-hot becomes a comparison, and its row sum a closed form.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import nodes, tags
-from coda_compile.passes.graph.broadcasts import classify
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.match import column, full, row, value
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same_shape, shape
 from coda_compile.passes.rules.loss.at_label import AtLabel
 from coda_compile.passes.rules.loss.heads import find_heads
+from coda_compile.passes.rules.loss.row_sums import RowSums
 
 
 def simplify_losses(graph: Graph, context: Context) -> None:
@@ -36,6 +34,7 @@ def simplify_losses(graph: Graph, context: Context) -> None:
         aten.scatter.value,
         aten.scatter_add.default,
         aten.sum.dim_IntList,
+        aten.sum.default,
         aten.mean.dim,
         aten.mul.Tensor,
     )
@@ -116,7 +115,7 @@ def _weighted_one_hot(emit: Emitter, node: Node) -> Node | None:
         return None
     labels = arg(arg(hot, 0), 0)
     weights = AtLabel(emit, labels).of_operand(found["other"], node)
-    heights = emit.reshape(emit(aten.mul.Tensor, weights, _small(emit, arg(hot, 1))), shape(labels))
+    heights = emit.reshape(emit(aten.mul.Tensor, weights, emit.cast(emit.matrix(arg(hot, 1)))), shape(labels))
     heights = emit.cast(heights, fake(node).dtype)
     result = emit(aten.where.self, arg(hot, 0), heights, emit.full([], 0, fake(node).dtype))
     result.meta[tags.ONE_HOT] = True
@@ -147,11 +146,20 @@ def _as_comparison(emit: Emitter, node: Node) -> Node | None:
     return result
 
 
+def _by_rows(emit: Emitter, node: Node) -> Node | None:
+    """A sum of all elements becomes a sum of row sums, which an epilogue can take."""
+    if not nodes.is_float_arithmetic(node, aten.sum) or nodes.is_backward(node):
+        return None
+    if len(nodes.reduced_dims(node)) < len(shape(arg(node, 0))):
+        return None
+    return emit.like(emit(aten.sum.default, emit.row_sum(emit.cast(arg(node, 0)))), node)
+
+
 def _closed_sum(emit: Emitter, node: Node) -> Node | None:
-    """The row sum of one-hots and broadcast vectors becomes arithmetic on [M, 1] values."""
+    """The row sum of one-hots, broadcast vectors and probabilities becomes arithmetic on [M, 1] values."""
     if not nodes.reduces_last(node, aten.sum) or fake(node).dtype not in nodes.FLOATS:
         return None
-    if not (total := _row_sum(emit, arg(node, 0), shape(arg(node, 0)))):
+    if not (total := RowSums(emit, node).of(arg(node, 0), shape(arg(node, 0)))):
         return None
     rows = nodes.numel(arg(node, 0)) // shape(arg(node, 0))[-1]
     result = emit.like(emit(aten.mul.Tensor, emit.expand(total, [rows, 1]), 1), node)
@@ -159,50 +167,11 @@ def _closed_sum(emit: Emitter, node: Node) -> Node | None:
     return result
 
 
-def _small(emit: Emitter, value: Any) -> Node:
-    return emit.cast(emit.matrix(value)) if nodes.is_tensor(value) else emit.full([1, 1], value)
-
-
-def _row_sum(emit: Emitter, operand: Any, sizes: tuple[nodes.Size, ...]) -> Node | None:
-    """The sum over the last dimension, if it can be had without visiting the whole matrix."""
-    factor = classify(operand, sizes)
-    if factor is None:
-        return None
-    if factor.kind == "column":
-        return emit.row_sum(_small(emit, factor.value))
-    if factor.kind != "full":
-        return emit(aten.mul.Tensor, _small(emit, factor.value), sizes[-1])
-    node = nodes.origin(factor.value)
-    if node.meta.get(tags.ONE_HOT):
-        return _small(emit, arg(node, 1))
-    if is_op(node, aten.expand):
-        return _row_sum(emit, node, shape(node))
-    if not nodes.is_float_arithmetic(node, aten.add, aten.sub, aten.neg, aten.mul, aten.div):
-        return None
-    if is_op(node, aten.mul, aten.div):
-        kinds = [classify(x, shape(node)) for x in node.args]
-        for index in (1,) if is_op(node, aten.div) else (1, 0):
-            scale = kinds[index]
-            if (
-                scale
-                and scale.kind in ("row", "scalar")
-                and (total := _row_sum(emit, node.args[1 - index], shape(node)))
-            ):
-                return emit(
-                    aten.div.Tensor if is_op(node, aten.div) else aten.mul.Tensor,
-                    total,
-                    _small(emit, scale.value),
-                )
-        return None
-    totals = [_row_sum(emit, x, shape(node)) for x in node.args]
-    target = aten.neg.default if is_op(node, aten.neg) else getattr(aten, nodes.op_name(node)).Tensor
-    return None if None in totals else emit(target, *totals)
-
-
 _RULES = (
     (_before_offsets, "taken from the logits instead of the log-probabilities"),
     (_before_class_weights, "the label's weight is applied after its logit is picked"),
     (_weighted_one_hot, "the class weights become the label's own weight"),
     (_as_comparison, "the one-hot is a comparison with the label"),
-    (_closed_sum, "the one-hot's row sum has a closed form"),
+    (_by_rows, "the sum over all logits is taken row by row"),
+    (_closed_sum, "a sum over the logits has a closed form"),
 )

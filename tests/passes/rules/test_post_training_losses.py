@@ -1,0 +1,144 @@
+"""Losses that sum over the softmax: entropy, policy gradients, and distillation from a teacher's head."""
+
+import math
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import Function, check, in_float32, options_for, results, saved_bytes, trained, weight
+
+ROWS, WIDTH, VOCABULARY = 72, 64, 1000
+
+
+def log_softmax(z, temperature=1.0):
+    return (z.float() / temperature).log_softmax(-1)
+
+
+def entropy(z):
+    log_p = log_softmax(z, 0.7)
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def policy_gradient(z, teacher, labels):
+    chosen = log_softmax(z, 0.7).gather(-1, labels[:, None])[:, 0]
+    return (-(chosen - chosen.detach()).exp() * (labels % 3 - 1) - 0.01 * entropy(z)).mean()
+
+
+def kl(log_q, log_p):
+    return F.kl_div(log_q, log_p, log_target=True, reduction="batchmean")
+
+
+def jensen_shannon(z, teacher, labels):
+    student, teacher = log_softmax(z), log_softmax(teacher)
+    mixture = ((student.exp() + teacher.exp()) / 2 + 1e-30).log()
+    return (kl(mixture, student) + kl(mixture, teacher)) / 2
+
+
+# Each loss, and in how many rounds of chunks `low_memory_loss` makes the logits again.
+LOSSES = {
+    "entropy": (lambda z, teacher, labels: entropy(z), 2),
+    "policy gradient": (policy_gradient, 2),
+    "forward KL": (lambda z, teacher, labels: kl(log_softmax(z), log_softmax(teacher)), 2),
+    "reverse KL": (lambda z, teacher, labels: kl(log_softmax(teacher, 2), log_softmax(z, 2)), 2),
+    "Jensen-Shannon": (jensen_shannon, 3),
+}
+
+
+def head(loss):
+    def function(gain, projection, x, labels, teacher_stream, teacher_head):
+        logits = F.linear(F.rms_norm(x, (WIDTH,), gain, 1e-6), projection)
+        return loss(logits, F.linear(teacher_stream, teacher_head), labels)
+
+    return Function(function, torch.ones(WIDTH), weight(VOCABULARY, WIDTH) * 3)
+
+
+def inputs():
+    x, labels = torch.randn(ROWS, WIDTH, requires_grad=True), torch.randint(VOCABULARY, (ROWS,))
+    return x, labels, torch.randn(ROWS, WIDTH), weight(VOCABULARY, WIDTH) * 3
+
+
+def sweeps(report, phase):
+    """Other than over a head's weight: joining its gradient, and copying the teacher's."""
+    large = [x for x in report.leftovers if x.bytes >= 2 * ROWS * VOCABULARY and x.phase == phase]
+    return [x for x in large if x.ops not in (("cat",), ("clone",))]
+
+
+@pytest.mark.parametrize("low_memory_loss", [False, True])
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.usefixtures("without_codegen")
+def test_losses(name, low_memory_loss, device):
+    (loss, rounds), given = LOSSES[name], inputs()
+    confident = trained(head(lambda z, teacher, labels: F.cross_entropy(z, labels)), *given, rate=0.1)
+    options = {"low_memory_loss": low_memory_loss, "min_rows": 1}
+    report = check(head(loss), *given, device=device, draws=8, states={"trained": confident}, **options)
+    if low_memory_loss:
+        assert sum("made again" in rewrite.detail for rewrite in report.rewrites) == rounds
+        assert not sweeps(report, "forward") + sweeps(report, "backward")
+    elif rounds == 2:
+        (sweep,) = sweeps(report, "backward")
+        assert sweep.kernel, "it is a memory pass of ours, which can overwrite the logits"
+
+
+@pytest.mark.parametrize("name", ["policy gradient", "reverse KL"])
+def test_low_memory_loss_saves_no_logits(name):
+    model = head(LOSSES[name][0]).bfloat16()
+    x, labels, stream, teacher = inputs()
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu", low_memory_loss=True))
+    kept = saved_bytes(model, compiled, x.bfloat16(), labels, stream.bfloat16(), teacher.bfloat16())
+    # The norm's input, each head's operand, the teacher's weight, and a few numbers for each row.
+    assert kept <= ROWS * (3 * 2 * WIDTH + 64) + 2 * VOCABULARY * WIDTH
+
+
+@pytest.mark.parametrize("low_memory_loss", [False, True])
+@pytest.mark.usefixtures("without_codegen")
+def test_a_teacher_equal_to_the_student_gives_no_gradient(low_memory_loss):
+    def function(projection, x, teacher_stream, teacher_head):
+        return kl(log_softmax(F.linear(x, projection)), log_softmax(F.linear(teacher_stream, teacher_head)))
+
+    model = Function(function, weight(VOCABULARY, WIDTH) * 10).bfloat16()
+    x = torch.randn(ROWS, WIDTH).bfloat16()
+    compiled = torch.compile(
+        model, backend="coda", options=options_for("cpu", low_memory_loss=low_memory_loss)
+    )
+    found = results(model, compiled, (x, x.clone(), model.weights[0].detach().clone()))
+    assert found["output 0"].abs() < 1e-6 and found["weights.0"].abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("low_memory_loss", [False, True])
+@pytest.mark.usefixtures("without_codegen")
+def test_rows_that_are_mostly_masked(low_memory_loss):
+    """The teacher allows few tokens. Both give the others no probability, and the loss leaves them out."""
+    banned = torch.arange(VOCABULARY) % 97 > 0
+
+    def loss(z, teacher, labels):
+        log_q, log_p = (log_softmax(x.masked_fill(banned, -math.inf)) for x in (z, teacher))
+        return (log_p.exp() * (log_p - log_q).masked_fill(banned, 0)).sum(-1).mean()
+
+    model, given = head(loss), inputs()
+    compiled = torch.compile(model, backend="coda", options=in_float32(low_memory_loss=low_memory_loss))
+    torch.testing.assert_close(results(model, compiled, given), results(model, model, given))
+
+
+IDLE = {
+    "logits that are returned": lambda z, teacher, labels: (F.cross_entropy(z, labels), z),
+    "cannot cut sort": lambda z, teacher, labels: (
+        F.cross_entropy(z, labels) + z.sort(-1).values[:, -2].mean()
+    ),
+    "does nothing here": lambda z, teacher, labels: F.cross_entropy(z[::2], labels[::2]),
+}
+
+
+@pytest.mark.parametrize("reason", IDLE)
+@pytest.mark.usefixtures("without_codegen")
+def test_low_memory_loss_warns_once_where_it_cannot_act(reason):
+    model = head(IDLE[reason])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiled = torch.compile(
+            model, backend="coda", options=in_float32(low_memory_loss=True), dynamic=False
+        )
+        for rows in (ROWS, ROWS - 8):
+            compiled(*(x[:rows] if len(x) == ROWS else x for x in inputs()))
+    (message,) = [str(x.message) for x in caught if "low_memory_loss" in str(x.message)]
+    assert reason in message
