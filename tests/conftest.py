@@ -33,6 +33,17 @@ def without_codegen(request, monkeypatch):
         yield
 
 
+@pytest.fixture
+def trainer_state(monkeypatch):
+    """Keeps a Trainer's settings from reaching later tests."""
+    from accelerate.state import AcceleratorState
+    from transformers import training_args
+
+    monkeypatch.setattr(training_args, "enable_tf32", lambda enable: None)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """The CPU runs plans on the reference target, and the GPU on our kernels."""

@@ -10,6 +10,7 @@ import torch
 import transformers
 from agreement import assert_close_enough, options_for, randomized, recording, rules
 from language_models import causal_model, padded, tokens
+from trainers import Gradients
 
 import coda_compile
 from coda_compile.notices import warn_once
@@ -65,18 +66,9 @@ def test_a_compiled_model_is_refused():
         coda_compile.drop_logits(torch.compile(llama(), backend="eager"))
 
 
-class Gradients(transformers.TrainerCallback):
-    def on_pre_optimizer_step(self, *unused, model, **others):
-        self.found = {name: x.grad.clone() for name, x in model.named_parameters()}
-
-
 @pytest.fixture
-def train(tmp_path, monkeypatch):
+def train(tmp_path, trainer_state):
     """One optimizer step over two padded batches. Returns the Trainer, and the gradients."""
-    from accelerate.state import AcceleratorState
-
-    # It would make the float32 runs of all later tests less exact.
-    monkeypatch.setattr(transformers.training_args, "enable_tf32", lambda enable: None)
     batch = padded(tokens(4, 24))
     rows = [{name: values[row] for name, values in batch.items()} for row in range(4)]
 
@@ -98,8 +90,7 @@ def train(tmp_path, monkeypatch):
         trainer.train()
         return trainer, gradients.found
 
-    yield step
-    AcceleratorState._reset_state(reset_partial_state=True)
+    return step
 
 
 def test_trainer_gets_the_exponent_rule_and_evaluates_with_logits(train, device, without_codegen):
