@@ -19,7 +19,8 @@ _NORM_BACKWARD_MATRICES = 4  # that a norm's backward moves when it is a memory 
 _LEAST_ENTRIES_PER_TOKEN = 2
 _FEWEST_TOKENS_TO_TRANSPOSE = 8192
 _SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in all
-# These two are not fitted. They follow from the H100's rates, and from losing under 1% with nothing to skip.
+# The rest are not fitted. They follow from bytes moved, and from losing under 1% with nothing to skip.
+_LEAST_ROWS_PER_COPIED_DEPTH = 4
 _LEAST_BUSY_SHARE = 0.9
 _FLOPS_PER_SCANNED_ELEMENT = 50_000
 
@@ -39,6 +40,10 @@ class CostModel:
     def splits_projection(self, elements: int) -> bool:
         """For a merged projection whose parts have no epilogues."""
         return self.allows_extra_passes or elements > _CHEAP_COPY_ELEMENTS
+
+    def copies_weight(self, rows: int, depth: int) -> bool:
+        """Whether three copies of a weight cost less than the passes over its result that they save."""
+        return self.allows_extra_passes or rows >= _LEAST_ROWS_PER_COPIED_DEPTH * depth
 
     def affords_statistic(self, extra_columns: int, width: int) -> bool:
         """Whether reading so many columns for a norm's statistic costs less than the memory pass

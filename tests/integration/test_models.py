@@ -43,6 +43,12 @@ def bert():
     )
 
 
+def modern_bert():
+    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"))
+    config = transformers.ModernBertConfig(**SIZES, **special, vocab_size=VOCABULARY, local_attention=32)
+    return transformers.ModernBertForMaskedLM(config)
+
+
 def decoder(family, **changes):
     return lambda: causal_model(family, **changes)
 
@@ -75,9 +81,14 @@ MODELS = {
     "Olmo2": (decoder("Olmo2"), PRE_NORM, {"q_proj": "mean", "up_proj": "exp", "down_proj": "mean"}),
     "GPT2": (gpt2, PRE_NORM | {"shift", "merged", "exponent"}, {"c_fc": "tanh", "mlp.c_proj": "mean"}),
     "GPTNeoX": (
-        decoder("GPTNeoX"),
-        PRE_NORM | {"shift"},
-        {"dense_h_to_4h": "erf", "attention.dense": "mean"},
+        decoder("GPTNeoX", num_attention_heads=2, head_dim=64),
+        PRE_NORM | {"shift", "merged"},
+        {"query_key_value": "cat", "dense_h_to_4h": "erf", "attention.dense": "mean"},
+    ),
+    "ModernBERT": (
+        modern_bert,
+        PRE_NORM | {"merged", "rotation"},
+        {"Wqkv": "cat", "Wi": "erf", "attn.Wo": "mean"},
     ),
     "BERT": (bert, {"shift"}, {"intermediate.dense": "erf", "attention.output.dense": "add"}),
     "T5": (
@@ -96,6 +107,7 @@ def autocast(request):
 @pytest.fixture
 def as_on_a_large_batch(monkeypatch):
     monkeypatch.setattr(cost, "_CHEAP_COPY_ELEMENTS", 0)
+    monkeypatch.setattr(cost, "_LEAST_ROWS_PER_COPIED_DEPTH", 0)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -146,6 +158,24 @@ def test_a_vision_transformer(autocast, device):
     )
     assert PRE_NORM | {"shift"} <= set(rules(report))
     assert len(fusions(report, "forward", "erf")) == LAYERS
+
+
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 128, "intermediate_size": 448, "num_heads": 4}
+        config = transformers.Qwen3VLVisionConfig(**sizes, attn_implementation="sdpa")
+        self.block = transformers.models.qwen3_vl.modeling_qwen3_vl.Qwen3VLVisionBlock(config)
+
+    def forward(self, x, angles, bounds):
+        return self.block(x, cu_seqlens=bounds, position_embeddings=(angles.cos(), angles.sin()))
+
+
+def test_the_vision_layer_of_qwen3_vl(device):
+    """It asks for its images' lengths between RoPE and attention, which breaks the graph there."""
+    inputs = torch.randn(96, 128, requires_grad=True), torch.randn(96, 32), torch.tensor([0, 32, 96])
+    report = check(Patches(), *inputs, device=device, min_rows=1, draws=DRAWS)
+    assert fusions(report, "forward", "cat", module="qkv")
 
 
 @pytest.mark.parametrize("block", [Titan, Chat, Nano, Lit])

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from torch.fx import Graph, Node
 
 from coda_compile.passes.fusion import elementwise
-from coda_compile.passes.fusion.tracer import frame_before
 from coda_compile.passes.graph import frames, nodes, tags
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.frames import Frame
@@ -43,7 +42,7 @@ def _stored_sources(node: Node, frame: Frame, seen: set[Node]) -> Iterator[tuple
     if node in seen or not frame.is_whole:
         return
     seen.add(node)
-    if before := frame_before(node, frame):
+    if before := frames.before_view(node, frame):
         yield from _stored_sources(arg(node, 0), before, seen)
     elif elementwise.is_known(node):
         for operand in nodes.tensor_inputs(node):

@@ -55,7 +55,7 @@ class Tracer:
             raise Decline(f"{nodes.op_name(node)} is not an epilogue primitive")
         if is_op(node, *nodes.VIEWS):
             source = self.traced[arg(node, 0)]
-            return Traced(source.value, self._within_a_tile(_viewed(node, source.frame)))
+            return Traced(source.value, self._within_a_tile(frames.after_view(node, source.frame)))
         if node.target is pin:
             source = self.traced[arg(node, 0)]
             if source.frame.period:
@@ -112,7 +112,7 @@ class Tracer:
         if nodes.is_tensor(node):
             if is_op(node, aten.expand) or nodes.is_widening(node):
                 return self.value(arg(node, 0), own, user)
-            if (before := frame_before(node, own)) and operands.lines_up(before, user):
+            if (before := frames.before_view(node, own)) and operands.lines_up(before, user):
                 return self.value(arg(node, 0), before, user)
             if own.is_whole and (index := compared_index(node, own)):
                 return self.is_column(index, own, user)
@@ -170,7 +170,7 @@ class Tracer:
         """Concatenations and scatters choose, column by column, among their parts."""
         if any(fake(x).dtype != fake(node).dtype for x in nodes.tensor_inputs(node)):
             raise Decline(f"{nodes.op_name(node)} joins tensors of different types")
-        index, base, parts = _parts(node)
+        index, base, parts = frames.parts_of_join(node)
         frame = self.traced[base].frame if base in self.traced else self._joined_frame(node, index, parts)
         result = self.value(base, frame) if base else None
         for part, taken in parts:
@@ -209,16 +209,6 @@ class Tracer:
         raise Decline(f"{nodes.op_name(node)} makes something other than the GEMM's columns in a new order")
 
 
-def frame_before(node: Node, frame: Frame) -> Frame | None:
-    """The frame of a view's argument, if the view only rearranges it."""
-    if is_op(node, aten.permute):
-        return frame.permute(frames.inverse(arg(node, 1)))
-    try:
-        return frame.reshape(shape(arg(node, 0))) if is_op(node, *nodes.RESHAPES, aten.alias) else None
-    except Decline:
-        return None
-
-
 def compared_index(node: Node, frame: Frame) -> Node | None:
     """Match `index [M, 1] == arange(N)`; return `index`."""
     if node.target is aten.eq.Tensor and frame.along("column") == [len(frame.dims) - 1]:
@@ -230,40 +220,6 @@ def compared_index(node: Node, frame: Frame) -> Node | None:
             if counts and fake(columns).dtype in nodes.INDICES and same(nodes.numel(columns), frame.columns):
                 return index
     return None
-
-
-def _viewed(node: Node, frame: Frame) -> Frame:
-    if is_op(node, aten.permute):
-        return frame.permute(arg(node, 1))
-    if is_op(node, aten.expand):
-        return frame.spread(shape(node))
-    if is_op(node, aten.slice):
-        bounds = arg(node, 2, "start"), arg(node, 3, "end"), arg(node, 4, "step", 1)
-        frame = frame.slice(arg(node, 1, "dim", 0), *bounds)
-    elif is_op(node, aten.select):
-        position = arg(node, 2)
-        frame = frame.slice(
-            arg(node, 1), position, position + 1 or None if isinstance(position, int) else None, 1
-        )
-    return frame.reshape(shape(node))
-
-
-def _parts(node: Node) -> tuple[int, Node | None, list[tuple[Node, range]]]:
-    """A join's dimension, what lies under its parts, and the positions that each part takes."""
-    is_cat = is_op(node, aten.cat)
-    index = arg(node, 1 if is_cat else 2, "dim", 0) % len(shape(node))
-    extent = static(shape(node)[index])
-    if extent is None or any(isinstance(x, Node) for x in node.args[2:]):
-        raise Decline(f"{nodes.op_name(node)} has bounds that are not fixed")
-    if is_cat:
-        parts = [part for part in arg(node, 0) if hint(nodes.numel(part))]
-        starts = [0, *itertools.accumulate(hint(shape(part)[index]) for part in parts)]
-        return index, None, [(part, range(*starts[i : i + 2])) for i, part in enumerate(parts)]
-    if is_op(node, aten.select_scatter):
-        taken = range(arg(node, 3) % extent, arg(node, 3) % extent + 1)
-    else:
-        taken = range(extent)[arg(node, 3, "start") : arg(node, 4, "end") : arg(node, 5, "step", 1)]
-    return index, arg(node, 0), [(arg(node, 1), taken)]
 
 
 def _steps(frame: Frame, index: int, taken: range) -> Iterator[int]:

@@ -30,7 +30,9 @@ from coda_compile.torch_internals import remove_noop_ops
 def simplify(graph: Graph, context: Context) -> None:
     returned = nodes.returned_storages(graph)
     for node in list(graph.nodes):
-        if is_tensor(node) and nodes.storage(node) not in returned and (simpler := _simpler(node)):
+        if not is_tensor(node):
+            continue
+        if simpler := _as_slice(node) or (nodes.storage(node) not in returned and _simpler(node)):
             node.replace_all_uses_with(simpler)
     graph.eliminate_dead_code()
     remove_noop_ops(graph)
@@ -84,13 +86,21 @@ def _key(arguments: Any) -> Any:
     return map_aggregate(arguments, lambda x: f"%{x.name}" if isinstance(x, Node) else x)
 
 
-def _simpler(node: Node) -> Node | None:
+def _as_slice(node: Node) -> Node | None:
+    """One result of `split` or `unbind`, as a view of its own."""
     if nodes.is_getitem(node) and is_op(split := arg(node, 0), aten.split, aten.split_with_sizes):
         dim = arg(split, 2, "dim", 0)
         sizes = [piece.shape[dim] for piece in split.meta["val"]]
         if all(static(size) is not None for size in sizes):
             starts = [0, *itertools.accumulate(map(nodes.hint, sizes))]
             return Emitter(node).slice(arg(split, 0), dim, starts[arg(node, 1)], starts[arg(node, 1) + 1])
+    if nodes.is_getitem(node) and is_op(unbind := arg(node, 0), aten.unbind):
+        dim = arg(unbind, 1, "dim", 0) % len(shape(arg(unbind, 0)))
+        return Emitter(node)(aten.select.int, arg(unbind, 0), dim, arg(node, 1))
+    return None
+
+
+def _simpler(node: Node) -> Node | None:
     if is_op(node, aten._efficientzerotensor):
         # It has no memory, yet Inductor may hand it to a launch as a free buffer.
         return Emitter(node).full(arg(node, 0), 0, fake(node).dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
+from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import Size, fake, hint, same, static
+from coda_compile.passes.graph.nodes import Size, arg, aten, fake, hint, is_op, same, shape, static
 
 Axis = Literal["row", "column"]
 
@@ -149,13 +151,58 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=lambda index: order[index] % len(order))
 
 
+def before_view(node: Node, frame: Frame) -> Frame | None:
+    """The frame of a view's argument, if the view only rearranges it."""
+    if is_op(node, aten.permute):
+        return frame.permute(inverse(arg(node, 1)))
+    try:
+        return frame.reshape(shape(arg(node, 0))) if is_op(node, *nodes.RESHAPES, aten.alias) else None
+    except Decline:
+        return None
+
+
+def after_view(node: Node, frame: Frame) -> Frame:
+    """The frame of a view, a copy or a cast, from that of its argument."""
+    if is_op(node, aten.permute):
+        return frame.permute(arg(node, 1))
+    if is_op(node, aten.expand):
+        return frame.spread(shape(node))
+    if is_op(node, aten.slice):
+        bounds = arg(node, 2, "start"), arg(node, 3, "end"), arg(node, 4, "step", 1)
+        frame = frame.slice(arg(node, 1, "dim", 0), *bounds)
+    elif is_op(node, aten.select):
+        position = arg(node, 2)
+        frame = frame.slice(
+            arg(node, 1), position, position + 1 or None if isinstance(position, int) else None, 1
+        )
+    return frame.reshape(shape(node))
+
+
+def parts_of_join(node: Node) -> tuple[int, Node | None, list[tuple[Node, range]]]:
+    """A join's dimension, what lies under its parts, and the positions that each part takes."""
+    is_cat = is_op(node, aten.cat)
+    index = arg(node, 1 if is_cat else 2, "dim", 0) % len(shape(node))
+    extent = static(shape(node)[index])
+    if extent is None or any(isinstance(x, Node) for x in node.args[2:]):
+        raise Decline(f"{nodes.op_name(node)} has bounds that are not fixed")
+    if is_cat:
+        parts = [part for part in arg(node, 0) if hint(nodes.numel(part))]
+        starts = [0, *itertools.accumulate(hint(shape(part)[index]) for part in parts)]
+        return index, None, [(part, range(*starts[i : i + 2])) for i, part in enumerate(parts)]
+    if is_op(node, aten.select_scatter):
+        taken = range(arg(node, 3) % extent, arg(node, 3) % extent + 1)
+    else:
+        taken = range(extent)[arg(node, 3, "start") : arg(node, 4, "end") : arg(node, 5, "step", 1)]
+    return index, arg(node, 0), [(arg(node, 1), taken)]
+
+
 def to_matrix(emit: Emitter, node: Node, frame: Frame) -> Node:
     """A node's elements as a matrix of the rows and columns over which it varies."""
     return emit.reshape(_reorder(emit, node, frame, frame.order), [frame.count("row"), frame.count("column")])
 
 
 def from_matrix(emit: Emitter, matrix: Node, frame: Frame) -> Node:
-    if _is_ordered(frame):
+    if is_ordered(frame):
         return emit.reshape(matrix, frame.shape)
     return emit.permute(emit.reshape(matrix, frame.permute(frame.order).shape), inverse(frame.order))
 
@@ -171,10 +218,10 @@ def is_row_major(node: Node, frame: Frame) -> bool:
     )
 
 
-def _is_ordered(frame: Frame) -> bool:
+def is_ordered(frame: Frame) -> bool:
     moving = frame.along("row") + frame.along("column")
     return moving == sorted(moving)
 
 
 def _reorder(emit: Emitter, node: Node, frame: Frame, order: Sequence[int]) -> Node:
-    return node if _is_ordered(frame) else emit.permute(node, order)
+    return node if is_ordered(frame) else emit.permute(node, order)

@@ -19,10 +19,11 @@ from coda_compile.ir.sizes import ceil_div
 from coda_compile.notices import warn_once
 from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph.columns import Columns, Piece, assemble, splitter, sums_over_columns
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, same, shape, static
-from coda_compile.passes.rules import merged, recompute, rounding
+from coda_compile.passes.rules import recompute, rounding
 from coda_compile.passes.rules.loss.heads import TOTAL, find_heads
 
 _CHUNKS = 8
@@ -34,7 +35,7 @@ class _Use(NamedTuple):
 
     node: Node
     whole: Node
-    split: Callable[[Emitter, merged.Piece], Node]
+    split: Callable[[Emitter, Piece], Node]
 
 
 def chunk_losses(graph: Graph, context: Context) -> None:
@@ -123,17 +124,17 @@ def _run_round(
     # Everything that the chunks need exists by the last use, and a chunk is done before the next starts.
     last = max(use.node for use in uses)
     nodes.delay_users([use.node for use in uses], last)
-    shares: dict[Node, list[merged.Piece]] = {use.node: [] for use in uses}
+    shares: dict[Node, list[Piece]] = {use.node: [] for use in uses}
     for start, stop in zip(starts, [*starts[1:], hint(shape(heads[0])[1])]):
         chunk = _Chunk(heads, family, last, start, stop)
         for use, whole, split in uses:
             emit = Emitter(last, use, **{tags.KEEP_APART: True})
-            share = split(emit, (start, stop, chunk.of(whole)))
-            if merged.sums_over_columns(use, whole):
-                share = emit.total([*(piece[2] for piece in shares[use]), emit.cast(share)])
+            share = split(emit, (Columns(start, stop), chunk.of(whole)))
+            if sums_over_columns(use, whole):
+                share = emit.total([*(piece[1] for piece in shares[use]), emit.cast(share)])
                 shares[use].clear()
-            shares[use].append((start, stop, share))
-    results = [merged.assemble(Emitter(last, use), use, whole, shares[use]) for use, whole, _ in uses]
+            shares[use].append((Columns(start, stop), share))
+    results = [assemble(Emitter(last, use), use, whole, shares[use]) for use, whole, _ in uses]
     context.rewrote(last, "loss", f"the logits are made again in {len(starts)} chunks")
     for use, result in zip(uses, results):
         if not nodes.is_backward(use.node):
@@ -185,7 +186,7 @@ def _fits_one_sweep(end: Node, heads: list[Node], family: set[Node], ends: set[N
 def _use(node: Node, family: set[Node]) -> _Use:
     for operand in nodes.tensor_inputs(node):
         whole = nodes.origin(arg(operand, 0) if gemms.is_transpose(operand) else operand)
-        if whole in family and (split := merged.column_splitter(node, whole)):
+        if whole in family and (split := splitter(node, whole)):
             return _Use(node, whole, split)
     raise Decline(f"coda.low_memory_loss cannot cut {nodes.op_name(node)} of the logits into chunks")
 
