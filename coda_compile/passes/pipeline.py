@@ -22,6 +22,7 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.naming import labels
 from coda_compile.passes.patterns import replacement
 from coda_compile.passes.rules import (
+    adapters,
     biases,
     budget,
     complex_numbers,
@@ -85,6 +86,7 @@ PIPELINE = [
     Pass(Stage.JOINT, sliced.slice_before_heads, ("loss",)),
     Pass(Stage.JOINT, rounding.pin_shared_values),
     Pass(Stage.JOINT, closed_forms.simplify_losses, ("loss",)),
+    Pass(Stage.JOINT, adapters.join_adapters, ("adapters",)),
     Pass(Stage.JOINT, scale.move_scales, ("scale", "shift")),
     Pass(Stage.JOINT, logits.tag_rounded_logits),
     Pass(Stage.JOINT, adjoint.move_statistics, ("adjoint", "rotation")),

@@ -42,7 +42,7 @@ def test_trainer_and_inductor_options(names, as_on_an_h100):
 def test_recipes(heading, names, as_on_an_h100, without_codegen):
     with recording() as report:
         run_code("recipes.md", heading, **names)
-    assert fusions(report, "forward", "exp", module="up_proj")
+    assert fusions(report, "forward", "exp", module="gate_proj")
 
 
 @pytest.mark.one_torch

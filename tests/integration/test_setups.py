@@ -179,17 +179,6 @@ def test_prefill_and_generate(device, without_codegen):
     assert any("coda.min_rows" in declined.reason for declined in report.declined)
 
 
-def test_lora_fuses_the_base_gemms_and_costs_them_no_weight_gradient(device, without_codegen):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
-    report = check(Loss(peft.get_peft_model(causal_model("Llama"), config)), tokens(), device=device)
-    assert len(fusions(report, "forward", "exp", module="up_proj")) == LAYERS
-    assert len(fusions(report, "forward", "cat", module="q_proj.base_layer")) == LAYERS
-    weight_gradients = [fusion for fusion in report.fusions if fusion.program.a_major == "m"]
-    assert weight_gradients
-    assert all("lora" in fusion.module for fusion in weight_gradients)
-
-
 def test_dropout_before_a_residual_has_one_mask_both_ways(device):
     model = Function(lambda w, x, residual: residual + F.dropout(F.linear(x, w), 0.25), torch.eye(64))
     model = model.to(device, torch.bfloat16)

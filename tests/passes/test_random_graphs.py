@@ -90,6 +90,13 @@ GEMMS = {
     "twice": lambda x, y, w, g, b: F.linear(x, w).tanh() * F.linear(x, w),
     "sum": lambda x, y, w, g, b: F.linear(x, w) + F.linear(y, w.T),
     "adapter": lambda x, y, w, g, b: F.linear(x, w.detach(), b) + F.linear(F.linear(x, w[:8]), w[:, :8]),
+    "scaled adapter": lambda x, y, w, g, b: (0.3 * (x @ w[:, :8] @ w[:8]) + F.linear(x, w)).sin(),
+    "another's adapter": lambda x, y, w, g, b: (F.linear(x, w, b) + y @ w[:, :8] @ w[:8] * 2).sin(),
+    "steeper adapter": lambda x, y, w, g, b: (x @ w + Steeper.apply(x @ w[:, :8]) @ w[:8]).sin(),
+    "detached adapter": lambda x, y, w, g, b: (x @ w + x.detach() @ w[:, :8] @ w[:8]).sin(),
+    "adapter used twice": lambda x, y, w, g, b: (
+        (x @ w + (h := x @ w[:, :8]) @ w[:8]).sin() * h.mean(-1, True)
+    ),
     "steeper": lambda x, y, w, g, b: Steeper.apply(F.linear(x, w)) + b,
     "one detached": lambda x, y, w, g, b: F.linear(x, w).tanh() * F.linear(x.detach(), w.T, b),
     "scaled bias": lambda x, y, w, g, b: torch.add(F.linear(x, w) * g, b, alpha=2),
@@ -98,6 +105,12 @@ GEMMS = {
     "merged": lambda x, y, w, g, b: torch.mul(
         *F.linear(x, torch.cat((w, w.T)), torch.cat((g, b))).chunk(2, -1)
     ),
+    "unbound": lambda x, y, w, g, b: torch.mul(
+        *F.linear(x, torch.cat((w, w.T))).unflatten(-1, (2, -1)).unbind(-2)
+    ),
+    "head by head": lambda x, y, w, g, b: torch.mul(
+        *F.linear(x, torch.cat((w, w.T)), torch.cat((g, b))).unflatten(-1, (2, -1)).chunk(2, -1)
+    ).flatten(-2),
     "attended": lambda x, y, w, g, b: attended(
         F.linear(x, torch.cat((w, w.T, w.flip(0))), torch.cat((g, b, -g)))
     ),

@@ -23,7 +23,7 @@ class Sm90(Target):
     name = "sm90"
     device_type: str | None = "cuda"
     gemm_dtypes: tuple[str, ...] = ("bfloat16", "float16")
-    most_terms = 4
+    most_terms = 6  # the dgrad of q, k and v, each with an adapter
     most_siblings = 4
     most_ops = 256
     most_tile_inputs = 6

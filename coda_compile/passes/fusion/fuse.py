@@ -95,8 +95,9 @@ class _Fuser:
             context.rewrote(gemm, "skip", f"blocks of unlabelled or padded {what} are left out")
         assert plan.program
         modules = tuple(module_of(term) for member in members for term in member.terms)
+        main = min(members[0].terms, key=gemms.is_thin)
         fusion = Fusion(
-            *context.locate(gemm), modules, names, plan.program, plan.removed_bytes if names else 0, idioms
+            *context.locate(main), modules, names, plan.program, plan.removed_bytes if names else 0, idioms
         )
         plan.apply(str(fusion))
         context.record(fusion)

@@ -12,7 +12,7 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, fake, shape
 
-_LONGEST_WAIT = 8  # GEMMs between the first and last term of a sum
+_LONGEST_WAIT = 8  # GEMMs, other than thin ones, between the first and last term of a sum
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,7 @@ def _can_share(gemm: Node, other: Node, context: Context) -> bool:
 
 def as_sum(gemm: Node, context: Context) -> GemmSum:
     """Match `gemm + other GEMMs + rest`, and regroup it so that one node is the sum of the GEMMs alone."""
-    root = last_sum = gemm
-    while len(root.users) == 1 and (
-        nodes.is_transparent(user := next(iter(root.users))) or gemms.is_plain_sum(user)
-    ):
-        root = user
-        last_sum = root if gemms.is_plain_sum(root) else last_sum
+    last_sum = gemms.outermost_sum(gemm)
     parts = gemms.summands(last_sum, shared=False)
     terms = sorted(
         part
@@ -74,7 +69,7 @@ def _is_near(first: Node, last: Node) -> bool:
     node, between = first, 0
     while node is not last and between <= _LONGEST_WAIT:
         node = node.next
-        between += node.target is gemms.MM
+        between += node.target is gemms.MM and not gemms.is_thin(node)
         if nodes.is_mutation(node):
             return False
     return node is last
@@ -89,8 +84,15 @@ def siblings(gemm: Node, context: Context) -> list[Node]:
         and _can_share(gemm, user, context)
         and arg(user, 0) is arg(gemm, 0)
         and _is_near(gemm, user)
+        and not _has_thin_term(user)
     ]
     return [gemm, *sorted(others)][: context.target.most_siblings]
+
+
+def _has_thin_term(gemm: Node) -> bool:
+    """Such a sum gains more from a launch of its own, since siblings cannot have terms."""
+    terms = gemms.summands(gemms.outermost_sum(gemm), shared=False)
+    return any(term is not gemm and term.target is gemms.MM and gemms.is_thin(term) for term in terms)
 
 
 def in_sections(gemm_sums: list[GemmSum]) -> list[list[GemmSum]]:

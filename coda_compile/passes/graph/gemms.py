@@ -16,6 +16,7 @@ from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, same, 
 from coda_compile.torch_internals import has_declared_range, inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
+_THINNESS, _THICKEST = 4, 128
 
 
 def contiguous_axis(operand: Node) -> int:
@@ -117,6 +118,12 @@ def is_weight_gradient(gemm: Node) -> bool:
     return nodes.is_backward(gemm) and is_transpose(arg(gemm, 0))
 
 
+def is_thin(gemm: Node) -> bool:
+    """Whether one side is far shorter than the other two, as in a low-rank product."""
+    shortest, middle, _ = sorted(map(hint, (*shape(gemm), shape(arg(gemm, -1))[0])))
+    return shortest <= min(middle // _THINNESS, _THICKEST)
+
+
 def is_transpose(node: Node) -> bool:
     return is_op(node, aten.permute) and [dim % 2 for dim in arg(node, 1)] == [1, 0]
 
@@ -133,6 +140,17 @@ def summands(node: Node, shared: bool = True) -> list[Node]:
     return [term for x in operands for term in (summands(x, shared) if shared or len(x.users) == 1 else [x])]
 
 
+def outermost_sum(node: Node) -> Node:
+    """The last of the sums that are a node's only use, or else the node."""
+    last = node
+    while len(node.users) == 1 and (
+        nodes.is_transparent(user := next(iter(node.users))) or is_plain_sum(user)
+    ):
+        node = user
+        last = node if is_plain_sum(node) else last
+    return last
+
+
 def is_plain_sum(node: Node) -> bool:
     return (
         nodes.is_float_arithmetic(node, aten.add)
@@ -147,6 +165,7 @@ def stored_result(gemm: Node) -> Node:
         (node,) = node.users
         large = [x for x in nodes.tensor_inputs(node) if _is_dense(x, gemm)]
         is_affine = is_op(node, aten.add, aten.sub, aten.mul) and len(large) == 1
+        is_affine |= is_plain_sum(node) and all(x.target is MM for x in large) and any(map(is_thin, large))
         if node.target is pin:
             return node
         if nodes.is_backward(node) or not (nodes.is_transparent(node) or is_affine):

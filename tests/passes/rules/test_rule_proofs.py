@@ -45,6 +45,14 @@ def merged():
     return function, (draw(2, 4), draw(16, 4))
 
 
+def adapters():
+    def function(x, w, a, b):
+        normed = F.rms_norm(x, (8,), None, 0.5)
+        return (F.linear(normed, w) + F.linear(F.linear(normed, a), b) * 0.5).square()
+
+    return function, (draw(16, 8), draw(16, 8), draw(4, 8), draw(16, 4))
+
+
 def rotation():
     def function(x, w, cos, sin):
         pairs = F.linear(F.rms_norm(x, (4,), None, 0.5), w).unflatten(1, (2, -1, 2))
@@ -67,6 +75,7 @@ def cross_entropy():
         (scale_and_adjoint, {"scale", "adjoint"}, "proved with sympy"),
         (merged, {"merged"}, "proved with sympy"),
         (rotation, {"rotation"}, "proved with sympy"),
+        (adapters, {"adapters", "adjoint"}, "tested in float64"),
         (shift, {"shift", "adjoint"}, "tested in float64"),
         (cross_entropy, {"loss", "exponent"}, "tested in float64"),
     ],

@@ -124,7 +124,7 @@ class _Slicing:
             is_logit_sized = same(nodes.numel(join), rows * columns) and same(shape(join)[-1], columns)
             if nodes.is_backward(join) and is_logit_sized:
                 found.update(nodes.users_through(join, lambda x: _is_row_step(x) or gemms.is_transpose(x)))
-        return sorted(found)
+        return sorted(use for use in found if is_op(use, aten.sum, aten.mm))
 
     def _by_parts(self, use: Node) -> Node | None:
         emit = Emitter(use)

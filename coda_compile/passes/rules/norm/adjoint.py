@@ -21,6 +21,7 @@ from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.match import column, full
 from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
+from coda_compile.passes.rules.adapters import Adapter, as_scaled
 from coda_compile.passes.rules.norm import rotation, shift
 from coda_compile.passes.rules.norm.scale import Projection, ScaledNorm
 
@@ -144,7 +145,9 @@ def _move_statistic(
         raise Decline(
             "the row scale may be zero; the norm's backward fuses for a positive one, such as rsqrt"
         )
-    terms = [_term(arg(node, 0), results[key], context) for node, key in zip(dgrads, wanted) if key]
+    projections = {node: results[key] for node, key in zip(dgrads, wanted) if key}
+    dgrads = _without_adapters(dgrads, projections)
+    terms = [_term(arg(node, 0), projections[node], context) for node in dgrads]
     if not context.cost.affords_statistic(sum(map(_extra_reads, terms)), hint(shape(dgrads[0])[1])):
         raise Decline("fusing the norm's backward would read more than it saves; coda.min_rows = 0 forces it")
     statistics = [_statistic(term, node) for term, node in zip(terms, dgrads)]
@@ -159,7 +162,31 @@ def _move_statistic(
         if term.rotated:
             context.rewrote(node, "rotation", "the statistic is taken after the rotation")
     replace(total, emit.like(result, total))
-    return {node: results[key] for node, key in zip(dgrads, wanted) if key}
+    return projections
+
+
+def _without_adapters(dgrads: list[Node], projections: dict[Node, Projection]) -> list[Node]:
+    """An adapted result holds both products, so its statistic already counts the adapter's dgrad."""
+    left = list(dgrads)
+    for base in dgrads:
+        if adapter := projections[base].adapter:
+            own = [x for x in left if projections[x].weight is adapter.first and _follows(x, base, adapter)]
+            if not own:
+                raise Decline("an adapter's gradient is not that of its projection")
+            left.remove(own[0])
+    return left
+
+
+def _follows(dgrad: Node, base: Node, adapter: Adapter) -> bool:
+    """Whether `dgrad` reads `scale * (dz @ second.T)`, for the `dz` that `base` reads."""
+    gradient = nodes.origin(arg(dgrad, 0))
+    product, scale = as_scaled(gradient) or (gradient, 1)
+    return (
+        product.target is gemms.MM
+        and scale == adapter.scale
+        and nodes.origin(arg(product, 0)) is nodes.origin(arg(base, 0))
+        and _weight_key(arg(product, 1), True) == _weight_key(adapter.second)
+    )
 
 
 def _is_positive(value: Any) -> bool:

@@ -18,17 +18,19 @@ from coda_compile.passes.graph.broadcasts import Factor
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake
+from coda_compile.passes.rules.adapters import Adapter
 from coda_compile.passes.rules.norm import shift
 
 
 @dataclass
 class Projection:
-    """`result = scales * (unscaled @ weight) + offset`, for its norm's factors."""
+    """`result = scales * (unscaled @ weight) + offset`, where any adapter counts as part of the weight."""
 
     gemm: Node
     weight: Node
     result: Node
     offset: Node | None = None
+    adapter: Adapter | None = None
 
 
 @dataclass
@@ -46,19 +48,35 @@ def move_scales(graph: Graph, context: Context) -> None:
         if not nodes.is_backward(gemm) and gemm.target is gemms.MM:
             by_input[nodes.origin(arg(gemm, 0)), fake(gemm).dtype].append(gemm)
     norms, centring = [], shift.Centring()
-    for siblings in by_input.values():
+    # An adapter's second product is replaced along with its base GEMM.
+    for siblings in (group for group in by_input.values() if not any(gemm._erased for gemm in group)):
         with context.attempt(siblings[0]):
             parts, offset = _open(arg(siblings[0], 0))
             is_shifted = offset or any(map(products.as_centred, parts))
             if any(map(_is_norm_scale, parts)) and (context.enabled("shift") or not is_shifted):
                 _check(siblings, [part for part in parts if not _is_norm_scale(part)], context)
                 if not is_shifted and _is_of_an_embedding(parts):
-                    norms.append(_norm_of(parts, [Projection(gemm, arg(gemm, 1), gemm) for gemm in siblings]))
+                    norms.append(_norm_of(parts, _as_they_are(siblings, context)))
                     continue
                 for part in parts:
                     centring.split(part)
                 norms.append(_move_scale(siblings, centring, context))
     context.notes[ScaledNorm] = norms
+
+
+def _adapters(siblings: list[Node], context: Context) -> dict[Node, Adapter]:
+    """By base GEMM: those whose first product is a sibling too, and so has the same scale."""
+    weights = {arg(gemm, 1) for gemm in siblings}
+    found = {gemm: context.notes.get(Adapter, {}).get(gemm) for gemm in siblings}
+    return {gemm: adapter for gemm, adapter in found.items() if adapter and adapter.first in weights}
+
+
+def _as_they_are(siblings: list[Node], context: Context) -> list[Projection]:
+    adapters = _adapters(siblings, context)
+    return [
+        Projection(gemm, arg(gemm, 1), adapter.total if adapter else gemm, None, adapter)
+        for gemm, adapter in zip(siblings, map(adapters.get, siblings))
+    ]
 
 
 def _open(operand: Node) -> tuple[list[Factor], Node | None]:
@@ -125,30 +143,46 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
     operand = emit.cast(operand, fake(siblings[0]).dtype)
     if moments:
         operand, remainder = shift.centred_where_needed(emit, operand, moments, rest)
-    for gemm in siblings:
-        emit, weight = gemms.inner_emitter(gemm), arg(gemm, 1)
-        value = emit.cast(unscaled_gemm := emit(gemms.MM, operand, weight))
+    adapters, unscaled_gemms = _adapters(siblings, context), {}
+    for gemm in sorted(siblings, key=adapters.__contains__):
+        adapter, weight = adapters.get(gemm), arg(gemm, 1)
+        replaced = adapter.total if adapter else gemm
+        emit = Emitter(replaced, gemm, **gemms.inner_emitter(gemm).tags)
+        value = unscaled_gemms[weight] = emit(gemms.MM, operand, weight)
+        if adapter:
+            narrow = unscaled_gemms[adapter.first]
+            narrow = narrow if adapter.scale == 1 else emit(aten.mul.Tensor, narrow, adapter.scale)
+            value = emit(aten.add.Tensor, value, emit(gemms.MM, narrow, adapter.second))
+        value = emit.cast(value)
         if moments:
-            drift = emit(aten.mul.Tensor, remainder, shift.project(emit, weight, rest))
+            drift = emit(aten.mul.Tensor, remainder, _project(emit, weight, adapter, rest))
             value = emit(aten.sub.Tensor, value, drift)
         value = products.multiply(emit, value, norm.scales)
-        moved = shift.project(emit, weight, [Factor(offset, "column")]) if offset else None
-        replaced = gemm
+        moved = _project(emit, weight, adapter, [Factor(offset, "column")]) if offset else None
         if moved:
             # The projection's own bias joins in, so that the epilogue reads one vector for both.
-            (user, *others) = gemm.users
-            if not others and (bias := _bias_of(user, gemm)):
+            (user, *others) = replaced.users
+            if not others and (bias := _bias_of(user, replaced)):
                 replaced, moved = user, emit(aten.add.Tensor, moved, emit.cast(bias))
             value = emit(aten.add.Tensor, value, moved)
         value.meta[tags.GEMM_RESULT] = True
         result = emit.cast(value, fake(replaced).dtype)
-        result.meta.update(Emitter(gemm).tags)
+        result.meta.update(Emitter(adapter.total if adapter else gemm).tags)
         context.rewrote(gemm, "scale", "the norm's row scale is applied after the GEMM")
         if moments or offset:
             context.rewrote(gemm, "shift", "the norm's mean and bias are applied after the GEMM")
         replace(replaced, result)
-        norm.projections.append(Projection(unscaled_gemm, weight, result, moved))
+        norm.projections.append(Projection(unscaled_gemms[weight], weight, result, moved, adapter))
     return norm
+
+
+def _project(emit: Emitter, weight: Node, adapter: Adapter | None, columns: list[Factor]) -> Node:
+    """A vector through a projection and its adapter."""
+    projected = shift.project(emit, weight, columns)
+    if not adapter:
+        return projected
+    narrow = [Factor(shift.project(emit, adapter.first, columns), "column"), Factor(adapter.scale, "scalar")]
+    return emit.as_glue()(aten.add.Tensor, projected, shift.project(emit, adapter.second, narrow))
 
 
 def _bias_of(user: Node, gemm: Node) -> Node | None:
