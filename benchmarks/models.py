@@ -1,4 +1,4 @@
-"""The step benchmark's workloads: stock transformers models on random inputs."""
+"""The step benchmark's workloads: mostly stock transformers models, on random inputs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import coda_compile
-from benchmarks import batches
+from benchmarks import batches, diffusion, losses
 from benchmarks.loops import ShardedStep, TrainerStep
 from benchmarks.trainer import Problem
 
@@ -63,21 +63,26 @@ _IMAGENET = {"num_labels": 1000, "problem_type": "single_label_classification"}
 OTHER_WORKLOADS = {
     "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),
     "bert-base": Workload("bert", _NO_BERT_DROPOUT, 12, 32, 512, task="MaskedLM"),
+    "dit-xl-12l": Workload("dit", {"width": 1152}, 12, 64, 256, task="Diffusion"),
     "vit-b": Workload("vit", _IMAGENET, 12, 128, 197, task="ImageClassification"),
 }
 SETUPS = (
     *("plain", "logits", "dense-mask", "padded", "packed", "autocast", "lora", "checkpointing"),
-    *("per-layer", "fsdp2", "trainer"),
+    *("lora-all", "per-layer", "fsdp2", "trainer", *losses.BY_NAME),
 )
 LIGER_FAMILIES = ("llama", "qwen3")
 
-_ENCODER_SETUPS = {"MaskedLM": ("plain", "logits", "padded"), "ImageClassification": ("plain", "logits")}
+_SETUPS_BY_TASK = {
+    "MaskedLM": ("plain", "logits", "padded"),
+    "ImageClassification": ("plain", "logits"),
+    "Diffusion": ("plain",),
+}
 _ACCUMULATED_BATCHES = 4
 
 
 def why_not(workload: Workload) -> str | None:
     """Why the model cannot be trained in this set-up, if it cannot."""
-    if workload.setup not in (setups := _ENCODER_SETUPS.get(workload.task, SETUPS)):
+    if workload.setup not in (setups := _SETUPS_BY_TASK.get(workload.task, SETUPS)):
         return f"{workload.family} has only the set-ups {', '.join(setups)}"
     return None
 
@@ -100,13 +105,18 @@ def build_model(workload: Workload) -> Any:
     model.loss_type = f"For{workload.task}"
     if workload.setup == "checkpointing":
         model.gradient_checkpointing_enable()
-    if workload.setup == "lora":
-        peft = importlib.import_module("peft")
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
+    if workload.setup.startswith("lora"):
+        peft, is_all = importlib.import_module("peft"), workload.setup == "lora-all"
+        adapters = peft.LoraConfig(r=16, target_modules="all-linear" if is_all else ["q_proj", "v_proj"])
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=not is_all)
     return model.train()
 
 
 def build_problem(workload: Workload, contender: str, device: str) -> Problem:
+    if workload.task == "Diffusion":
+        return diffusion.build_problem(
+            workload.layers, workload.batch, workload.sequence, workload.config["width"], device
+        )
     if contender == "liger":
         liger = importlib.import_module("liger_kernel.transformers")
         getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
@@ -121,6 +131,8 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
         )
 
     batch = batches.on_device(_draw_batch(workload, model.config), device)
+    if workload.setup in losses.BY_NAME:
+        return losses.BY_NAME[workload.setup](model, batch["input_ids"])
 
     def loss(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.autocast(device, torch.bfloat16) if workload.setup == "autocast" else nullcontext():

@@ -16,7 +16,7 @@ def evaluate(
     like = next(x for x in (*accumulators, *inputs) if x.is_floating_point())
     leaves = {
         "accumulator": accumulators.__getitem__,
-        "load": lambda slot: section.inputs[slot].traits.spread(inputs[slot], shape[1]),
+        "load": lambda slot: section.inputs[slot].traits.spread(inputs[slot], *shape),
         "constant": like.new_tensor,
     }
     values: list[Any] = []

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 _LOWEST_FLOAT = -3.4028234663852886e38
+ROW_BLOCK = 16  # the rows of a block sum, and the fewest that a sample may have
 
 
 class Extents(NamedTuple):
@@ -21,6 +22,8 @@ class Extents(NamedTuple):
     period: Any  # of this input or output; N if it has none
     groups: Any  # N / period
     tiles: Any  # how many tiles cover N
+    samples: Any  # B, where M = B * S
+    blocks: Any  # how many row blocks cover M
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Kind:
 
 @dataclass(frozen=True, kw_only=True)
 class InputKind(Kind):
-    spread: Callable[[Any, int], Any]  # from the tensor and N, something that broadcasts to [M, N]
+    spread: Callable[[Any, int, int], Any]  # from the tensor, M and N, something that broadcasts to [M, N]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,20 +45,26 @@ class OutputKind(Kind):
     operator: str = ""  # the ATen reduction that it stands for, and that combines its partial results
 
 
-def _repeated(x: Any, width: int) -> Any:
+def _repeated(x: Any, rows: int, width: int) -> Any:
     return x.tile(-(-width // x.shape[-1]))[..., :width]
 
 
+def _by_sample(x: Any, rows: int, width: int) -> Any:
+    length, last = rows // len(x), len(x) - 1
+    return x[[min(row // length, last) for row in range(rows)]]
+
+
 INPUT_KINDS = {
-    "scalar": InputKind(lambda e: (1,), spread=lambda x, width: x),
-    "row": InputKind(lambda e: (e.rows,), spread=lambda x, width: x[:, None]),
+    "scalar": InputKind(lambda e: (1,), spread=lambda x, rows, width: x),
+    "row": InputKind(lambda e: (e.rows,), spread=lambda x, rows, width: x[:, None]),
     "column": InputKind(lambda e: (e.period,), spread=_repeated),
+    "sample": InputKind(lambda e: (e.samples, e.width), spread=_by_sample),
     "group": InputKind(
         lambda e: (e.rows, e.groups),
         is_grouped=True,
-        spread=lambda x, width: x.repeat_interleave(width // x.shape[1], 1),
+        spread=lambda x, rows, width: x.repeat_interleave(width // x.shape[1], 1),
     ),
-    "tile": InputKind(lambda e: (e.rows, e.width), is_matrix=True, spread=lambda x, width: x),
+    "tile": InputKind(lambda e: (e.rows, e.width), is_matrix=True, spread=lambda x, rows, width: x),
     "table": InputKind(lambda e: (e.rows, e.period), is_matrix=True, spread=_repeated),
 }
 
@@ -89,6 +98,9 @@ OUTPUT_KINDS = {
     ),
     "column_sum": OutputKind(
         lambda e: (e.width,), collect=lambda x, *sizes: x.sum(0), reduces="rows", operator="sum"
+    ),
+    "block_sum": OutputKind(
+        lambda e: (e.blocks, e.width), collect=lambda x, *sizes: in_tiles(x.T, ROW_BLOCK, 0).sum(2)
     ),
     "row_sum": _row_reduction("sum", 0.0),
     "row_max": _row_reduction("amax", -math.inf),

@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from coda_compile.ir.kinds import Extents
+from coda_compile.ir.kinds import ROW_BLOCK, Extents
 from coda_compile.ir.sections import Input, Op, Output, Section
 from coda_compile.ir.sizes import aligned_pitch, ceil_div
 
 T = TypeVar("T")
 Shape = tuple[Any, ...]
 LIVE_BLOCK = 64  # the rows, or the steps of K, that share one live flag
+_TRIAL_SAMPLE_ROWS = 40  # for operands that we make up; real ones bring their own number of samples
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,8 @@ class Program:
         groups, tiles = (
             divide(width, n) for n in (spec.period or 1, self.tile_width(self.sections[argument.section]))
         )
-        return spec.traits.shape(Extents(rows, width, spec.period or width, groups, tiles))
+        samples, blocks = divide(rows, _TRIAL_SAMPLE_ROWS), divide(rows, ROW_BLOCK)
+        return spec.traits.shape(Extents(rows, width, spec.period or width, groups, tiles, samples, blocks))
 
     def layout_of(self, argument: Argument, problem: Problem) -> tuple[Shape, Shape]:
         """The shape and strides with which we allocate an argument."""

@@ -90,6 +90,14 @@ def column_sums(m, n, k):
     return function, (*linear(m, n, k), linear(m, n + 8, k)[1], draw(m, n))
 
 
+def modulation(m, n, k):
+    def function(x, w, residual, gate):
+        by_sample = (x @ w).unflatten(0, (2, -1))
+        return residual + gate * by_sample, (by_sample.float() * residual).sum(1)
+
+    return function, (*linear(m, n, k), draw(2, m // 2, n), draw(2, 1, n))
+
+
 def qk_norm_rope(m, n, k):
     def function(x, q_weight, v_weight, gain, cos, sin):
         heads = (x @ q_weight).unflatten(1, (-1, HEAD)).float()
@@ -142,6 +150,7 @@ def many_maps(m, n, k):
 CASES = (
     *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
     *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
+    modulation,
 )
 
 

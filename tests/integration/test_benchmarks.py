@@ -119,8 +119,12 @@ def one_process(monkeypatch):
         (shrunk("tiny", "packed"), "coda-no-masks", "scale"),
         (shrunk("tiny", "trainer"), "coda", "exponent"),
         (shrunk("tiny", "fsdp2"), "coda", "exponent"),
+        (shrunk("tiny", "lora-all"), "coda", "adapters"),
+        (shrunk("tiny", "grpo"), "coda", "loss"),
+        (shrunk("tiny", "kl"), "coda", "loss"),
+        (shrunk("dit-xl-12l", "plain", width=128), "coda", "shift"),
     ],
-    ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2"],
+    ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2", "lora", "grpo", "kl", "dit"],
 )
 def test_workloads_agree_with_eager_and_can_be_timed(
     workload, contender, rule, device, without_codegen, one_process

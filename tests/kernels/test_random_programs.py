@@ -16,7 +16,9 @@ FLOATS = ("bfloat16", "float16", "float32")
 
 def random_section(pick, terms):
     accumulators = pick.choice([1, 1, 2]) if terms else 0
-    kinds = ["tile"] * (not terms) + pick.choices(["scalar", "row", "column", "group", "tile", "table"], k=3)
+    kinds = ["tile"] * (not terms) + pick.choices(
+        ["scalar", "row", "column", "sample", "group", "tile", "table"], k=3
+    )
     inputs = [Input(kind, pick.choice(FLOATS), 64 * (kind in ("group", "table"))) for kind in kinds]
     ops = [Op("accumulator", (), (index,)) for index in range(accumulators)]
     ops += [Op("load", (), (slot,)) for slot in range(len(inputs))]
@@ -33,7 +35,7 @@ def random_section(pick, terms):
         newest = len(ops) - 1
     ops.append(Op("group_sum", (newest,), (32,)))
     outputs = [Output("tile", newest, pick.choice(FLOATS)), Output("group", len(ops) - 1, "float32", 32)]
-    outputs += [Output(kind, newest) for kind in ("row_sum", "row_max", "row_sumexp")]
+    outputs += [Output(kind, newest) for kind in ("row_sum", "row_max", "row_sumexp", "block_sum")]
     # In float16, so long a sum could overflow.
     outputs.append(Output("column_sum", newest, pick.choice(["bfloat16", "float32"])))
     return Section(accumulators, tuple(inputs), tuple(ops), tuple(pick.sample(outputs, 3)))
@@ -42,7 +44,7 @@ def random_section(pick, terms):
 @pytest.mark.parametrize("seed", range(24))
 def test_a_random_program(seed):
     pick = random.Random(seed)
-    terms = pick.randrange(4)
+    terms = pick.choice([0, 1, 2, 3, 6])
     sections = tuple(random_section(pick, terms) for _ in range(pick.randint(1, 2)))
 
     def problem():

@@ -66,7 +66,8 @@ class Tile:
         operand = self._section.inputs[slot]
         if operand.traits.is_matrix:
             return self._load_staged(slot)
-        return self._load_column(slot) if operand.kind == "column" else self._load_per_row(slot)
+        by_kind = {"column": self._load_column, "sample": self._load_sample}
+        return by_kind.get(operand.kind, self._load_per_row)(slot)
 
     def is_column(self, index: Value) -> Value:
         return Value(
@@ -187,12 +188,52 @@ class Tile:
 
         @functools.cache
         def held(index: int) -> Float32:
-            decoded = ptx.decode(operand.dtype, bits[index])
-            return ptx.select(decoded, Float32(1), Float32(0)) if operand.dtype == "bool" else decoded
+            return _as_number(operand.dtype, bits[index])
 
         @functools.cache
         def element(block: int, column: int) -> Any:
-            fetched = ptx.shuffle("idx", held(column // 32), (place.lane & 3) * 2 + column % 32)
-            return fetched > 0.0 if operand.dtype == "bool" else fetched
+            return _from_lane(operand.dtype, held(column // 32), (place.lane & 3) * 2 + column % 32)
 
         return Value(lambda row, column: element(row // 2, column))
+
+    def _load_sample(self, slot: int) -> Value:
+        """A block of rows meets at most two samples. Each half of the warp holds 16 columns of one."""
+        dtype, place = self._section.inputs[slot].dtype, self._place
+
+        @functools.cache
+        def first_sample(block: int) -> tuple[Int32, Int32]:
+            """Its number, and the row after its last."""
+            length = place.rows // Int32(self._inputs[slot].shape[0])
+            number = place.block_row(block) // length
+            return number, (number + 1) * length
+
+        @functools.cache
+        def bits(block: int, start: int) -> Any:
+            sample = first_sample(block)[0] + (place.lane >> 4)
+            return self._load_clamped(slot, sample, place.first_column + (place.lane & 15) + start)
+
+        @functools.cache
+        def held(block: int, start: int) -> Float32:
+            own = bits(block, start)
+            if start + 16 < place.width:
+                bits(block, start + 16)  # under way while these columns are worked on
+            return _as_number(dtype, own)
+
+        @functools.cache
+        def first_lane(row: int) -> Int32:
+            is_second = place.row(row) >= first_sample(row // 2)[1]
+            return ptx.select(is_second, Int32(16), Int32(0)) + (place.lane & 3) * 2
+
+        return Value(
+            lambda row, column: _from_lane(dtype, held(row // 2, column & -16), first_lane(row) + column % 16)
+        )
+
+
+def _as_number(dtype: str, bits: Any) -> Float32:
+    decoded = ptx.decode(dtype, bits)
+    return ptx.select(decoded, Float32(1), Float32(0)) if dtype == "bool" else decoded
+
+
+def _from_lane(dtype: str, held: Float32, lane: Int32) -> Any:
+    fetched = ptx.shuffle("idx", held, lane)
+    return fetched > 0.0 if dtype == "bool" else fetched

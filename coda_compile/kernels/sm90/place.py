@@ -33,6 +33,9 @@ class Place:
         """What to add to a `Value`'s column to get the output's."""
         return self.first_column + (self.lane & 3) * 2
 
+    def block_row(self, block: int) -> Int32:
+        return self.first_row + 64 * block
+
     def row(self, row: int) -> Int32:
         return self.first_row + (self.lane >> 2) + (64 * (row // 2) + 8 * (row % 2))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from cutlass import Float32
 
+from coda_compile.ir.kinds import ROW_BLOCK
 from coda_compile.ir.sections import Output
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.maps import across_row, scalar_exp, scalar_maximum
@@ -120,16 +121,18 @@ class ColumnSum(Reduction):
         super().__init__(Output(output.kind, output.value), value, tensor, place)
 
     def visit(self, block: int, columns: list[int]) -> None:
-        place = self.place
+        self._add(block, columns, starts=block == 0)
+        if block == self.place.blocks - 1:
+            self._store_sums(columns, self.place.partial_row, self.place.in_range)
+
+    def _add(self, block: int, columns: list[int], starts: bool) -> None:
         for row in (2 * block, 2 * block + 1):
-            valid = place.row(row) < place.rows
+            valid = self.place.row(row) < self.place.rows
             for column in columns:
                 element = ptx.select(valid, self.value.at(row, column), Float32(0))
-                self.state[column] = self.state[column] + element if row else element
-        if block == place.blocks - 1:
-            self._store_sums(columns)
+                self.state[column] = element if starts and row == 2 * block else self.state[column] + element
 
-    def _store_sums(self, columns: list[int]) -> None:
+    def _store_sums(self, columns: list[int], row: Any, enabled: Any) -> None:
         # Eight lanes hold each column. Each exchange halves the columns that a lane still sums.
         place = self.place
         sums, first = [self.state[column] for column in columns], 0
@@ -143,7 +146,14 @@ class ColumnSum(Reduction):
         for offset, total in enumerate(sums):
             index = first + offset
             column = place.thread_column + columns[0] + (index >> 1) * 8 + (index & 1)
-            self.store((place.partial_row, column), total, place.in_range & (column < place.columns))
+            self.store((row, column), total, enabled & (column < place.columns))
+
+
+class BlockSum(ColumnSum):
+    def visit(self, block: int, columns: list[int]) -> None:
+        self._add(block, columns, starts=True)
+        first = self.place.block_row(block)
+        self._store_sums(columns, first // ROW_BLOCK, self.place.in_range & (first < self.place.rows))
 
 
 REDUCTIONS: dict[str, type[Reduction]] = {
@@ -152,4 +162,5 @@ REDUCTIONS: dict[str, type[Reduction]] = {
     "row_max": RowMax,
     "row_sumexp": RowSumExp,
     "column_sum": ColumnSum,
+    "block_sum": BlockSum,
 }

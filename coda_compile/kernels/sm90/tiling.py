@@ -158,10 +158,11 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
 def _registers(section: Section, tiling: Tiling) -> int:
     """Roughly how many a thread needs, apart from addresses and temporaries."""
     blocks, width = tiling.rows // (BOX_ROWS * tiling.warps), tiling.columns // section.accumulators
-    held = {"scalar": 1, "row": 2 * blocks, "column": width // 16, "group": 4 * blocks}
+    held = {"scalar": 1, "row": 2 * blocks, "column": width // 16, "group": 4 * blocks, "sample": 10 * blocks}
     total = blocks * tiling.columns // 2
     total += sum(held.get(x.kind) or ITEM_BYTES[x.dtype] * tiling.box // 8 for x in section.inputs)
     total += sum(tiling.box // 2 for output in section.outputs if output.traits.reduces == "rows")
+    total += sum(tiling.box // 4 for output in section.outputs if output.kind == "block_sum")
     # Each element of a ragged row's reduction is masked.
     total += 24 * (tiling.ragged and any(output.traits.reduces == "columns" for output in section.outputs))
     # A group of 32 columns is summed in the accumulator's own registers.

@@ -45,7 +45,8 @@ def _is_private_result(weighted: Node, reader: Node) -> bool:
 
 
 def _program(node: Node, x: Node, gain: Node, target: Target, is_conditional: bool) -> str:
-    kinds = Input("tile", dtype_name(fake(x).dtype)), Input("column", dtype_name(fake(gain).dtype))
+    gain_kind = "column" if len(shape(gain)) == 1 else "sample"
+    kinds = Input("tile", dtype_name(fake(x).dtype)), Input(gain_kind, dtype_name(fake(gain).dtype))
     output = Output("tile", len(_OPS) - 1, dtype_name(fake(node).dtype))
     sections = (Section(0, (*kinds, Input("row", "float32")), _OPS, (output,)),)
     rows, width = map(hint, shape(x))

@@ -51,7 +51,7 @@ class _Fuser:
     def _fuse_gemms(self, over_tokens: bool) -> None:
         everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
         for gemm in [x for x in everything if gemms.is_weight_gradient(x) == over_tokens]:
-            if gemm not in self._done and not gemm._erased:
+            if gemm not in self._done and not gemm._erased and tags.GLUE not in gemm.meta:
                 with self._context.attempt(gemm), speculation.guessing(gemm):
                     self._fuse_gemm(gemm)
 

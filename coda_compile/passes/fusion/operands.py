@@ -48,7 +48,7 @@ class Operand:
             matrix = self._repeat_columns(emit, matrix)
         if kind in ("scalar", "column"):
             return emit.reshape(matrix, [nodes.numel(matrix)])
-        if not same(frame.count("row"), frame.rows):
+        if kind != "sample" and not same(frame.count("row"), frame.rows):
             own = {str(frame.dims[index].step) for index in frame.along("row")}
             width = nodes.shape(matrix)[1]
             sizes = [dim.extent if str(dim.step) in own else 1 for dim in self.row_dims]
@@ -132,8 +132,12 @@ def is_per_group(frame: Frame, target: Target) -> bool:
 
 
 def lines_up(frame: Frame, user: Frame) -> bool:
-    """Whether a frame has all the rows, or varies along some of the user's very dimensions."""
-    return same(frame.count("row"), frame.rows) or set(_row_keys(frame)) <= set(_row_keys(user))
+    """Whether a frame has all the rows or all samples, or varies along some of the user's very dimensions."""
+    return (
+        frame.sample_rows is not None
+        or same(frame.count("row"), frame.rows)
+        or set(_row_keys(frame)) <= set(_row_keys(user))
+    )
 
 
 def _row_keys(frame: Frame) -> list[tuple[str, str]]:
@@ -149,6 +153,8 @@ def _classify(frame: Frame, target: Target) -> tuple[str, int]:
         return "tile", 0
     if not by_row and same(frame.count("column"), frame.columns):
         return "column", 0
+    if frame.sample_rows is not None:
+        return "sample", 0
     if is_per_group(frame, target):
         return "group", hint(frame.dims[columns[-1]].step)
     outer = frame.dims[columns[0]]

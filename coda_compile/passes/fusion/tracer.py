@@ -35,6 +35,7 @@ class Tracer:
         self._target, self.ops = target, ops
         self.traced: dict[Node, Traced] = {}
         self.recomputes = recomputes
+        self.odd_samples: dict[Any, Node] = {}  # by frame, for sums over samples
         self._outside: dict[Any, int] = {}
         self._device: torch.device | None = None
 
@@ -154,7 +155,9 @@ class Tracer:
             or dims != set(frame.along("column")[-1:])
             or fake(node).dtype not in nodes.FLOATS
         ):
-            raise Decline("a sum runs over neither whole rows, whole columns nor groups of adjacent columns")
+            raise Decline(
+                "a sum runs over neither whole rows, columns or samples, nor groups of adjacent columns"
+            )
         (index,) = dims
         size = static(frame.dims[index].extent) or 1
         step, widest = self._target.column_step, self._target.widest_tile

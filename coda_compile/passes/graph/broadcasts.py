@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from coda_compile.passes.graph import nodes
-from coda_compile.passes.graph.nodes import arg, aten, is_op, is_tensor, same, same_shape, shape
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-Kind = Literal["full", "row", "column", "scalar"]  # [M, N], [M, 1], [N], or one number
+from coda_compile.ir.kinds import ROW_BLOCK
+from coda_compile.passes.graph import nodes
+from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, is_tensor, same, same_shape, shape, static
+from coda_compile.torch_internals import has_declared_range
+
+# [M, N]; [M, 1]; [N]; one number; or [B, 1, N] where the user is [B, S, N]
+Kind = Literal["full", "row", "column", "scalar", "sample"]
 
 
 @dataclass(frozen=True)
@@ -19,8 +25,8 @@ class Factor:
     power: int = 1
 
 
-def classify(operand: Any, sizes: Sequence[nodes.Size]) -> Factor | None:
-    """None if it varies in another way, such as by sample."""
+def classify(operand: Any, sizes: Sequence[nodes.Size], by_sample: bool = False) -> Factor | None:
+    """None if it varies in another way. Only callers that ask are told of the kind "sample"."""
     while is_op(operand, aten.expand):
         operand = arg(operand, 0)
     if not is_tensor(operand):
@@ -32,4 +38,17 @@ def classify(operand: Any, sizes: Sequence[nodes.Size]) -> Factor | None:
         return Factor(operand, "full")
     if same_shape(own, (*sizes[:-1], 1)):
         return Factor(operand, "row")
-    return Factor(operand, "column") if all(same(size, 1) for size in own[:-1]) else None
+    if all(same(size, 1) for size in own[:-1]):
+        return Factor(operand, "column")
+    return Factor(operand, "sample") if by_sample and _is_by_sample(own, sizes) else None
+
+
+def _is_by_sample(own: Sequence[nodes.Size], sizes: Sequence[nodes.Size]) -> bool:
+    """A length that changes gets a guard, on which the backward pass can then count too."""
+    outer = next(count for count in range(len(own)) if all(same(size, 1) for size in own[count:-1]))
+    if not same_shape((*own[:outer], own[-1]), (*sizes[:outer], sizes[-1])):
+        return False
+    length = math.prod(sizes[outer:-1])
+    if hint(length) < ROW_BLOCK or (static(length) is None and has_declared_range(length)):
+        return statically_known_true(length >= ROW_BLOCK)
+    return bool(length >= ROW_BLOCK) and statically_known_true(length >= ROW_BLOCK)

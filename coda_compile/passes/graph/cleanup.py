@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from coda_compile.passes.graph import nodes
+from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead
 from coda_compile.passes.graph.nodes import (
@@ -79,7 +79,8 @@ def _is_mergeable(node: Node) -> bool:
         aten.gather,
         aten.view_as_real,
     )
-    return is_tensor(node) and (nodes.is_light(node) or is_op(node, *simple))
+    is_small_product = is_op(node, aten.mm) and tags.GLUE in node.meta
+    return is_tensor(node) and (nodes.is_light(node) or is_op(node, *simple) or is_small_product)
 
 
 def _key(arguments: Any) -> Any:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from coda_compile.ir.kinds import ROW_BLOCK
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
@@ -74,6 +76,16 @@ class Frame:
         """The permutation after which the dimensions are in the matrix's order."""
         units = [index for index, dim in enumerate(self.dims) if dim.axis is None]
         return units + self.along("row") + self.along("column")
+
+    @property
+    def sample_rows(self) -> Size | None:
+        """`S`, if the frame has every column, and one row for each run of `S` rows that kernels can serve."""
+        rows = self.along("row")
+        if not rows or not same(self.count("column"), self.columns):
+            return None
+        length = self.dims[rows[-1]].step
+        is_long = statically_known_true(length >= ROW_BLOCK)
+        return length if is_long and same(self.count("row") * length, self.rows) else None
 
     def residues(self, period: int) -> set[int]:
         """The columns that the frame covers, modulo a period."""

@@ -100,7 +100,7 @@ def may_copy_saved_tensors() -> bool:
 
 
 def is_eligible(node: Node, context: Context) -> bool:
-    if node.target not in (MM, aten.addmm.default):
+    if node.target not in (MM, aten.addmm.default) or tags.GLUE in node.meta:
         return False
     try:
         check(node, context)
@@ -177,6 +177,7 @@ def stored_result(gemm: Node) -> Node:
 
 def _is_dense(node: Node, gemm: Node) -> bool:
     """Whether a node is as large as a GEMM's result, and not just a row vector times a column vector."""
+    node = arg(node, 0) if is_op(node, *nodes.RESHAPES) else node
     sizes = (
         [nodes.numel(x) for x in nodes.tensor_inputs(node)] if is_op(node, aten.mul) else [nodes.numel(node)]
     )

@@ -54,7 +54,7 @@ class _Value(Pattern):
 
     def bind(self, operand: Any, sizes: Sequence[nodes.Size], found: Found) -> Iterator[Found]:
         if self.kind:
-            factor = broadcasts.classify(operand, sizes)
+            factor = broadcasts.classify(operand, sizes, by_sample=self.kind == "sample")
             if not factor or factor.kind != self.kind:
                 return
             operand = factor.value
@@ -131,6 +131,11 @@ def row(name: str) -> Pattern:
 def column(name: str) -> Pattern:
     """An operand [N]."""
     return _Value(name, "column")
+
+
+def sample(name: str) -> Pattern:
+    """An operand [B, 1, N] of a user [B, S, N]."""
+    return _Value(name, "sample")
 
 
 def call(operator: Any, *operands: Pattern) -> Pattern:

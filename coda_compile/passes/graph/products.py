@@ -26,18 +26,20 @@ def identity(factor: Factor) -> tuple[Any, str, int]:
     return value, factor.kind, factor.power
 
 
-def factors(node: Node, worth_opening: Callable[[list[Factor]], bool] = lambda parts: True) -> list[Factor]:
+def factors(
+    node: Node, worth_opening: Callable[[list[Factor]], bool] = lambda parts: True, by_sample: bool = False
+) -> list[Factor]:
     """Flatten nested products and quotients. One for whose factors `worth_opening` is false stays whole."""
     product = nodes.origin(node)
     parts: list[Factor] = []
     if nodes.is_float_arithmetic(product, aten.neg):
-        parts = [*factors(arg(product, 0), worth_opening), Factor(-1, "scalar")]
+        parts = [*factors(arg(product, 0), worth_opening, by_sample), Factor(-1, "scalar")]
     if nodes.is_float_arithmetic(product, aten.mul, aten.div) and tags.GEMM_RESULT not in product.meta:
         for operand, power in zip(product.args, (1, -1 if is_op(product, aten.div) else 1)):
-            factor = classify(operand, shape(product))
+            factor = classify(operand, shape(product), by_sample)
             if factor is None:
                 return [Factor(nodes.narrowest(node), "full")]
-            inner = factors(factor.value, worth_opening) if factor.kind == "full" else [factor]
+            inner = factors(factor.value, worth_opening, by_sample) if factor.kind == "full" else [factor]
             parts += [Factor(part.value, part.kind, part.power * power) for part in inner]
     return parts if parts and worth_opening(parts) else [Factor(nodes.narrowest(node), "full")]
 
@@ -45,8 +47,22 @@ def factors(node: Node, worth_opening: Callable[[list[Factor]], bool] = lambda p
 def multiply(emit: Emitter, start: Node, parts: Sequence[Factor], power: int = 1) -> Node:
     """A float32 matrix times the product of these factors, to a power of 1 or -1."""
     for part in parts:
-        operand = part.value
+        operand, target = part.value, aten.mul.Tensor if part.power == power else aten.div.Tensor
         if is_tensor(operand):
             operand = emit.cast(emit.matrix(operand) if shape(operand) else operand)
-        start = emit(aten.mul.Tensor if part.power == power else aten.div.Tensor, start, operand)
+        start = (
+            with_vectors(emit, target, start, operand)
+            if part.kind == "sample"
+            else emit(target, start, operand)
+        )
     return start
+
+
+def with_vectors(emit: Emitter, target: Any, matrix: Node, vectors: Node) -> Node:
+    """An elementwise operator on a matrix and one vector [N], or one for each sample [B, N]."""
+    *samples, width = shape(vectors)
+    if nodes.same_shape(samples, [1] * len(samples)) or nodes.same(shape(matrix)[0], 1):
+        return emit(target, matrix, vectors)
+    rows, own_width = shape(matrix)
+    by_sample = emit.reshape(matrix, [*samples, rows // samples[0], own_width])
+    return emit.matrix(emit(target, by_sample, emit.reshape(vectors, [*samples, 1, width])))

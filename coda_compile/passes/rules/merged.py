@@ -125,21 +125,36 @@ def _split_projection(gemm: Node, is_split: dict[Node, bool], context: Context) 
         replace(node, emit.like(frames.from_matrix(emit, result, frame), node))
 
 
+def _stacked_dim(node: Node) -> int | None:
+    """Match `stack(parts, dim)`, which is traced as a view of `cat`."""
+    if not is_op(node, *nodes.RESHAPES) or not is_op(cat := arg(node, 0), aten.cat):
+        return None
+    parts, dim = arg(cat, 0), arg(cat, 1, "dim", 0) % len(shape(cat))
+    stacks = [(*shape(part)[:dim], len(parts), *shape(part)[dim:]) for part in parts]
+    return dim if all(nodes.same_shape(sizes, shape(node)) for sizes in stacks) else None
+
+
 def _joined(node: Node, frame: Frame, through_views: bool) -> Iterator[tuple[Node, Frame]]:
     """Match a gradient that autograd assembled from those of slices; return the slices."""
-    for term in gemms.summands(node):
-        own = frame.reshape(shape(term))
-        if through_views and (before := frames.before_view(term, own)):
-            yield from _joined(arg(term, 0), before, through_views)
-            continue
-        if not is_op(term, *nodes.JOINS):
-            raise Decline("the gradient is made whole")
-        index, base, parts = frames.parts_of_join(term)
+    frame = frame.reshape(shape(node))
+    if through_views and (dim := _stacked_dim(node)) is not None:
+        parts = [(part, range(index, index + 1)) for index, part in enumerate(arg(arg(node, 0), 0))]
+    elif is_op(node, *nodes.JOINS):
+        dim, base, parts = frames.parts_of_join(node)
         if base and nodes.constant_of(base) != 0:
             raise Decline("a slice is written over another gradient")
-        for part, taken in parts:
-            if nodes.constant_of(part) != 0:
-                yield part, own.slice(index, taken.start, taken.stop, taken.step).reshape(shape(part))
+    elif gemms.is_plain_sum(node) or nodes.is_transparent(node):
+        for source in nodes.tensor_arguments(node):
+            yield from _joined(source, frame, through_views)
+        return
+    elif through_views and (before := frames.before_view(node, frame)):
+        yield from _joined(arg(node, 0), before, through_views)
+        return
+    else:
+        raise Decline("the gradient is made whole")
+    for part, taken in parts:
+        if nodes.constant_of(part) != 0:
+            yield part, frame.slice(dim, taken.start, taken.stop, taken.step).reshape(shape(part))
 
 
 def _split_gradient(dgrad: Node, follows_a_split: bool, context: Context) -> None:

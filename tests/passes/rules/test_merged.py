@@ -60,6 +60,7 @@ SPELLINGS = {
     "permute and index": lambda z: [
         z.unflatten(2, (3, HEADS, HEAD)).permute(2, 0, 3, 1, 4)[i] for i in (0, 1, -1)
     ],
+    "permute and unbind": lambda z: z.unflatten(2, (3, HEADS, HEAD)).permute(2, 0, 3, 1, 4).unbind(),
     "ranges of heads": lambda z: z.unflatten(2, (-1, HEAD)).transpose(1, 2).split([8, 2, 2], 1),
     "head by head": lambda z: z.unflatten(2, (HEADS, -1)).transpose(1, 2).chunk(3, -1),
     "group by group": lambda z: (

@@ -48,7 +48,7 @@ def move_statistics(graph: Graph, context: Context) -> None:
     sensitive = _sources_of_a_learned_scale(graph)
     for total in totals:
         with context.attempt(total):
-            parts = products.factors(arg(total, 0))
+            parts = products.factors(arg(total, 0), by_sample=True)
             for index, part in enumerate(parts):
                 others = parts[:index] + parts[index + 1 :]
                 if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):
@@ -93,19 +93,23 @@ def _sources_of_a_learned_scale(graph: Graph) -> set[Node]:
 
 def _move_plain_sum(total: Node, moved: dict[Node, Projection], context: Context) -> None:
     """LayerNorm's other statistic: `rowsum((dz @ W.T) * g) = rowsum(dz * (g @ W))`."""
-    parts = products.factors(arg(total, 0))
+    parts = products.factors(arg(total, 0), by_sample=True)
     matrices = [part for part in parts if part.kind == "full"]
     if len(matrices) != 1 or matrices[0].power != 1:
         return
     dgrads = gemms.summands(matrices[0].value)
     if not all(dgrad in moved for dgrad in dgrads):
         return
-    emit, columns = Emitter(total), [part for part in parts if part.kind == "column"]
+    emit, columns = Emitter(total), [part for part in parts if part.kind in ("column", "sample")]
     statistics = []
     for dgrad in dgrads:
         # Written as the forward pass writes it, so that the two are merged.
         projected = shift.project(emit, moved[dgrad].weight, columns)
-        statistics.append(_tagged_sum(emit, emit(aten.mul.Tensor, emit.cast(arg(dgrad, 0)), projected)))
+        statistics.append(
+            _tagged_sum(
+                emit, products.with_vectors(emit, aten.mul.Tensor, emit.cast(arg(dgrad, 0)), projected)
+            )
+        )
     result = products.multiply(
         emit, emit.total(statistics), [x for x in parts if x.kind in ("row", "scalar")]
     )
@@ -115,7 +119,9 @@ def _move_plain_sum(total: Node, moved: dict[Node, Projection], context: Context
 
 def _signature(parts: list[Factor]) -> frozenset[Any]:
     return frozenset(
-        Counter(products.identity(part) for part in parts if part.kind in ("full", "column")).items()
+        Counter(
+            products.identity(part) for part in parts if part.kind in ("full", "column", "sample")
+        ).items()
     )
 
 
@@ -246,12 +252,14 @@ def _statistic(term: _Term, dgrad: Node) -> Node:
     bias = emit.total([emit.cast(emit.matrix(bias)) for bias in term.biases]) if term.biases else None
     if term.rotated:
         product = emit(aten.mul.Tensor, *map(emit.cast, term.rotated.matrices(emit)))
-        return _tagged_sum(
-            emit, emit(aten.sub.Tensor, product, emit(aten.mul.Tensor, gradient, bias)) if bias else product
-        )
+        if bias:
+            product = emit(
+                aten.sub.Tensor, product, products.with_vectors(emit, aten.mul.Tensor, gradient, bias)
+            )
+        return _tagged_sum(emit, product)
     result = emit.cast(emit.matrix(term.result))
     if bias:
-        result = emit(aten.sub.Tensor, result, bias)
+        result = products.with_vectors(emit, aten.sub.Tensor, result, bias)
         # An infinite bias masks a column. Its gradient is zero, and must not make NaN.
         is_finite = emit(aten.lt.Scalar, emit(aten.abs.default, result), math.inf)
         result = emit(aten.where.self, is_finite, result, emit.full([], 0))

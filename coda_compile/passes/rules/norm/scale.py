@@ -79,10 +79,10 @@ def _as_they_are(siblings: list[Node], context: Context) -> list[Projection]:
     ]
 
 
-def _open(operand: Node) -> tuple[list[Factor], Node | None]:
+def _open(operand: Node) -> tuple[list[Factor], Factor | None]:
     """Match a GEMM's operand as `product + offset [K]`; return the factors and any offset."""
     product, offset = shift.without_offset(operand)
-    return products.factors(product, lambda inner: any(map(_is_norm_scale, inner))), offset
+    return products.factors(product, lambda inner: any(map(_is_norm_scale, inner)), by_sample=True), offset
 
 
 def _statistic(node: Node) -> Node | None:
@@ -113,7 +113,11 @@ def _is_of_an_embedding(parts: list[Factor]) -> bool:
 def _norm_of(parts: list[Factor], projections: list[Projection]) -> ScaledNorm:
     norm = ScaledNorm(list(filter(_is_norm_scale, parts)), [], projections)
     for part in filterfalse(_is_norm_scale, parts):
-        inner = products.factors(part.value) if part.kind == "full" else [Factor(part.value, part.kind)]
+        inner = (
+            products.factors(part.value, by_sample=True)
+            if part.kind == "full"
+            else [Factor(part.value, part.kind)]
+        )
         norm.unscaled += [Factor(factor.value, factor.kind, factor.power * part.power) for factor in inner]
     return norm
 
@@ -121,6 +125,8 @@ def _norm_of(parts: list[Factor], projections: list[Projection]) -> ScaledNorm:
 def _check(siblings: list[Node], unscaled: list[Factor], context: Context) -> None:
     if not any(part.kind == "full" and part.power == 1 for part in unscaled):
         raise Decline("the norm has no factor left once its scale is moved")
+    if len({str(nodes.numel(part.value)) for part in unscaled if part.kind == "sample"}) > 1:
+        raise Decline("the norm's factors differ in what they take for a sample")
     if fake(siblings[0]).dtype == torch.float16:
         raise Decline("without the norm's scale the GEMM could overflow float16; use bfloat16")
     normed = nodes.origin(arg(siblings[0], 0))
@@ -136,7 +142,9 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
     first = next(part for part in unscaled if part.kind == "full" and part.power == 1)
     rest = list(unscaled)
     rest.remove(first)
-    moments = centring.of(first) if all(part.kind in ("column", "scalar") for part in rest) else None
+    moments = (
+        centring.of(first) if all(part.kind in ("column", "scalar", "sample") for part in rest) else None
+    )
     emit = gemms.inner_emitter(siblings[0])
     operand = moments.x if moments else emit.matrix(first.value)
     operand = products.multiply(emit, emit.cast(operand), rest) if rest else operand
@@ -155,16 +163,18 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
             value = emit(aten.add.Tensor, value, emit(gemms.MM, narrow, adapter.second))
         value = emit.cast(value)
         if moments:
-            drift = emit(aten.mul.Tensor, remainder, _project(emit, weight, adapter, rest))
+            drift = products.with_vectors(
+                emit, aten.mul.Tensor, remainder, _project(emit, weight, adapter, rest)
+            )
             value = emit(aten.sub.Tensor, value, drift)
         value = products.multiply(emit, value, norm.scales)
-        moved = _project(emit, weight, adapter, [Factor(offset, "column")]) if offset else None
+        moved = _project(emit, weight, adapter, [offset]) if offset else None
         if moved:
             # The projection's own bias joins in, so that the epilogue reads one vector for both.
             (user, *others) = replaced.users
             if not others and (bias := _bias_of(user, replaced)):
                 replaced, moved = user, emit(aten.add.Tensor, moved, emit.cast(bias))
-            value = emit(aten.add.Tensor, value, moved)
+            value = products.with_vectors(emit, aten.add.Tensor, value, moved)
         value.meta[tags.GEMM_RESULT] = True
         result = emit.cast(value, fake(replaced).dtype)
         result.meta.update(Emitter(adapter.total if adapter else gemm).tags)
@@ -181,7 +191,7 @@ def _project(emit: Emitter, weight: Node, adapter: Adapter | None, columns: list
     projected = shift.project(emit, weight, columns)
     if not adapter:
         return projected
-    narrow = [Factor(shift.project(emit, adapter.first, columns), "column"), Factor(adapter.scale, "scalar")]
+    narrow = [shift.as_vectors(shift.project(emit, adapter.first, columns)), Factor(adapter.scale, "scalar")]
     return emit.as_glue()(aten.add.Tensor, projected, shift.project(emit, adapter.second, narrow))
 
 
@@ -189,4 +199,4 @@ def _bias_of(user: Node, gemm: Node) -> Node | None:
     if user.target is not aten.add.Tensor or not nodes.same_shape(nodes.shape(user), nodes.shape(gemm)):
         return None
     bias = shift.without_offset(user)[1]
-    return bias if bias and bias < gemm else None
+    return bias.value if bias and bias.kind == "column" and bias.value < gemm else None

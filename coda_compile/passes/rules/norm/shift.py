@@ -19,7 +19,7 @@ from coda_compile.ops.centre_rows import centre_rows
 from coda_compile.passes.graph import nodes, products
 from coda_compile.passes.graph.broadcasts import Factor
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.match import column, full
+from coda_compile.passes.graph.match import column, full, sample
 from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 
 _FURTHEST_GEMM = 6  # pointwise steps, such as a bias, dropout and a residual, between a GEMM and the norm
@@ -36,10 +36,14 @@ class Moments:
     variance: Node
 
 
-def without_offset(node: Node) -> tuple[Node, Node | None]:
-    """Match `x + b`, with `b` of shape [N]; return `(x, b)`, or else `(node, None)`."""
-    found = (full("x") + column("b")).match(node)
-    return (found["x"], found["b"]) if found else (node, None)
+def without_offset(node: Node) -> tuple[Node, Factor | None]:
+    """Match `x + b`, with `b` of shape [N] or [B, 1, N]; return `(x, b)`, or else `(node, None)`."""
+    found = (full("x") + (column("b") | sample("b"))).match(node)
+    return (found["x"], as_vectors(found["b"])) if found else (node, None)
+
+
+def as_vectors(node: Node) -> Factor:
+    return Factor(node, "column" if nodes.same(nodes.numel(node), shape(node)[-1]) else "sample")
 
 
 def is_row_moments(node: Node) -> bool:
@@ -47,14 +51,24 @@ def is_row_moments(node: Node) -> bool:
 
 
 def project(emit: Emitter, weight: Node, columns: Sequence[Factor]) -> Node:
-    """`prod(columns) [K] @ weight [K, N]`, as [N] in float32."""
+    """`prod(columns) [K] @ weight [K, N]`, as [N] in float32; or as [B, N] if they vary by sample."""
     small = emit.as_glue()
+    if any(x.kind == "sample" for x in columns):
+        vectors = small.cast(_product(small, columns, shape(weight)[0]), nodes.fake(weight).dtype)
+        return small.cast(small(aten.mm.default, vectors, weight))
     stored = [
         Factor(nodes.narrowest(x.value) if nodes.is_tensor(x.value) else x.value, x.kind, x.power)
         for x in columns
     ]
     scaled = products.multiply(small, small.cast(small.permute(weight, [1, 0])), stored)
     return small(aten.sum.dim_IntList, scaled, [1])
+
+
+def _product(emit: Emitter, columns: Sequence[Factor], width: nodes.Size) -> Node:
+    """As [1, N] or [B, N]."""
+    if len(columns) == 1 and columns[0].kind != "scalar" and columns[0].power == 1:
+        return emit.matrix(nodes.narrowest(columns[0].value))
+    return products.multiply(emit, emit.full([1, width], 1), columns)
 
 
 class Centring:
@@ -133,9 +147,7 @@ def centred_where_needed(
     zero = small.full([], 0)
     centres, remainder = (small(aten.where.self, is_far, *pair) for pair in ((mean, zero), (zero, mean)))
     width = shape(weighted)[1]
-    if len(columns) == 1 and (columns[0].kind, columns[0].power) == ("column", 1):
-        gain = nodes.narrowest(columns[0].value)
-    else:
-        gain = products.multiply(small, small.full([1, width], 1), columns)
+    gain = _product(small, columns, width)
+    gain = small.reshape(gain, [width]) if nodes.same(shape(gain)[0], 1) else gain
     per_row = [small.reshape(node, shape(weighted)[:1]) for node in (centres, is_far)]
-    return small(centre_rows, weighted, moments.x, small.reshape(gain, [width]), *per_row), remainder
+    return small(centre_rows, weighted, moments.x, gain, *per_row), remainder
