@@ -189,7 +189,7 @@ def test_other_code_bases(block, autocast, device, as_on_a_large_batch):
         assert sum("learned scalar" in reason for reason in reasons) >= LAYERS + 1
     else:
         assert rules(report).count("adjoint") >= LAYERS
-        assert sum("logits are stored in 16 bits" in reason for reason in reasons) == 1
+        assert "exponent" in rules(report)
     assert len(fusions(report, "forward", "add", "mean", module="down")) == LAYERS
     assert len(fusions(report, "forward", "cat")) == (0 if block is Nano else LAYERS)
     assert fusions(report, "forward", "tanh", "amax", module="head")

@@ -20,7 +20,8 @@ def explained(model, *inputs):
 def test_layers_are_folded_and_every_entry_says_where_it_is():
     report = explained(Loss(causal_model("Llama", num_hidden_layers=6)).bfloat16(), tokens())
     lines = str(report).splitlines()
-    assert len(lines) < 50
+    shallower = explained(Loss(causal_model("Llama", num_hidden_layers=3)).bfloat16(), tokens())
+    assert len(lines) == len(str(shallower).splitlines())
     assert "removed" in lines[0]
     assert any(line.split()[:2] == ["6", "forward"] and "layers.*.self_attn.o_proj" in line for line in lines)
     for entry in (*report.rewrites, *report.fusions, *report.leftovers):
@@ -68,6 +69,6 @@ compiled(*torch.randn(2, 64, 64).bfloat16())
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CODA_LOG": "1"}
     for name, suffix in (("cold", ""), ("warm", " (cached)")):
         logged = python("-c", code, **caches, TORCH_TRACE=str(tmp_path / name)).stderr.splitlines()
-        (line,) = [line for line in logged if "fused relu" in line]
+        (line,) = [line for line in logged if "fused ReLU" in line]
         assert line.partition(" as ")[2].lstrip("coda_gem0123456789bf") == suffix
         assert any("coda_report" in trace.read_text() for trace in (tmp_path / name).iterdir())

@@ -75,8 +75,9 @@ class Mailbox:
         turn, fields = Variable(first), [Variable(0) for _ in Job._fields]
 
         def receive() -> Any:
-            cute.arch.mbarrier_wait(_barrier(self._sent(turn.get())), (turn.get() >> 1) & 1)
-            job = Job(*map(cute.arch.make_warp_uniform, ptx.load_shared_words(self._slot(turn.get()))))
+            now = ptx.afresh(turn.get())
+            cute.arch.mbarrier_wait(_barrier(self._sent(now)), (now >> 1) & 1)
+            job = Job(*map(cute.arch.make_warp_uniform, ptx.load_shared_words(self._slot(now))))
             for field, value in zip(fields, job):
                 field.set(value)
             return job.k_tiles > 0

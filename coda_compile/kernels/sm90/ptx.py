@@ -141,6 +141,11 @@ def lane() -> Int32:
     return asm("mov.u32 $0, %laneid;", [Int32], ordered=True)[0]
 
 
+def afresh(value: Int32) -> Int32:
+    """The same number. What follows from it is not moved out of a loop, where it would hold registers."""
+    return asm("mov.u32 $0, $1;", [Int32], value, ordered=True)[0]
+
+
 def end_block(positive: Int32) -> None:
     """A loop that never repeats. The assembler moves no work across it, which would cost registers."""
     text = "{.reg .pred p; again: setp.lt.s32 p, $0, 0; @p nanosleep.u32 1; @p bra again;}"
