@@ -104,6 +104,12 @@ OUTPUT_KINDS = {
     ),
     "row_sum": _row_reduction("sum", 0.0),
     "row_max": _row_reduction("amax", -math.inf),
+    # Within each tile, the first column that holds a row's maximum.
+    "row_argmax": OutputKind(
+        lambda e: (e.tiles, e.rows),
+        collect=lambda x, period, tile_width: in_tiles(x, tile_width, -math.inf).argmax(2),
+        reduces="columns",
+    ),
     # `sum(exp(x - m))` over each row of each tile, where `m` is that part's maximum.
     "row_sumexp": OutputKind(lambda e: (e.tiles, e.rows), collect=_sum_of_exponentials, reduces="columns"),
 }

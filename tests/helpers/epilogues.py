@@ -64,6 +64,14 @@ def cross_entropy(m, n, k):
     return function, (*linear(m, n, k), torch.randint(n, (m, 1)))
 
 
+def best_column(m, n, k):
+    def function(x, w, scores):
+        # Whole numbers, so that no rounding decides between columns, and many of them tie.
+        return ((x @ w).float() * 0 + scores.float().floor()).argmax(1)
+
+    return function, (*linear(m, n, k), draw(m, n))
+
+
 def swiglu_backward(m, n, k):
     def function(gradient, w, gate, up):
         upstream = gradient @ w
@@ -150,7 +158,7 @@ def many_maps(m, n, k):
 CASES = (
     *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
     *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
-    modulation,
+    *(modulation, best_column),
 )
 
 

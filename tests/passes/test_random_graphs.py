@@ -155,6 +155,7 @@ ENDS = {
     "z-loss": lambda x, y, labels: entropy(x, labels) + x.logsumexp(-1).square().mean(),
     "picked": lambda x, y, labels: x.log_softmax(-1).gather(-1, labels[..., None]),
     "with the accuracy": lambda x, y, labels: (entropy(x, labels), x.detach().amax(-1)),
+    "with predictions": lambda x, y, labels: (entropy(x, labels), x.gather(-1, x.argmax(-1, True)).detach()),
     "column sums": lambda x, y, labels: (x * y).sum(tuple(range(x.dim() - 1))),
 }
 SETUPS = ("thrifty", "checkpointed", "changing rows", "frozen", "updated vectors", "low memory")

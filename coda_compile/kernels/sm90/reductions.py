@@ -7,7 +7,7 @@ import math
 import operator
 from typing import Any
 
-from cutlass import Float32
+from cutlass import Boolean, Float32
 
 from coda_compile.ir.kinds import ROW_BLOCK
 from coda_compile.ir.sections import Output
@@ -60,11 +60,11 @@ class RowReduction(Reduction):
                 masked = [
                     ptx.select(remaining > c, x, Float32(self.identity)) for c, x in zip(columns, elements)
                 ]
-                self.state[row] = self.update(state, masked)
+                self.state[row] = self.update(state, masked, columns)
             else:
                 inside = place.columns - place.first_column > columns[0]
                 self.state[row] = [
-                    ptx.select(inside, *pair) for pair in zip(self.update(state, elements), state)
+                    ptx.select(inside, *pair) for pair in zip(self.update(state, elements, columns), state)
                 ]
             if columns[-1] >= place.width - 8:
                 self.store(
@@ -77,7 +77,7 @@ class RowReduction(Reduction):
     def start(self) -> list[Float32]:
         return [Float32(self.identity)]
 
-    def update(self, state: list[Float32], elements: list[Float32]) -> list[Float32]:
+    def update(self, state: list[Float32], elements: list[Float32], columns: list[int]) -> list[Float32]:
         return [functools.reduce(self.combine, elements, state[0])]
 
     def finish(self, state: list[Float32]) -> Float32:
@@ -91,6 +91,27 @@ class RowMax(RowReduction):
         return scalar_maximum(x, y)
 
 
+class RowArgmax(RowMax):
+    """As in torch, the first of equal elements wins, and a NaN beats every number."""
+
+    def start(self) -> list[Float32]:
+        return [*super().start(), Float32(0)]
+
+    def update(self, state: list[Float32], elements: list[Float32], columns: list[int]) -> list[Float32]:
+        peak, position = state
+        for element, column in zip(elements, columns):
+            wins = (peak == peak) & ((element <= peak) ^ Boolean(True))
+            peak, position = scalar_maximum(peak, element), ptx.select(wins, Float32(column), position)
+        return [peak, position]
+
+    def finish(self, state: list[Float32]) -> Float32:
+        loses = (state[0] == state[0]) ^ (state[0] == super().finish(state))
+        position = state[1] + Float32((self.place.lane & 3) * 2)
+        return across_row(
+            functools.partial(ptx.float_op, "min"), ptx.select(loses, Float32(math.inf), position)
+        )
+
+
 class RowSumExp(RowMax):
     """Online log-sum-exp: the running sum is rescaled whenever the running maximum grows."""
 
@@ -99,8 +120,8 @@ class RowSumExp(RowMax):
     def start(self) -> list[Float32]:
         return [*super().start(), Float32(0)]
 
-    def update(self, state: list[Float32], elements: list[Float32]) -> list[Float32]:
-        (peak,) = super().update(state, elements)
+    def update(self, state: list[Float32], elements: list[Float32], columns: list[int]) -> list[Float32]:
+        (peak,) = super().update(state, elements, columns)
         shift = _finite(peak)
         carried = state[1] * scalar_exp(state[0] - shift)
         return [peak, functools.reduce(operator.add, [scalar_exp(x - shift) for x in elements], carried)]
@@ -160,6 +181,7 @@ REDUCTIONS: dict[str, type[Reduction]] = {
     "group": GroupStore,
     "row_sum": RowReduction,
     "row_max": RowMax,
+    "row_argmax": RowArgmax,
     "row_sumexp": RowSumExp,
     "column_sum": ColumnSum,
     "block_sum": BlockSum,

@@ -64,6 +64,8 @@ def find(user: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
         or not tracer.traced[source].frame.is_whole
     ):
         return None
+    if nodes.is_row_argmax(user):
+        return _argmax(user, tracer)
     if not nodes.is_tensor(user) or not {fake(user).dtype, fake(source).dtype} <= set(nodes.FLOATS):
         return None
     if is_op(user, aten.mean, *(getattr(aten, operator) for _, operator in _KINDS)):
@@ -185,6 +187,24 @@ def _blocks_by_sample(emit: Emitter, sums: list[Node], samples: Size, length: Si
     return emit(
         aten.where.self, is_inside, emit(aten.where.self, _is_odd(emit, samples), odd, even), emit.full([], 0)
     )
+
+
+def _argmax(node: Node, tracer: Tracer) -> Reduction | None:
+    """The first tile that holds a row's maximum tells the column."""
+    matrix = arg(node, 0)
+    source, dtype = tracer.traced[matrix], fake(nodes.narrowest(matrix)).dtype
+    if dtype not in nodes.FLOATS or source.frame.along("column") != [len(shape(matrix)) - 1]:
+        return None
+    # Rounding makes ties, which a reader of the stored matrix must see broken in the same way.
+    value = tracer.ops.pinned(source.value, dtype)
+
+    def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
+        tiles = emit(aten.argmax.default, partials[0], 0, True)
+        within = emit.cast(emit(aten.gather.default, partials[1], 0, tiles), torch.int64)
+        columns = emit(aten.add.Tensor, emit(aten.mul.Tensor, tiles, width), within)
+        return frames.from_matrix(emit, columns, _without(source.frame, "column"))
+
+    return Reduction(node, matrix, [Output("row_max", value), Output("row_argmax", value)], finish)
 
 
 def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:

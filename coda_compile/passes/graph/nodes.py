@@ -257,6 +257,10 @@ def reduces_last(node: Node, *packets: Any) -> bool:
     return is_op(node, *packets) and reduced_dims(node) == {len(shape(arg(node, 0))) - 1}
 
 
+def is_row_argmax(node: Node) -> bool:
+    return is_op(node, aten.argmax) and arg(node, 1, "dim") in (-1, len(shape(arg(node, 0))) - 1)
+
+
 def picks_one_column(node: Node) -> bool:
     """Whether a gather or scatter names one column in each row."""
     sizes = shape(arg(node, 0))

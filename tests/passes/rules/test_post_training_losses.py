@@ -6,7 +6,18 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, in_float32, options_for, results, saved_bytes, trained, weight
+from agreement import (
+    Function,
+    check,
+    fusions,
+    in_float32,
+    options_for,
+    recording,
+    results,
+    saved_bytes,
+    trained,
+    weight,
+)
 
 ROWS, WIDTH, VOCABULARY = 72, 64, 1000
 
@@ -142,3 +153,33 @@ def test_low_memory_loss_warns_once_where_it_cannot_act(reason):
             compiled(*(x[:rows] if len(x) == ROWS else x for x in inputs()))
     (message,) = [str(x.message) for x in caught if "low_memory_loss" in str(x.message)]
     assert reason in message
+
+
+def with_predictions(z, teacher, labels):
+    return F.cross_entropy(z.float(), labels), z.argmax(-1)
+
+
+@pytest.mark.parametrize("low_memory_loss", [False, True])
+@pytest.mark.usefixtures("without_codegen")
+def test_predictions_need_no_logits(low_memory_loss, device):
+    model, given = head(with_predictions), inputs()
+    report = check(model, *given, device=device, low_memory_loss=low_memory_loss, min_rows=1)
+    assert fusions(report, "forward", "argmax")
+    assert not sweeps(report, "forward") + sweeps(report, "backward")
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_ties_and_nans_go_to_the_first_column(returns_logits, device):
+    def function(x, w, bias):
+        logits = F.linear(x, w) + bias
+        return logits.argmax(-1), logits if returns_logits else None
+
+    # Whole numbers tie exactly. Returned logits also tie by rounding, since bfloat16 is coarse above 256.
+    x, w = (torch.randint(-1, 2, (rows, WIDTH)).to(device, torch.bfloat16) for rows in (ROWS, VOCABULARY))
+    bias = torch.full((ROWS, VOCABULARY), 1000.0 * returns_logits).to(x)
+    bias[0], bias[1, [700, 301, 300]], bias[2, 999] = -math.inf, math.nan, math.inf
+    with recording() as report:
+        found, logits = torch.compile(function, backend="coda", options=options_for(device))(x, w, bias)
+    assert fusions(report, "forward", "argmax")
+    assert torch.equal(found, logits.argmax(-1) if returns_logits else function(x, w, bias)[0])
+    assert found[:3].tolist() == [0, 300, 999]

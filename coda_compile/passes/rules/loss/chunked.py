@@ -175,7 +175,11 @@ def _is_earlier_pass(first: Node, second: Node) -> bool:
 
 def _fits_one_sweep(end: Node, heads: list[Node], family: set[Node], ends: set[Node]) -> bool:
     """Whether a forward reduction needs just one head, and no statistic of it but for its log-sum-exp."""
-    if not (nodes.reduces_last(end, aten.amax, aten.sum, aten.mean) or is_op(end, aten.gather)):
+    if not (
+        nodes.reduces_last(end, aten.amax, aten.sum, aten.mean)
+        or nodes.is_row_argmax(end)
+        or is_op(end, aten.gather)
+    ):
         return False
     source = found["logits"] if (found := TOTAL.match(end)) else arg(end, 0)
     steps = family & nodes.ancestors_after([source], heads[0])

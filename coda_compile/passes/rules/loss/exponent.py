@@ -153,7 +153,7 @@ def _uses(match: _Match) -> list[Node] | None:
         else:
             return None
     ends = nodes.users_through(nodes.origin(match.logits), _is_forward_step)
-    is_small = (aten.amax, aten.sum, aten.gather)
+    is_small = (aten.amax, aten.argmax, aten.sum, aten.gather)
     return uses if all(nodes.is_backward(end) or is_op(end, *is_small) for end in ends) else None
 
 
