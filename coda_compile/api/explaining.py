@@ -65,7 +65,7 @@ def _explainer(
                 patches = settings | hooks.hooks(ours, TARGETS[ours.target], settings, report)
                 theirs = saved_bytes.kept_by_inductor(graph, inputs, settings) if counts_saved else None
                 meter = patches[hooks.PARTITIONER] = saved_bytes.Meter(patches[hooks.PARTITIONER].earlier)
-                planned = compile_fx(graph, inputs, _planner(undo, computes), patches)
+                planned: Any = compile_fx(graph, inputs, _planner(undo, computes), patches)
 
                 def call(*arguments: Any) -> Any:
                     # After a graph break, one graph may serve every layer.

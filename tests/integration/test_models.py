@@ -3,11 +3,12 @@
 import pytest
 import torch
 import transformers
-from agreement import check, fusions, rules
+from agreement import check, fusions, options_for, rules
 from language_models import LAYERS, VOCABULARY, Loss, causal_model, tokens
 from other_code_bases import Chat, Lit, Nano, Stack, Titan
 from torch import nn
 
+from coda_compile.api.explaining import explain_without_running
 from coda_compile.passes import cost
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
@@ -119,6 +120,19 @@ def test_transformers(name, autocast, device, as_on_a_large_batch):
         assert len(fusions(report, "forward", op, module=module)) == (1 if name == "T5" else LAYERS), module
     assert fusions(report, "forward", "amax", "exp")
     assert fusions(report, "backward", "mul")
+
+
+@pytest.mark.parametrize("family", ["Gemma3Text", "Olmo2"])
+def test_a_norm_after_a_branch_takes_one_pass_each_way(family):
+    ids = tokens(8, 128)
+    report = explain_without_running(Loss(causal_model(family).bfloat16()), options_for("cpu", min_rows=1))(
+        ids
+    )
+    passes = [x for x in report.leftovers if "post_" in x.module]
+    assert sum(x.phase == "backward" for x in passes) == 2 * LAYERS
+    # Forward, a pass reads the branch and the stream, and writes the stream and the next GEMM's operand.
+    matrices = sum(x.bytes for x in passes if x.phase == "forward") / (2 * 128 * ids.numel())
+    assert 0 < matrices <= 4 * 2 * LAYERS
 
 
 def test_gpt2_on_a_small_batch_keeps_qkv_whole(autocast, device):

@@ -28,11 +28,16 @@ def heads(x):
     return x.unflatten(-1, (-1, 16))
 
 
+def first(x):
+    """One row of each sample."""
+    return x[..., :1, :]
+
+
 def rotated(x, table):
-    first, second = heads(x).chunk(2, -1)
-    return (
-        heads(x) * table[..., None, :16] + torch.cat((-second, first), -1) * table[..., None, 16:]
-    ).flatten(-2)
+    low, high = heads(x).chunk(2, -1)
+    return (heads(x) * table[..., None, :16] + torch.cat((-high, low), -1) * table[..., None, 16:]).flatten(
+        -2
+    )
 
 
 class Steeper(torch.autograd.Function):
@@ -65,6 +70,8 @@ NORMS = {
     "layer": lambda x, y, w, g, b: F.layer_norm(x, (WIDTH,), g, b, 1e-3),
     "layer, bare": lambda x, y, w, g, b: F.layer_norm(x, (WIDTH,), eps=1e-3),
     "layer by hand": lambda x, y, w, g, b: (c := x - x.mean(-1, True)) * inverse_rms(c) * g + b,
+    "modulated": lambda x, y, w, g, b: F.layer_norm(x, (WIDTH,), eps=1e-3) * (g + first(y)) + first(y).cos(),
+    "modulated rms": lambda x, y, w, g, b: x * inverse_rms(x) * g / (2 + first(y).sin()) + b,
     "over rows": lambda x, y, w, g, b: x * inverse_rms(x, -2) * g,
     "of another value": lambda x, y, w, g, b: x * inverse_rms(y) * g,
     "another's mean": lambda x, y, w, g, b: (
@@ -138,6 +145,8 @@ OTHERS = {
     "masked columns": lambda x, y, w, g, b: x.masked_fill(torch.arange(WIDTH) % 3 == 0, 0.5),
     "half in place": lambda x, y, w, g, b: (z := x.clone(), z[..., :16].mul_(2))[0],
     "first sample": lambda x, y, w, g, b: x * y[:1].cos(),
+    "gated by sample": lambda x, y, w, g, b: y + first(y).sin() * x,
+    "less the sample's sum": lambda x, y, w, g, b: x - x.sum(-2, True) / 8,
     "rolled": lambda x, y, w, g, b: x.roll(1, -2),
 }
 ENDS = {

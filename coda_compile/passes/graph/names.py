@@ -69,7 +69,7 @@ def idioms_of(steps: Iterable[Node]) -> tuple[str, ...]:
         # A norm's row scale keeps its label wherever a rule has moved the product.
         names += [name for x in nodes.tensor_inputs(step) for name in _norms_behind(x)]
         if not nodes.is_transparent(step):
-            names.append(step.meta.get(tags.IDIOM))
+            names.append(step.meta.get(tags.IDIOM, ""))
     return tuple(dict.fromkeys(filter(None, names)))
 
 

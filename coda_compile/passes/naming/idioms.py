@@ -78,8 +78,13 @@ def _softmax(node: Node) -> Found:
         return
 
     def is_step(x: Node) -> bool:
-        is_cast = nodes.is_transparent(x)
-        return is_cast or is_op(x, aten.sub, aten.exp, aten.log, aten.div) or nodes.reduces_last(x, aten.sum)
+        is_guard = is_op(x, aten.abs, aten.eq, aten.where) and _size(x) == _size(node)  # of logsumexp
+        return (
+            nodes.is_transparent(x)
+            or is_guard
+            or is_op(x, aten.sub, aten.exp, aten.log, aten.div)
+            or nodes.reduces_last(x, aten.sum)
+        )
 
     own, ends = _following(node, is_step)
     if any(is_op(x, aten.exp) for x in own):

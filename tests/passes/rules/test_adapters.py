@@ -19,9 +19,10 @@ from agreement import (
     results,
     rules,
     saved_bytes,
+    trained,
     weight,
 )
-from language_models import LAYERS, VOCABULARY, Loss, causal_model, tokens
+from language_models import LAYERS, VOCABULARY, Loss, causal_model, predictable_tokens, tokens
 from torch.utils import checkpoint
 
 peft = pytest.importorskip("peft")
@@ -46,8 +47,10 @@ def with_adapter_terms(report, phase):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_every_adapter_is_a_term_of_its_base_gemm(autocast, device):
-    model = adapted(causal_model("Llama"))
-    report = check(model, tokens, device=device, autocast=autocast, min_rows=1, draws=4)
+    model = adapted(causal_model("Llama", initializer_range=0.1))
+    states = {"trained": trained(model, predictable_tokens, until=0.05)}
+    options = {"autocast": autocast, "min_rows": 1, "draws": 8, "states": states}
+    report = check(model, predictable_tokens, device=device, **options)
     assert [x.program.terms for x in with_adapter_terms(report, "forward")] == [2] * PROJECTIONS * LAYERS
     # The first layer's q, k and v need no input gradient.
     assert [x.program.terms for x in with_adapter_terms(report, "backward")] == [2, 4, 2, 6, 2, 4, 2]
@@ -120,6 +123,20 @@ def test_selective_checkpointing_saves_one_result():
     assert "adapters" in rules(check(model, x))
     compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
     assert saved_bytes(model, compiled, x.bfloat16()) <= 2 * 48 * (64 + 256 + 8)
+
+
+def test_an_adapter_on_a_trained_head(device):
+    def function(gain, w, a, b, x, labels):
+        normed = F.rms_norm(x, (64,), gain, 1e-6)
+        return F.cross_entropy((F.linear(normed, w) + F.linear(F.linear(normed, a), b)).float(), labels)
+
+    model, inputs = (
+        Function(function, *weights()),
+        (torch.randn(48, 64, requires_grad=True), tokens(1, 48, 256)[0]),
+    )
+    states = {"trained": trained(model, *inputs, rate=0.1)}
+    report = check(model, *inputs, device=device, min_rows=1, draws=8, states=states)
+    assert "adapters" in rules(report) and "adjoint" not in rules(report)
 
 
 def test_a_rank_that_is_no_multiple_of_8_stays_apart(device):

@@ -3,10 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, fusions, in_float32, randomized, recording, results, rules, weight
+from agreement import (
+    Function,
+    check,
+    fusions,
+    in_float32,
+    randomized,
+    recording,
+    results,
+    rules,
+    trained,
+    weight,
+)
 from torch import nn
-
-pytestmark = pytest.mark.usefixtures("without_codegen")
 
 WIDTH = 64
 
@@ -33,7 +42,7 @@ def block_sums(report):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("rows", "sums"), [((3, 32), 3), ((5, 17), 6), ((2, 3, 23), 6), ((1, 40), 0)])
-def test_it_fuses_at_any_length(rows, sums, autocast, device):
+def test_it_fuses_at_any_length(rows, sums, autocast, device, without_codegen):
     report = check(model(), *inputs(*rows), device=device, autocast=autocast, min_rows=1, draws=4)
     assert {"scale", "shift", "adjoint"} <= set(rules(report))
     assert block_sums(report) == sums
@@ -45,7 +54,16 @@ def test_rows_with_a_large_mean(device):
     assert "shift" in rules(check(model(), *given, device=device, min_rows=1, draws=4))
 
 
-def test_lengths_that_change_and_become_too_short():
+def test_trained_weights(device, without_codegen):
+    def error(*arguments):
+        return (block(*arguments[:-1]).float() - arguments[-1]).square().mean()
+
+    learner, given = Function(error, *model().weights), [*inputs(2, 20), torch.randn(2, 20, WIDTH)]
+    states = {"trained": trained(learner, *given)}
+    assert "adjoint" in rules(check(learner, *given, device=device, min_rows=1, draws=8, states=states))
+
+
+def test_lengths_that_change_and_become_too_short(without_codegen):
     plain = randomized(model())
     compiled = torch.compile(plain, backend="coda", options=in_float32(), dynamic=True)
     with recording() as report:
@@ -56,7 +74,7 @@ def test_lengths_that_change_and_become_too_short():
     assert rules(report).count("adjoint") == 1 and block_sums(report) == 6
 
 
-def test_vectors_for_each_position_are_not_taken_for_a_samples():
+def test_vectors_for_each_position_are_not_taken_for_a_samples(without_codegen):
     def function(out, up, x, table):
         x = x + F.linear(x, out)
         return F.linear(F.layer_norm(x, (WIDTH,)) * table + table.sin(), up).tanh()
@@ -107,7 +125,7 @@ def wan(diffusers):
 
 @pytest.mark.one_torch
 @pytest.mark.parametrize(("build", "up"), [(dit, "ff.net.0"), (flux, "ff.net.0"), (wan, "ffn.net.0")])
-def test_diffusers(build, up, device):
+def test_diffusers(build, up, device, without_codegen):
     made, batch = build(pytest.importorskip("diffusers"))
     batch["timestep"] = torch.arange(3)
     report = check(Denoiser(made), batch, device=device, min_rows=16, draws=4)

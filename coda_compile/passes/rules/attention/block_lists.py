@@ -46,8 +46,9 @@ def list_blocks(graph: Graph, context: Context) -> None:
             for node, _ in filter(mask_reader.is_dense, tables):
                 maker = "is an input" if node.op == "placeholder" else f"is made with {nodes.op_name(node)}"
                 context.declined(call, f"the attention mask {maker}, so it is read from memory")
-        for position, value in zip((MASK, BLOCKS, FORMULA), (*made[key], formula.to_json())):
+        for position, value in zip((MASK, BLOCKS), made[key]):
             call.update_arg(position, value)
+        call.update_arg(FORMULA, formula.to_json())
     if made:
         graph.eliminate_dead_code()
 

@@ -97,7 +97,7 @@ class _Reader:
             dtype, bound = (dtype, None) if is_op(node, *_COMPARISONS) else (torch.int32, total)
         else:
             # Types are promoted here, since in a kernel every operand is a scalar.
-            given = [fake(x) if isinstance(x, Node) else x for x in node.args]
+            given: list[Any] = [fake(x) if isinstance(x, Node) else x for x in node.args]
             is_test = is_op(node, *_COMPARISONS)
             common, first, bound = (
                 torch.result_type(*given) if is_test else dtype,

@@ -136,10 +136,10 @@ def _run_round(
             shares[use].append((Columns(start, stop), share))
     results = [assemble(Emitter(last, use), use, whole, shares[use]) for use, whole, _ in uses]
     context.rewrote(last, "loss", f"the logits are made again in {len(starts)} chunks")
-    for use, result in zip(uses, results):
-        if not nodes.is_backward(use.node):
+    for (use, _, _), result in zip(uses, results):
+        if not nodes.is_backward(use):
             recompute.advise_saving(nodes.without_views(result))
-        use.node.replace_all_uses_with(result)
+        use.replace_all_uses_with(result)
 
 
 def _rounds(heads: list[Node]) -> list[list[_Use]]:

@@ -34,13 +34,11 @@ PROBABILITIES = call(aten.exp, LOG_PROBABILITIES)
 
 def find_heads(graph: Graph, context: Context) -> list[Node]:
     return [
-        gemm
-        for gemm in gemms.eligible(graph, context)
-        if not nodes.is_backward(gemm) and _feeds_softmax(gemm)
+        gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm) and feeds_softmax(gemm)
     ]
 
 
-def _feeds_softmax(node: Node) -> bool:
+def feeds_softmax(node: Node) -> bool:
     return any(_is_softmax_peak(user, node) for user in nodes.users_through(node, _is_same_size(node)))
 
 

@@ -7,7 +7,7 @@ from torch.fx import Graph
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.rules.loss import chunked, exponent
-from coda_compile.passes.rules.loss.heads import find_heads
+from coda_compile.passes.rules.loss.heads import feeds_softmax, find_heads
 
 
 def tag_rounded_logits(graph: Graph, context: Context) -> None:
@@ -16,8 +16,10 @@ def tag_rounded_logits(graph: Graph, context: Context) -> None:
         unrounded = chunked.suitable_heads(graph, context)
     else:
         unrounded = exponent.suitable_heads(graph, context) if context.enabled("exponent") else set()
-    for head in find_heads(graph, context):
-        if head not in unrounded and nodes.fake(head).element_size() == 2:
+    for head in gemms.eligible(graph, context):
+        # Logits may also be a sum of GEMMs, as with an adapter.
+        is_head = not nodes.is_backward(head) and feeds_softmax(gemms.outermost_sum(head))
+        if is_head and head not in unrounded and nodes.fake(head).element_size() == 2:
             head.meta[tags.ROUNDED_LOGITS] = True
 
 
