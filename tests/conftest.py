@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Otherwise each process first compiles and loads a probe for every instruction set.
@@ -12,6 +13,7 @@ from coda_compile.kernels.sm90.machine import why_no_hopper
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or every full collection walks through torch and transformers
     if obstacle := why_no_hopper():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -12,12 +12,13 @@ from torch.fx import Node
 from coda_compile.ir.kinds import OUTPUT_KINDS, ROW_BLOCK
 from coda_compile.ir.sections import Output
 from coda_compile.ir.sizes import dtype_name
+from coda_compile.passes.fusion import sample_sums
 from coda_compile.passes.fusion.schedule import Schedule
 from coda_compile.passes.fusion.tracer import Tracer
 from coda_compile.passes.graph import frames, gemms, nodes
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import UNIT, Axis, Frame
-from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
 
 Finish = Callable[
     [Emitter, list[Node], int], Node
@@ -140,10 +141,7 @@ def _reduction(node: Node, tracer: Tracer) -> Reduction | None:
 
 
 def _sum_by_sample(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
-    """A sum over `S` of [B, S, N], from sums of row blocks.
-
-    A block may straddle two samples. Even and odd samples are then summed apart.
-    """
+    """A sum over `S` of [B, S, N]."""
     source, dims = tracer.traced[arg(node, 0)], nodes.reduced_dims(node)
     kept = source.frame.with_dims([UNIT if i in dims else dim for i, dim in enumerate(source.frame.dims)])
     if not is_op(node, aten.sum) or (length := kept.sample_rows) is None:
@@ -153,40 +151,16 @@ def _sum_by_sample(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction 
         if kept.key not in tracer.odd_samples:
             emit = Emitter(schedule.point, node).as_glue()
             tracer.odd_samples[kept.key] = frames.from_matrix(
-                emit, _is_odd(emit, samples), _without(kept, "column")
+                emit, sample_sums.is_odd(emit, samples), _without(kept, "column")
             )
         is_odd, zero = tracer.value(tracer.odd_samples[kept.key], source.frame), ops.constant(0)
         values = [ops("where", is_odd, zero, source.value), ops("where", is_odd, source.value, zero)]
 
     def finish(emit: Emitter, sums: list[Node], width: int) -> Node:
-        if len(sums) == 1:
-            blocks = emit.reshape(sums[0], [samples, length // ROW_BLOCK, kept.columns])
-        else:
-            blocks = _blocks_by_sample(emit, sums, samples, length)
+        blocks = sample_sums.blocks_by_sample(emit, sums, samples, length)
         return frames.from_matrix(emit, emit(aten.sum.dim_IntList, blocks, [1]), kept)
 
     return Reduction(node, arg(node, 0), [Output("block_sum", value) for value in values], finish)
-
-
-def _is_odd(emit: Emitter, samples: Size) -> Node:
-    """Of each sample, as [B, 1, 1]."""
-    numbers = emit.reshape(emit.arange(samples), [samples, 1, 1])
-    return emit(aten.eq.Scalar, emit(aten.remainder.Scalar, numbers, 2), 1)
-
-
-def _blocks_by_sample(emit: Emitter, sums: list[Node], samples: Size, length: Size) -> Node:
-    """From the even and the odd samples' block sums: those of each sample, filled up with zeros."""
-    starts = emit(aten.mul.Tensor, emit.reshape(emit.arange(samples), [samples, 1]), length)
-    first, last = (
-        emit(aten.div.Tensor_mode, row, ROW_BLOCK, rounding_mode="floor")
-        for row in (starts, emit(aten.add.Tensor, starts, length - 1))
-    )
-    blocks = emit(aten.add.Tensor, first, emit.arange(length // ROW_BLOCK + 2))
-    even, odd = (emit(aten.index.Tensor, x, [emit(aten.minimum.default, blocks, last)]) for x in sums)
-    is_inside = emit(aten.unsqueeze.default, emit(aten.le.Tensor, blocks, last), 2)
-    return emit(
-        aten.where.self, is_inside, emit(aten.where.self, _is_odd(emit, samples), odd, even), emit.full([], 0)
-    )
 
 
 def _argmax(node: Node, tracer: Tracer) -> Reduction | None:

@@ -1,7 +1,7 @@
 """Every key that we put into `node.meta`, with the module that writes it and those that read it."""
 
 # Emitter.as_glue -> leftovers, launches, rounding. A launch, or a small node that prepares its operands or
-# finishes its results. It is not reported as a memory pass, and its short sums stay in one kernel.
+# finishes its results. It is not reported as a memory pass or fused, and its short sums stay in one kernel.
 GLUE = "coda_glue"
 # exponent -> launches. An `index_put` of a few elements, which may overwrite the launch's result.
 IN_PLACE = "coda_in_place"
