@@ -107,7 +107,8 @@ def main() -> None:
         for contender, entry in entries.items():
             entry["losses"] = _losses(contender, dataset, arguments)
             errors = (torch.tensor(entry["losses"]) / torch.tensor(entries["eager"]["losses"]) - 1).abs()
-            entry["mismatch"] = not errors.max() <= _TOLERANCE
+            # The float32 run only shows how much bfloat16 itself changes.
+            entry["mismatch"] = contender != "float32" and not errors.max() <= _TOLERANCE
             results.save()
 
 

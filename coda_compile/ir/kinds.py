@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-_LOWEST_FLOAT = -3.4028234663852886e38
+LOWEST_FLOAT = -3.4028234663852886e38
 ROW_BLOCK = 16  # the rows of a block sum, and the fewest that a sample may have
 
 
@@ -86,9 +86,18 @@ def _row_reduction(operator: str, identity: float) -> OutputKind:
     )
 
 
-def _sum_of_exponentials(x: Any, period: int, tile_width: int) -> Any:
+def _below_peak(x: Any, tile_width: int) -> Any:
     tiles = in_tiles(x, tile_width, -math.inf)
-    return (tiles - tiles.amax(2, keepdim=True).clamp(min=_LOWEST_FLOAT)).exp().sum(2)
+    return tiles - tiles.amax(2, keepdim=True).clamp(min=LOWEST_FLOAT)
+
+
+def _sum_of_exponentials(x: Any, period: int, tile_width: int) -> Any:
+    return _below_peak(x, tile_width).exp().sum(2)
+
+
+def _weighted_sum(x: Any, period: int, tile_width: int) -> Any:
+    gaps, is_padding = _below_peak(x, tile_width), in_tiles(x.new_zeros(x.shape), tile_width, 1).bool()
+    return (gaps.exp() * gaps).masked_fill(is_padding, 0).sum(2)
 
 
 OUTPUT_KINDS = {
@@ -112,4 +121,6 @@ OUTPUT_KINDS = {
     ),
     # `sum(exp(x - m))` over each row of each tile, where `m` is that part's maximum.
     "row_sumexp": OutputKind(lambda e: (e.tiles, e.rows), collect=_sum_of_exponentials, reduces="columns"),
+    # Likewise `sum(exp(x - m) * (x - m))`, from which an entropy follows with nothing to cancel.
+    "row_weighted_sum": OutputKind(lambda e: (e.tiles, e.rows), collect=_weighted_sum, reduces="columns"),
 }

@@ -38,6 +38,7 @@ from coda_compile.passes.rules.attention import block_lists, causal, masks
 from coda_compile.passes.rules.loss import (
     chunked,
     closed_forms,
+    entropy,
     exponent,
     logits,
     sliced,
@@ -86,6 +87,7 @@ PIPELINE = [
     Pass(Stage.JOINT, sliced.slice_before_heads, ("loss",)),
     Pass(Stage.JOINT, rounding.pin_shared_values),
     Pass(Stage.JOINT, closed_forms.simplify_losses, ("loss",)),
+    Pass(Stage.JOINT, entropy.sum_before_normalising, ("loss",)),
     Pass(Stage.JOINT, adapters.join_adapters, ("adapters",)),
     Pass(Stage.JOINT, scale.move_scales, ("scale", "shift")),
     Pass(Stage.JOINT, logits.tag_rounded_logits),

@@ -64,6 +64,16 @@ def cross_entropy(m, n, k):
     return function, (*linear(m, n, k), torch.randint(n, (m, 1)))
 
 
+def entropy(m, n, k):
+    def function(x, w):
+        logits = (x @ w).float() * 3
+        gaps = logits - logits.amax(1, keepdim=True)
+        powers = gaps.exp()
+        return powers.sum(1), (powers * gaps).sum(1)
+
+    return function, linear(m, n, k)
+
+
 def best_column(m, n, k):
     def function(x, w, scores):
         # Whole numbers, so that no rounding decides between columns, and many of them tie.
@@ -158,7 +168,7 @@ def many_maps(m, n, k):
 CASES = (
     *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
     *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
-    *(modulation, best_column),
+    *(modulation, entropy, best_column),
 )
 
 

@@ -35,7 +35,9 @@ def random_section(pick, terms):
         newest = len(ops) - 1
     ops.append(Op("group_sum", (newest,), (32,)))
     outputs = [Output("tile", newest, pick.choice(FLOATS)), Output("group", len(ops) - 1, "float32", 32)]
-    outputs += [Output(kind, newest) for kind in ("row_sum", "row_max", "row_sumexp", "block_sum")]
+    outputs += [
+        Output(kind, newest) for kind in ("row_sum", "row_max", "row_sumexp", "row_weighted_sum", "block_sum")
+    ]
     # In float16, so long a sum could overflow.
     outputs.append(Output("column_sum", newest, pick.choice(["bfloat16", "float32"])))
     return Section(accumulators, tuple(inputs), tuple(ops), tuple(pick.sample(outputs, 3)))

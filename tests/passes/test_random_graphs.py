@@ -165,6 +165,8 @@ ENDS = {
     "picked": lambda x, y, labels: x.log_softmax(-1).gather(-1, labels[..., None]),
     "with the accuracy": lambda x, y, labels: (entropy(x, labels), x.detach().amax(-1)),
     "with predictions": lambda x, y, labels: (entropy(x, labels), x.gather(-1, x.argmax(-1, True)).detach()),
+    "entropy": lambda x, y, labels: (x.softmax(-1) * x.log_softmax(-1) * y[..., :1]).sum(-1),
+    "mean of another": lambda x, y, labels: (x.softmax(-1) * y.log_softmax(-1)).sum(-1),
     "column sums": lambda x, y, labels: (x * y).sum(tuple(range(x.dim() - 1))),
 }
 SETUPS = ("thrifty", "checkpointed", "changing rows", "frozen", "updated vectors", "low memory")

@@ -9,14 +9,12 @@ from typing import Any
 
 from cutlass import Boolean, Float32
 
-from coda_compile.ir.kinds import ROW_BLOCK
+from coda_compile.ir.kinds import LOWEST_FLOAT, ROW_BLOCK
 from coda_compile.ir.sections import Output
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.maps import across_row, scalar_exp, scalar_maximum
 from coda_compile.kernels.sm90.place import Place, address
 from coda_compile.kernels.sm90.values import Value
-
-_LOWEST = -3.4028234663852886e38
 
 
 class Reduction:
@@ -130,9 +128,32 @@ class RowSumExp(RowMax):
         return across_row(operator.add, state[1] * scalar_exp(state[0] - _finite(super().finish(state))))
 
 
+class RowWeightedSum(RowSumExp):
+    """Online too: when the maximum grows, every earlier term is that much further below it."""
+
+    def start(self) -> list[Float32]:
+        return [*super().start(), Float32(0)]
+
+    def update(self, state: list[Float32], elements: list[Float32], columns: list[int]) -> list[Float32]:
+        peak, total = super().update(state, elements, columns)
+        shift, remaining = _finite(peak), self.place.columns - self.place.thread_column
+        terms = [scalar_exp(x - shift) * (x - shift) for x in elements]
+        if self.place.ragged:
+            terms = [ptx.select(remaining > column, x, Float32(0)) for column, x in zip(columns, terms)]
+        return [peak, total, functools.reduce(operator.add, terms, self._moved(state, shift))]
+
+    def finish(self, state: list[Float32]) -> Float32:
+        return across_row(operator.add, self._moved(state, _finite(across_row(scalar_maximum, state[0]))))
+
+    @staticmethod
+    def _moved(state: list[Float32], shift: Float32) -> Float32:
+        factor, gap = scalar_exp(state[0] - shift), _finite(state[0]) - shift
+        return factor * state[2] + factor * gap * state[1]
+
+
 def _finite(peak: Float32) -> Float32:
     """A run of -inf must not make NaN when its maximum is subtracted."""
-    return scalar_maximum(peak, Float32(_LOWEST))
+    return scalar_maximum(peak, Float32(LOWEST_FLOAT))
 
 
 class ColumnSum(Reduction):
@@ -183,6 +204,7 @@ REDUCTIONS: dict[str, type[Reduction]] = {
     "row_max": RowMax,
     "row_argmax": RowArgmax,
     "row_sumexp": RowSumExp,
+    "row_weighted_sum": RowWeightedSum,
     "column_sum": ColumnSum,
     "block_sum": BlockSum,
 }

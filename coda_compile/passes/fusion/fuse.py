@@ -178,5 +178,5 @@ def _taken_over(plan: Plan) -> tuple[tuple[str, ...], tuple[str, ...]]:
         own += [
             node for reduction in region.reductions for node in (*reduction.covers, reduction.node)
         ] + region.adopted
-        steps += [node for node in sorted(own) if not is_op(node, *nodes.VIEWS)]
+        steps += [node for node in sorted(set(own)) if not is_op(node, *nodes.VIEWS)]
     return tuple(map(nodes.op_name, steps)), idioms_of(steps)

@@ -57,25 +57,27 @@ class Reduction:
         return [replace(output, dtype=dtype) for output in self.outputs] if self.is_finished else self.outputs
 
 
-def find(user: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
+def find(user: Node, tracer: Tracer, schedule: Schedule) -> list[Reduction]:
+    """The reductions that this user of a traced node is, or that it leads to."""
     source = arg(user, 0)
     if (
         not isinstance(source, Node)
         or source not in tracer.traced
         or not tracer.traced[source].frame.is_whole
     ):
-        return None
+        return []
+    found = None
     if nodes.is_row_argmax(user):
-        return _argmax(user, tracer)
-    if not nodes.is_tensor(user) or not {fake(user).dtype, fake(source).dtype} <= set(nodes.FLOATS):
-        return None
-    if is_op(user, aten.mean, *(getattr(aten, operator) for _, operator in _KINDS)):
-        return _reduction(user, tracer) or _sum_by_sample(user, tracer, schedule)
-    if is_op(user, aten.gather):
-        return _pick(user, tracer, schedule)
-    if user.target is aten.sub.Tensor and not user.kwargs:
-        return _sum_of_exponentials(user, tracer, schedule)
-    return None
+        found = _argmax(user, tracer)
+    elif not nodes.is_tensor(user) or not {fake(user).dtype, fake(source).dtype} <= set(nodes.FLOATS):
+        return []
+    elif is_op(user, aten.mean, *(getattr(aten, operator) for _, operator in _KINDS)):
+        found = _reduction(user, tracer) or _sum_by_sample(user, tracer, schedule)
+    elif is_op(user, aten.gather):
+        found = _pick(user, tracer, schedule)
+    elif user.target is aten.sub.Tensor and not user.kwargs:
+        return _sums_of_exponentials(user, tracer, schedule)
+    return [found] if found else []
 
 
 def merge_sums(found: list[Reduction], tracer: Tracer) -> list[Reduction]:
@@ -203,35 +205,41 @@ def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
     return Reduction(node, arg(node, 0), [Output("row_sum", value)], finish)
 
 
-def _sum_of_exponentials(difference: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
-    """Match `sum(exp(x - offset))`, for an offset [M, 1] that is known only later, such as the
-    row's maximum.
+def _sums_of_exponentials(difference: Node, tracer: Tracer, schedule: Schedule) -> list[Reduction]:
+    """Match `sum(exp(d))` and `sum(exp(d) * d)` with `d = x - offset`.
+
+    The offset [M, 1] is known only later, as the row's maximum is.
     """
     source, offset = tracer.traced[arg(difference, 0)], arg(difference, 1)
     if not nodes.is_tensor(offset) or offset in tracer.traced or schedule.is_ready([offset]):
-        return None
+        return []
     kept = _without(source.frame, "column")
     if not nodes.same_shape(shape(offset), kept.shape):
-        return None
-    for power in (user for user in difference.users if is_op(user, aten.exp)):
-        for total in power.users:
-            columns = set(source.frame.along("column"))
-            if (
-                is_op(total, aten.sum)
-                and nodes.reduced_dims(total) == columns
-                and fake(total).is_floating_point()
-            ):
-                schedule.check_reach(total)
+        return []
+    powers = [user for user in difference.users if is_op(user, aten.exp)]
+    products = [x for y in powers for x in y.users if is_op(x, aten.mul) and {*x.args} == {y, difference}]
+    steps, columns = (difference, *powers, *products), set(source.frame.along("column"))
+    totals = [
+        total
+        for step in steps[1:]
+        for total in step.users
+        if is_op(total, aten.sum) and nodes.reduced_dims(total) == columns and fake(total).is_floating_point()
+    ]
+    is_private = all(user in steps or user in totals for step in steps for user in step.users)
 
-                def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
-                    row = emit.permute(frames.to_matrix(emit, emit.cast(arg(difference, 1)), kept), [1, 0])
-                    weights = emit(aten.exp.default, emit(aten.sub.Tensor, partials[0], row))
-                    result = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, partials[1], weights), [0])
-                    return frames.from_matrix(emit, result, kept)
+    def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
+        peaks, sums, *weighted = partials
+        row = emit.permute(frames.to_matrix(emit, emit.cast(arg(difference, 1)), kept), [1, 0])
+        gaps = emit(aten.sub.Tensor, peaks, row)
+        weights = emit(aten.exp.default, gaps)
+        terms = emit(aten.mul.Tensor, sums, emit(aten.mul.Tensor, weights, gaps) if weighted else weights)
+        terms = emit.total([terms, *(emit(aten.mul.Tensor, x, weights) for x in weighted)])
+        return frames.from_matrix(emit, emit(aten.sum.dim_IntList, terms, [0]), kept)
 
-                outputs = [Output("row_max", source.value), Output("row_sumexp", source.value)]
-                is_private = len(difference.users) == len(power.users) == 1
-                return Reduction(
-                    total, arg(difference, 0), outputs, finish, (difference, power) if is_private else ()
-                )
-    return None
+    found = []
+    for total in totals:
+        schedule.check_reach(total)
+        kinds = ["row_max", "row_sumexp"] + ["row_weighted_sum"] * (arg(total, 0) in products)
+        outputs = [Output(kind, source.value) for kind in kinds]
+        found.append(Reduction(total, arg(difference, 0), outputs, finish, steps if is_private else ()))
+    return found

@@ -101,9 +101,9 @@ class Region:
         self._schedule.check_reach(node)
         if len(traced) + len(self.reductions) >= self._limit or len(ops.table) >= self._target.most_ops:
             raise Decline("the epilogue is full")
-        if reduction := reductions.find(node, self.tracer, self._schedule):
-            self.reductions.append(reduction)
-            if reduction.node is not node and not reduction.covers:
+        if found := reductions.find(node, self.tracer, self._schedule):
+            self.reductions += found
+            if found[0].node is not node and not found[0].covers:
                 raise Decline(NEEDS_WHOLE_RESULT)
             return
         if nodes.is_light(node):

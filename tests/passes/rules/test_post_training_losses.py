@@ -14,6 +14,7 @@ from agreement import (
     options_for,
     recording,
     results,
+    rules,
     saved_bytes,
     trained,
     weight,
@@ -48,8 +49,8 @@ def jensen_shannon(z, teacher, labels):
 
 # Each loss, and in how many rounds of chunks `low_memory_loss` makes the logits again.
 LOSSES = {
-    "entropy": (lambda z, teacher, labels: entropy(z), 2),
-    "policy gradient": (policy_gradient, 2),
+    "entropy": (lambda z, teacher, labels: entropy(z), 1),
+    "policy gradient": (policy_gradient, 1),
     "forward KL": (lambda z, teacher, labels: kl(log_softmax(z), log_softmax(teacher)), 2),
     "reverse KL": (lambda z, teacher, labels: kl(log_softmax(teacher, 2), log_softmax(z, 2)), 2),
     "Jensen-Shannon": (jensen_shannon, 3),
@@ -86,7 +87,8 @@ def test_losses(name, low_memory_loss, device):
     if low_memory_loss:
         assert sum("made again" in rewrite.detail for rewrite in report.rewrites) == rounds
         assert not sweeps(report, "forward") + sweeps(report, "backward")
-    elif rounds == 2:
+    elif rounds < 3:
+        assert len(sweeps(report, "forward")) == rounds - 1
         (sweep,) = sweeps(report, "backward")
         assert sweep.kernel, "it is a memory pass of ours, which can overwrite the logits"
 
@@ -183,3 +185,39 @@ def test_ties_and_nans_go_to_the_first_column(returns_logits, device):
     assert fusions(report, "forward", "argmax")
     assert torch.equal(found, logits.argmax(-1) if returns_logits else function(x, w, bias)[0])
     assert found[:3].tolist() == [0, 300, 999]
+
+
+ENTROPIES = {
+    "from log-probabilities": entropy,
+    "softmax times log-softmax": lambda z: (-z.float().softmax(-1) * z.float().log_softmax(-1)).sum(-1),
+    "by log-sum-exp": lambda z: (z := z.float()).logsumexp(-1) - (z.softmax(-1) * z).sum(-1),
+}
+
+
+@pytest.mark.parametrize("name", ENTROPIES)
+@pytest.mark.usefixtures("without_codegen")
+def test_an_entropy_that_is_only_logged_needs_no_logits(name, device):
+    def loss(z, teacher, labels):
+        return F.cross_entropy(z.float(), labels), ENTROPIES[name](z.detach())
+
+    model, given = head(loss), inputs()
+    confident = trained(model, *given, loss=lambda outputs: outputs[0], rate=0.1)
+    report = check(model, *given, device=device, min_rows=1, draws=4, states={"trained": confident})
+    assert "exponent" in rules(report)
+    assert not sweeps(report, "forward") + sweeps(report, "backward")
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min, -60.0])
+def test_the_entropy_of_rows_that_are_mostly_masked(fill, device):
+    def function(x, w, is_banned):
+        log_p = F.linear(x, w).float().masked_fill(is_banned, fill).log_softmax(-1)
+        return (log_p.exp() * log_p).sum(-1)
+
+    x, w = (torch.randint(-1, 2, (rows, WIDTH)).to(device, torch.bfloat16) for rows in (ROWS, VOCABULARY + 1))
+    is_banned = (
+        torch.arange(VOCABULARY + 1, device=device) % 499 > torch.arange(ROWS, device=device)[:, None] ** 2
+    )
+    with recording() as report:
+        actual = torch.compile(function, backend="coda", options=options_for(device))(x, w, is_banned)
+    assert "row_weighted_sum" in report.fusions[0].formula
+    torch.testing.assert_close(actual, function(x, w, is_banned), equal_nan=True)

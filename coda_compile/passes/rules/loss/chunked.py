@@ -1,7 +1,7 @@
 """`coda.low_memory_loss`: the logits are made again where needed, a chunk of the vocabulary at a time.
 
-The head itself gives what one sweep can: each row's maximum, its sum of exponentials and picked elements.
-Whatever needs those first, such as an entropy or the gradient, comes from the epilogues of a round of chunks.
+The head itself gives what one sweep can: each row's maximum, its softmax's sums and picked elements.
+Whatever needs those first, such as a KL or the gradient, comes from the epilogues of a round of chunks.
 A chunk's weight gradient is one GEMM over all tokens, and sums over the chunks are carried in float32.
 """
 
@@ -24,7 +24,7 @@ from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, same, shape, static
 from coda_compile.passes.rules import recompute, rounding
-from coda_compile.passes.rules.loss.heads import TOTAL, find_heads
+from coda_compile.passes.rules.loss.heads import TOTAL, WEIGHTED_TOTAL, find_heads
 
 _CHUNKS = 8
 _TILE_COLUMNS = 768  # a whole number of tiles of any width
@@ -181,7 +181,7 @@ def _fits_one_sweep(end: Node, heads: list[Node], family: set[Node], ends: set[N
         or is_op(end, aten.gather)
     ):
         return False
-    source = found["logits"] if (found := TOTAL.match(end)) else arg(end, 0)
+    source = found["logits"] if (found := (TOTAL | WEIGHTED_TOTAL).match(end)) else arg(end, 0)
     steps = family & nodes.ancestors_after([source], heads[0])
     others = {x for step in steps for x in step.all_input_nodes} - family
     return len(steps & {*heads}) == 1 and ends.isdisjoint(nodes.ancestors_after(others, heads[0]))

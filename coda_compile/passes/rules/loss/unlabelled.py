@@ -17,7 +17,7 @@ from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
 from coda_compile.passes.graph.zero_rows import Mask, ZeroRows
 from coda_compile.passes.rules.loss.early_copies import EarlyCopies
-from coda_compile.passes.rules.loss.heads import LOG_TOTAL, POWERS, PROBABILITIES, find_heads
+from coda_compile.passes.rules.loss.heads import LOG_TOTAL, POWERS, PROBABILITIES, TOTAL, find_heads
 
 _ALWAYS_FINITE = (aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.tanh, aten.where)
 
@@ -63,7 +63,7 @@ def _is_safe_step(node: Node, dependent: set[Node], zeros: ZeroRows) -> bool:
     if not all(zeros.is_aligned(x, node) for x in node.all_input_nodes if x in dependent):
         return False
     if is_op(node, aten.div):
-        return arg(node, 1) not in dependent
+        return arg(node, 1) not in dependent or bool(TOTAL.match(arg(node, 1)))
     if is_op(node, *_ALWAYS_FINITE) or fake(node).dtype == torch.bool:
         return True
     return any(x.match(node) for x in (POWERS, LOG_TOTAL, PROBABILITIES))
