@@ -111,7 +111,7 @@ def test_an_exported_module_fuses(without_codegen):
     assert fusions(report, "forward", "tanh")
 
 
-def test_gemms_on_two_streams_share_no_launch():
+def test_gemms_on_two_streams_share_no_launch(without_codegen):
     def function(w, head, x, labels):
         with torch.fx.traceback.annotate({"stream": 1}):
             first = (x @ w).tanh()
