@@ -170,4 +170,4 @@ def has_declared_range(size: Any) -> bool:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch._dynamo.OptimizedModule) or module._compiled_call_impl is not None
+    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None

@@ -100,14 +100,11 @@ def shrunk(name, setup, **changes):
 
 
 @pytest.fixture
-def one_process(monkeypatch):
+def one_process(monkeypatch, trainer_state):
     """Undoes what a worker leaves to its exit."""
-    from accelerate.state import AcceleratorState
-
     monkeypatch.setattr("benchmarks.compilers._tune_under", lambda lock: None)
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=False), mock.patch.dict(os.environ):
         yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.mark.parametrize(

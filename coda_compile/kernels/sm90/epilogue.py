@@ -113,7 +113,7 @@ class Tile:
             ptx.end_block(self._place.rows)
 
     def _origin(self, block: int, column: int) -> tuple[Int32, Int32]:
-        return self._place.first_row + 64 * block, self._place.first_column + column
+        return self._place.block_row(block), self._place.first_column + column
 
     def _input_box(self, slot: int, block: int, column: int) -> Box:
         operand = self._section.inputs[slot]

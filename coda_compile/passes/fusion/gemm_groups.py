@@ -112,7 +112,7 @@ def _elementwise_users(node: Node) -> set[Node]:
     found: set[Node] = set()
 
     def follows(user: Node) -> bool:
-        return len(found) < 64 and (nodes.is_pointwise(user) or nodes.is_transparent(user))
+        return len(found) < 64 and nodes.is_elementwise(user)
 
     list(nodes.users_through(node, follows, found))
     return found

@@ -60,7 +60,7 @@ def report_returned_logits(graph: Graph, context: Context) -> None:
 def _head_of(result: Node) -> Node | None:
     """The GEMM that gives a result, through such steps as a bias, a temperature or a softcap."""
     node = result
-    while nodes.is_pointwise(node) or nodes.is_transparent(node):
+    while nodes.is_elementwise(node):
         sources = [x for x in nodes.tensor_inputs(node) if nodes.same(nodes.numel(x), nodes.numel(node))]
         if len(sources) != 1 or node.meta.get(tags.IDIOM) not in (None, "bias", "softcap"):
             return None

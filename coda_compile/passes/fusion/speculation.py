@@ -26,11 +26,7 @@ def guessing(gemm: Node) -> Iterator[None]:
     steps: set[Node] = set()
     for choice in nodes.find(gemm.graph, aten.where.self) if gemm.meta.get(tags.LIKELY_FALSE) else ():
         if tags.LIKELY_FALSE in choice.meta:
-            list(
-                nodes.users_through(
-                    gemm, lambda user: nodes.is_pointwise(user) or nodes.is_transparent(user), steps
-                )
-            )
+            list(nodes.users_through(gemm, nodes.is_elementwise, steps))
             if users := [user for user in choice.users if user in steps]:
                 break
     else:
@@ -51,7 +47,7 @@ def guessing(gemm: Node) -> Iterator[None]:
 def _repeat(launch: Node, guess: Node, choice: Node) -> None:
     results = sorted(launch.users, key=lambda result: arg(result, 1))
     decisive = nodes.ancestors_after([choice], launch)
-    emit = Emitter(choice.next, choice).as_glue()
+    emit = Emitter.after(choice).as_glue()
     operands = [emit.like(choice, x) if nodes.without_views(x) is guess else x for x in arg(launch, 0)]
     program = dataclasses.replace(Program.from_json(arg(launch, 1)), is_conditional=True)
     flag = emit.reshape(arg(choice, 0), [1])

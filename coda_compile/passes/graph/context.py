@@ -14,7 +14,6 @@ from coda_compile.ir.target import Target
 from coda_compile.options import Options
 from coda_compile.passes.cost import CostModel
 from coda_compile.passes.graph.dynamo_graphs import example
-from coda_compile.passes.graph.names import module_of as module_of
 from coda_compile.passes.graph.names import place_of
 from coda_compile.passes.graph.nodes import hint, is_backward
 from coda_compile.report.entries import Declined, Entry, Rewrite

@@ -28,7 +28,7 @@ class Pattern:
         raise NotImplementedError
 
     def named(self, name: str) -> Pattern:
-        return _Both(self, value(name))
+        return self.that(value(name))
 
     def that(self, other: Pattern) -> Pattern:
         """Both at once."""

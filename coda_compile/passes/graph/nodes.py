@@ -196,6 +196,11 @@ def is_transparent(node: Node) -> bool:
     return is_op(node, *COPIES) or is_float_cast(node)
 
 
+def is_elementwise(node: Node) -> bool:
+    """Whether each element follows from those in the same row and column of the operands."""
+    return is_pointwise(node) or is_transparent(node)
+
+
 def origin(node: Node) -> Node:
     """Strip copies, casts and such reshapes."""
     while is_transparent(node):
@@ -241,6 +246,12 @@ def users_through(
                     passed.add(user)
             elif not is_op(user, aten.sym_size, aten.sym_numel, aten.sym_stride):
                 yield user
+
+
+def only_user(node: Node) -> Node | None:
+    """The user of a node and of its copies, casts and such reshapes, if there is just one."""
+    users = list(users_through(node, is_transparent))
+    return users[0] if len(users) == 1 else None
 
 
 def consumers(node: Node) -> list[Node]:

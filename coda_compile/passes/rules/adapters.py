@@ -103,16 +103,11 @@ def _is_base(node: Node, thin: Node, context: Context) -> bool:
     )
 
 
-def _only_user(node: Node) -> Node | None:
-    users = list(nodes.users_through(node, nodes.is_transparent))
-    return users[0] if len(users) == 1 else None
-
-
 def _join(second: Node, context: Context) -> None:
     """Match `base [+ bias] + s * second`, with no other use of any part."""
-    end, scale = _only_user(second), 1.0
+    end, scale = nodes.only_user(second), 1.0
     while end and (scaled := as_scaled(end)):
-        end, scale = _only_user(end), scale * scaled[1]
+        end, scale = nodes.only_user(end), scale * scaled[1]
     if not end or not gemms.is_plain_sum(end) or nodes.is_backward(end):
         return
     for operand in map(nodes.origin, nodes.tensor_inputs(end)):
@@ -120,8 +115,8 @@ def _join(second: Node, context: Context) -> None:
         base = nodes.origin(biased["product"]) if biased else operand
         if (
             _is_base(base, second, context)
-            and _only_user(operand) is end
-            and _only_user(base) in (operand, end)
+            and nodes.only_user(operand) is end
+            and nodes.only_user(base) in (operand, end)
         ):
             _add_first(base, biased["bias"] if biased else None, second, scale, end, context)
             return

@@ -76,7 +76,7 @@ def pin_shared_values(graph: Graph, context: Context) -> None:
 
 
 def pin_in_place(value: Node) -> Node:
-    pinned = Emitter(value.next, value)(pin, value)
+    pinned = Emitter.after(value)(pin, value)
     value.replace_all_uses_with(pinned, lambda user: user is not pinned)
     return pinned
 
@@ -90,10 +90,9 @@ def pin_before_rounding(pinned: Node) -> None:
     replace(pinned, rounded := emit.cast(exact, fake(pinned).dtype))
 
     def is_narrow_step(node: Node) -> bool:
-        is_elementwise = nodes.is_pointwise(node) or nodes.is_transparent(node)
         has_narrow_input = any(fake(x).element_size() == 2 for x in _large_inputs(node))
         return (
-            is_elementwise
+            nodes.is_elementwise(node)
             and has_narrow_input
             and not nodes.is_backward(node)
             and fake(node).is_floating_point()

@@ -68,15 +68,11 @@ def suitable_heads(graph: Graph, context: Context) -> set[Node]:
     return found
 
 
-def _is_elementwise(node: Node) -> bool:
-    return nodes.is_pointwise(node) or nodes.is_transparent(node)
-
-
 def _family(heads: Sequence[Node]) -> set[Node]:
     """The heads, and the logit-sized nodes that follow from them."""
     family = set(heads)
     for head in heads:
-        list(nodes.users_through(head, _is_elementwise, family))
+        list(nodes.users_through(head, nodes.is_elementwise, family))
     return family
 
 
@@ -149,7 +145,7 @@ def _rounds(heads: list[Node]) -> list[list[_Use]]:
     family = _family(heads)
 
     def follows(user: Node) -> bool:
-        return _is_elementwise(user) or gemms.is_transpose(user)
+        return nodes.is_elementwise(user) or gemms.is_transpose(user)
 
     ends = sorted({end for head in heads for end in nodes.users_through(head, follows)})
     if any(end.op == "output" for end in ends):
@@ -159,8 +155,8 @@ def _rounds(heads: list[Node]) -> list[list[_Use]]:
         )
     levels: dict[Node, int] = {}
     for end in ends:
-        before = nodes.ancestors_after(end.all_input_nodes, heads[0])
         if nodes.is_backward(end) or not _fits_one_sweep(end, heads, family, set(ends)):
+            before = nodes.ancestors_after(end.all_input_nodes, heads[0])
             earlier = [level for use, level in levels.items() if use in before or _is_earlier_pass(use, end)]
             levels[end] = max(earlier, default=-1) + 1
     return [
@@ -233,6 +229,6 @@ class _Chunk:
             return emit.expand(self.of(arg(node, 0)), sizes)
         if is_op(node, *nodes.RESHAPES) and nodes.is_transparent(node):
             return emit.reshape(self.of(arg(node, 0)), sizes)
-        if _is_elementwise(node):
+        if nodes.is_elementwise(node):
             return emit(node.target, *map(self.of, node.args), **node.kwargs)
         return emit.slice(node, -1, self._start, self._stop)

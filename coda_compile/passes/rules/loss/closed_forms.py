@@ -126,7 +126,7 @@ def _is_broadcast(node: Node, user: Node) -> bool:
     """Whether a matrix is made from vectors alone."""
     if not nodes.same(nodes.numel(node), nodes.numel(user)):
         return True
-    is_step = nodes.is_pointwise(node) or nodes.is_transparent(node) or is_op(node, aten.expand)
+    is_step = nodes.is_elementwise(node) or is_op(node, aten.expand)
     return is_step and all(_is_broadcast(x, user) for x in nodes.tensor_inputs(node))
 
 

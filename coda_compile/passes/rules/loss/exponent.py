@@ -158,7 +158,7 @@ def _uses(match: _Match) -> list[Node] | None:
 
 
 def _is_forward_step(node: Node) -> bool:
-    return not nodes.is_backward(node) and (nodes.is_pointwise(node) or nodes.is_transparent(node))
+    return not nodes.is_backward(node) and nodes.is_elementwise(node)
 
 
 def _gemm_side(gemm: Node, gradient: Node) -> str | None:
@@ -171,7 +171,7 @@ def _gemm_side(gemm: Node, gradient: Node) -> str | None:
 
 
 def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
-    emit = Emitter(match.peak.next, match.peak)
+    emit = Emitter.after(match.peak)
     forward = EarlyCopies(emit)
     labels = emit.matrix(forward.of(arg(match.one_hot, 0)))
     at_label = AtLabel(emit, labels, head)

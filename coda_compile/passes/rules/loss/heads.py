@@ -45,7 +45,7 @@ def feeds_softmax(node: Node) -> bool:
 
 def _is_same_size(gemm: Node) -> Any:
     def follows(user: Node) -> bool:
-        if nodes.is_backward(user) or not (nodes.is_pointwise(user) or nodes.is_transparent(user)):
+        if nodes.is_backward(user) or not nodes.is_elementwise(user):
             return False
         # A residual sum leads on through the whole model.
         return not gemms.is_plain_sum(user) and nodes.same(nodes.numel(user), nodes.numel(gemm))
@@ -69,7 +69,7 @@ def readers_of_rows(gemm: Node) -> list[Node]:
     """The first nodes that do more with a forward GEMM's result than pick rows and map elements."""
 
     def follows(user: Node) -> bool:
-        is_step = nodes.is_pointwise(user) or nodes.is_transparent(user) or is_row_view(user)
+        is_step = nodes.is_elementwise(user) or is_row_view(user)
         return is_step and not nodes.is_backward(user) and not gemms.is_plain_sum(user)
 
     return sorted(nodes.users_through(gemm, follows))

@@ -76,7 +76,7 @@ def _rows_of(node: Node) -> _Rows:
 
 def _is_row_step(node: Node) -> bool:
     """Whether each row of a node follows from the same row of its operands."""
-    if nodes.is_pointwise(node) or nodes.is_transparent(node):
+    if nodes.is_elementwise(node):
         return True
     return nodes.reduces_last(node, aten.amax, aten.sum, aten.mean) and bool(arg(node, 2, "keepdim"))
 

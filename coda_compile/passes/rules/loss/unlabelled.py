@@ -83,5 +83,5 @@ def _clear_rows(head: Node, masks: list[Mask]) -> None:
         product.replace_input_with(scale, emit(aten.mul.Tensor, scale, emit.like(is_read, scale)))
         return
     factor = emit.cast(emit.reshape(is_read, [rows, 1]), fake(head).dtype)
-    cleared = Emitter(head.next, head)(aten.mul.Tensor, head, factor)
+    cleared = Emitter.after(head)(aten.mul.Tensor, head, factor)
     head.replace_all_uses_with(cleared, lambda user: user is not cleared)

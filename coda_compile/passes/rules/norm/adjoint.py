@@ -216,15 +216,13 @@ def _is_positive(value: Any) -> bool:
 def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
     """Find the form in which the backward pass keeps a projection's result: after its bias, and pinned."""
     result, biases = projection.result, [projection.offset] if projection.offset else []
-    users = list(nodes.users_through(result, nodes.is_transparent))
-    if len(users) == 1 and nodes.is_float_arithmetic(users[0], aten.add):
-        if found := (full("result") + column("bias")).match(users[0]):
-            result, biases = users[0], [*biases, found["bias"]]
-        elif len(nodes.tensor_inputs(users[0])) == 2 and not context.cost.allows_extra_passes:
+    if (user := nodes.only_user(result)) and nodes.is_float_arithmetic(user, aten.add):
+        if found := (full("result") + column("bias")).match(user):
+            result, biases = user, [*biases, found["bias"]]
+        elif len(nodes.tensor_inputs(user)) == 2 and not context.cost.allows_extra_passes:
             raise Decline("a projection's result is not kept on its own, and the statistic would need it")
-    following = list(nodes.users_through(result, nodes.is_transparent))
-    if len(following) == 1 and following[0].target is pin:
-        (result,) = following
+    if (user := nodes.only_user(result)) and user.target is pin:
+        result = user
     reaches = list(
         nodes.users_through(result, lambda user: nodes.is_light(user) and not nodes.is_backward(user))
     )
