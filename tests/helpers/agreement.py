@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from coda_compile import Report
+from coda_compile.api.explaining import explain_without_running
 
 BF16_ROUNDING = 2**-8
 
@@ -24,6 +25,11 @@ def options_for(device, **changes):
 def in_float32(**changes):
     """Options that also fuse float32 GEMMs, where any wrong rewrite stands far out of the rounding."""
     return options_for("cpu", target="reference-float32", **changes)
+
+
+def planned(function, *inputs):
+    """The report of a call that is compiled but not run."""
+    return explain_without_running(function, options_for("cpu", min_rows=1))(*inputs)
 
 
 class Function(nn.Module):

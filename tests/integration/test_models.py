@@ -3,12 +3,11 @@
 import pytest
 import torch
 import transformers
-from agreement import check, fusions, options_for, rules
+from agreement import check, fusions, planned, rules
 from language_models import LAYERS, VOCABULARY, Loss, causal_model, tokens
 from other_code_bases import Chat, Lit, Nano, Stack, Titan
 from torch import nn
 
-from coda_compile.api.explaining import explain_without_running
 from coda_compile.passes import cost
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
@@ -125,9 +124,7 @@ def test_transformers(name, autocast, device, as_on_a_large_batch):
 @pytest.mark.parametrize("family", ["Gemma3Text", "Olmo2"])
 def test_a_norm_after_a_branch_takes_one_pass_each_way(family):
     ids = tokens(8, 128)
-    report = explain_without_running(Loss(causal_model(family).bfloat16()), options_for("cpu", min_rows=1))(
-        ids
-    )
+    report = planned(Loss(causal_model(family).bfloat16()), ids)
     passes = [x for x in report.leftovers if "post_" in x.module]
     assert sum(x.phase == "backward" for x in passes) == 2 * LAYERS
     # Forward, a pass reads the branch and the stream, and writes the stream and the next GEMM's operand.
@@ -202,7 +199,7 @@ def test_other_code_bases(block, autocast, device, as_on_a_large_batch):
     if block is Chat and autocast:
         assert sum("learned scalar" in reason for reason in reasons) >= LAYERS + 1
     else:
-        assert rules(report).count("adjoint") >= LAYERS
+        assert rules(report).count("adjoint") >= LAYERS + 1
         assert "exponent" in rules(report)
     assert len(fusions(report, "forward", "add", "mean", module="down")) == LAYERS
     assert len(fusions(report, "forward", "cat")) == (0 if block is Nano else LAYERS)

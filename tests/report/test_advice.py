@@ -3,17 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, options_for, saved_bytes, weight
+from agreement import Function, options_for, planned, saved_bytes, weight
 from language_models import Loss, causal_model, tokens
 
 import coda_compile
-from coda_compile.api.explaining import explain_without_running
 
 OPTIONS = options_for("cpu", min_rows=1)
-
-
-def planned(function, *inputs, options=OPTIONS):
-    return explain_without_running(function, options)(*inputs)
 
 
 def half(*shape):

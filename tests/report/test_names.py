@@ -3,16 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import options_for
+from agreement import planned
 from language_models import Loss, causal_model, tokens
 from torch import nn
 
-from coda_compile.api.explaining import explain_without_running
 from coda_compile.passes.graph.names import module_name
-
-
-def planned(function, *inputs):
-    return explain_without_running(function, options_for("cpu", min_rows=1))(*inputs)
 
 
 def idioms(entries, phase, module):

@@ -13,7 +13,8 @@ def test_a_newton_schulz_step(device):
         return torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
 
     report = check(Function(step, weight(64, 128) / 2), device=device)
-    assert len(fusions(report, "forward", "add")) == 2
+    inner, outer = (fusion.formula for fusion in fusions(report, "forward", "add"))
+    assert "* 2.0315" in inner and "* -4.775" in inner and "* 3.4445" in outer
     assert not [leftover for leftover in report.leftovers if leftover.phase == "forward"]
 
 

@@ -114,7 +114,9 @@ def test_a_teacher_equal_to_the_student_gives_no_gradient(low_memory_loss):
     compiled = torch.compile(
         model, backend="coda", options=options_for("cpu", low_memory_loss=low_memory_loss)
     )
-    found = results(model, compiled, (x, x.clone(), model.weights[0].detach().clone()))
+    with recording() as report:
+        found = results(model, compiled, (x, x.clone(), model.weights[0].detach().clone()))
+    assert fusions(report, "forward", "amax")
     assert found["output 0"].abs() < 1e-6 and found["weights.0"].abs().max() < 1e-6
 
 
@@ -130,7 +132,9 @@ def test_rows_that_are_mostly_masked(low_memory_loss):
 
     model, given = head(loss), inputs()
     compiled = torch.compile(model, backend="coda", options=in_float32(low_memory_loss=low_memory_loss))
-    torch.testing.assert_close(results(model, compiled, given), results(model, model, given))
+    with recording() as report:
+        torch.testing.assert_close(results(model, compiled, given), results(model, model, given))
+    assert fusions(report, "forward", "amax")
 
 
 IDLE = {
