@@ -132,7 +132,8 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
 
     batch = batches.on_device(_draw_batch(workload, model.config), device)
     if workload.setup in losses.BY_NAME:
-        return losses.BY_NAME[workload.setup](model, batch["input_ids"])
+        by_name = losses.LIGER_BY_NAME if contender == "liger" else losses.BY_NAME
+        return by_name[workload.setup](model, batch["input_ids"])
 
     def loss(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.autocast(device, torch.bfloat16) if workload.setup == "autocast" else nullcontext():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from benchmarks import losses, training
+from benchmarks import training
 from benchmarks.command import make_parser, positive_int, recording, render_stored
 from benchmarks.models import LIGER_FAMILIES, OTHER_WORKLOADS, SETUPS, WORKLOADS, build_problem, why_not
 
@@ -49,10 +49,8 @@ def main() -> None:
         for case, workload in workloads.items():
             if "liger" in results.runnable(case) and workload.family not in LIGER_FAMILIES:
                 results.skip("liger", f"it has no patch for {workload.family}", [case])
-            if "liger" in results.runnable(case) and workload.setup in losses.BY_NAME:
-                results.skip(
-                    "liger", "its patch does not reach a loss that is computed from the logits", [case]
-                )
+            if "liger" in results.runnable(case) and workload.setup == "grpo":
+                results.cases[case]["liger"]["unchecked"] = "its loss has no entropy term"
             if "inductor-no-logits" in results.runnable(case) and workload.setup != "trainer":
                 results.skip("inductor-no-logits", "it differs from inductor only under Trainer", [case])
             if "inductor-max-autotune" in results.runnable(case) and case != next(iter(workloads)):

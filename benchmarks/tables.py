@@ -39,6 +39,8 @@ def _note(entry: Entry) -> str:
         return "FAILED: " + error[:120].replace("|", "/")
     if entry.get("mismatch"):
         return "MISMATCH"
+    if "unchecked" in entry:
+        return f"not checked: {entry['unchecked']}"
     return "" if duration(entry) else "not run"
 
 

@@ -136,7 +136,7 @@ def check_samples(samples: Mapping[str, Samples], entries: Mapping[str, Entry]) 
             entry["loss"] = actual["output 0"].item()
         if not all(np.isfinite(values).all() for values in actual.values()):
             entry["mismatch"] = True
-        if reference is None or contender == reference:
+        if reference is None or contender == reference or "unchecked" in entry:
             continue
         expected = _without_noise(actual, samples[reference])
         errors = {name: _relative_error(actual[name], values) for name, values in expected.items()}
