@@ -28,7 +28,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InductorError
 from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
-from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
+from torch._inductor.lowering import fallback_handler, lowerings, make_fallback, register_lowering
 from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
@@ -73,6 +73,7 @@ __all__ = [
     "joint_graph_passes",
     "list_mode_options",
     "lowerings",
+    "make_fallback",
     "min_cut_rematerialization_partition",
     "register_lowering",
     "remove_noop_ops",

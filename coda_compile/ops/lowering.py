@@ -13,6 +13,7 @@ from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ALIGNMENT, ITEM_BYTES, aligned_pitch, dtype_name
 from coda_compile.kernels.target import TARGETS
 from coda_compile.ops.launch import rerun, run
+from coda_compile.ops.sequencing import donated_buffers
 from coda_compile.torch_internals import V, ir, register_lowering
 
 _IMPORTS = (
@@ -110,9 +111,11 @@ def _realize(operand: Any, axis: int | None) -> Any:
 
 
 def _is_donated(operand: Any, layout: Any) -> bool:
-    return isinstance(V.graph.graph_inputs_original.get(operand.get_name()), ir.DonatedBuffer) and list(
-        operand.get_stride()
-    ) == list(layout.stride)
+    name = operand.get_name()
+    is_free = name in donated_buffers() or isinstance(
+        V.graph.graph_inputs_original.get(name), ir.DonatedBuffer
+    )
+    return is_free and list(operand.get_stride()) == list(layout.stride)
 
 
 @register_lowering(run, type_promotion_kind=None)

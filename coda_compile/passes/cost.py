@@ -23,6 +23,8 @@ _SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in a
 _LEAST_ROWS_PER_COPIED_DEPTH = 4
 _LEAST_BUSY_SHARE = 0.9
 _FLOPS_PER_SCANNED_ELEMENT = 50_000
+_COMPARISONS_PER_LOGIT = 8
+_ROWS_PER_CHUNK = 4096  # enough for a wgrad to hide that it reads and writes the sum so far
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,14 @@ class CostModel:
     def splits_head(self, parts: int, tokens: int, width: int) -> bool:
         """Each part writes a weight gradient, which must cost less than the passes over the logits."""
         return self.allows_extra_passes or parts == 1 or parts * width <= 2 * tokens
+
+    def compares_picks(self, picks: int, width: int) -> bool:
+        """Whether comparing a row's picked columns with each other costs less than passes over the row."""
+        return picks * picks <= _COMPARISONS_PER_LOGIT * width
+
+    def row_chunks(self, rows: int) -> int:
+        """Into how many chunks `coda.low_memory_loss` cuts a head's rows."""
+        return 8 if rows >= 8 * _ROWS_PER_CHUNK else 4
 
     def runs_bare_gemm(self, problem: Problem) -> bool:
         """Whether our kernel should run a GEMM that has no epilogue."""

@@ -74,7 +74,9 @@ def _is_result(node: Node, smallest: int) -> bool:
 
 def _is_only_sampled(node: Node) -> bool:
     """Whether Inductor computes just the elements that a gather asks for."""
-    return nodes.is_pointwise(node) and all(is_op(user, aten.gather) for user in nodes.consumers(node))
+    return nodes.is_pointwise(node) and all(
+        is_op(user, aten.gather) for user in nodes.users_through(node, nodes.is_light)
+    )
 
 
 def _is_free(node: Node) -> bool:

@@ -14,6 +14,7 @@ from coda_compile.ir.sections import Output, Section
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ir.target import Target
 from coda_compile.ops.launch import run
+from coda_compile.ops.sequencing import donate
 from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.fusion.reductions import Reduction
@@ -159,16 +160,16 @@ class Plan:
 
 
 def _overwritable(part: _Part) -> list[int | None]:
-    """For each output, an input whose buffer it could take: a saved tensor that nothing else reads."""
+    """For each output, an input whose buffer it could take: saved or donated, and read by nothing else."""
     section, taken = part.section, []
     inside = {*part.region.tracer.traced, *(reduction.node for reduction in part.region.reductions)}
     root = part.region.roots[0]
-    is_private = root.op == "placeholder" and all(user in inside for user in root.users)
+    is_private = root.op == "placeholder" and not part.accumulators and all(x in inside for x in root.users)
     # A warp then reads each box before it writes it, and no other warp touches that box.
     spare = [
         slot
         for slot, operand in enumerate(part.operands)
-        if operand.node is root and is_private and section.period == 1 and not part.accumulators
+        if section.period == 1 and (operand.node.target is donate or (operand.node is root and is_private))
     ]
     for output in section.outputs:
         fits = spare and output.traits.is_matrix and output.dtype == section.inputs[spare[0]].dtype

@@ -272,4 +272,5 @@ def _is_one_hot(node: Node) -> bool:
 
 def _can_fuse_inputs(user: Node) -> bool:
     """Whether Inductor computes this node's pointwise inputs within its loop."""
-    return nodes.is_light(user) or is_op(user, *nodes.REDUCTIONS, aten.gather, aten.index, aten.index_put)
+    is_looped = is_op(user, *nodes.REDUCTIONS, aten.gather, aten.index, aten.index_put)
+    return nodes.is_light(user) or (is_looped and tags.IN_PLACE not in user.meta)

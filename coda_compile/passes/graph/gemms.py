@@ -115,7 +115,7 @@ def eligible(graph: Graph, context: Context) -> list[Node]:
 
 def is_weight_gradient(gemm: Node) -> bool:
     """Whether a GEMM sums over the tokens."""
-    return nodes.is_backward(gemm) and is_transpose(arg(gemm, 0))
+    return (nodes.is_backward(gemm) or tags.EARLY_WEIGHT_GRADIENT in gemm.meta) and is_transpose(arg(gemm, 0))
 
 
 def is_thin(gemm: Node) -> bool:

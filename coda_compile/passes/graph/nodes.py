@@ -272,10 +272,14 @@ def is_row_argmax(node: Node) -> bool:
     return is_op(node, aten.argmax) and arg(node, 1, "dim") in (-1, len(shape(arg(node, 0))) - 1)
 
 
-def picks_one_column(node: Node) -> bool:
-    """Whether a gather or scatter names one column in each row."""
+def picks_columns(node: Node) -> bool:
+    """Whether a gather or scatter names some columns in each row."""
     sizes = shape(arg(node, 0))
-    return arg(node, 1) % len(sizes) == len(sizes) - 1 and same_shape(shape(arg(node, 2)), (*sizes[:-1], 1))
+    return arg(node, 1) % len(sizes) == len(sizes) - 1 and same_shape(shape(arg(node, 2))[:-1], sizes[:-1])
+
+
+def picks_one_column(node: Node) -> bool:
+    return picks_columns(node) and same(shape(arg(node, 2))[-1], 1)
 
 
 def find(graph: Graph, *targets: Any) -> list[Node]:

@@ -1,14 +1,20 @@
 """Every key that we put into `node.meta`, with the module that writes it and those that read it."""
 
+PREFIX = "coda_"
+
 # Emitter.as_glue -> leftovers, launches, rounding. A launch, or a small node that prepares its operands or
 # finishes its results. It is not reported as a memory pass or fused, and its short sums stay in one kernel.
 GLUE = "coda_glue"
-# exponent -> launches. An `index_put` of a few elements, which may overwrite the launch's result.
+# exponent, top_k -> launches, region, row_copies. An `index_put` of a few elements in each row, which may
+# overwrite the launch's result.
 IN_PLACE = "coda_in_place"
 
-# chunked -> gemm_groups, region, weight_gradients. A GEMM that must run in its turn, to free its operands.
+# chunked, row_copies -> gemm_groups, region, weight_gradients. A GEMM that must run in its turn, to free
+# its operands.
 KEEP_APART = "coda_keep_apart"
-# weight_gradients -> cost. A GEMM that our kernel should run, even with no epilogue.
+# row_copies -> gemms. A wgrad that runs in the forward pass.
+EARLY_WEIGHT_GRADIENT = "coda_early_weight_gradient"
+# weight_gradients, row_copies -> gemms. A GEMM that our kernel should run, even with no epilogue.
 NEEDS_OUR_KERNEL = "coda_needs_our_kernel"
 # scale -> products, shift. A product or sum that stands for a GEMM's result, and is never taken apart.
 GEMM_RESULT = "coda_gemm_result"
@@ -19,6 +25,8 @@ STATISTIC = "coda_statistic"
 ONE_HOT = "coda_one_hot"
 # closed_forms -> exponent. On a sum in closed form: the name of the matrix that it is the sum of.
 ROW_SUM_OF = "coda_row_sum_of"
+# row_chunks -> row_chunks, chunked, exponent. A head that will run on one chunk of rows at a time.
+IN_ROW_CHUNKS = "coda_in_row_chunks"
 # logits -> adjoint. A head's GEMM whose result the backward pass will read in 16 bits.
 ROUNDED_LOGITS = "coda_rounded_logits"
 # logits -> memory_passes. A head's stored result.

@@ -112,16 +112,18 @@ def test_stored_exponentials_hold_for_any_logits(kind, device):
 
 
 def test_masked_logits_without_the_exponent_rule():
-    assert "adjoint" in rules(check(*extreme_logits("masked"), low_memory_loss=True))
+    assert "adjoint" in rules(check(*extreme_logits("masked"), low_memory_loss=True, min_rows=ROWS // 2))
     report = check(*extreme_logits("masked"), disable=["exponent"])
     assert any("too coarse" in declined.reason for declined in report.declined)
 
 
 @pytest.mark.parametrize("loss", ["mean", "smoothed", "softcap", "z-loss"])
-def test_low_memory_loss(loss, without_codegen):
+def test_low_memory_loss_with_too_few_rows_to_cut(loss, without_codegen):
     given = inputs()
     states = other_weights(loss, *given)
-    report = check(head(LOSSES[loss]), *given, draws=32, states=states, low_memory_loss=True, min_rows=1)
+    report = check(
+        head(LOSSES[loss]), *given, draws=32, states=states, low_memory_loss=True, min_rows=ROWS // 2
+    )
     assert_logits_are_swept_once(report, backward_passes=0)
     assert not any(output.kind == "tile" for output in fusions(report, "forward")[0].program.outputs)
 
@@ -129,7 +131,11 @@ def test_low_memory_loss(loss, without_codegen):
 @pytest.mark.parametrize("low_memory_loss", [False, True])
 def test_an_odd_vocabulary(low_memory_loss, device):
     report = check(
-        head(F.cross_entropy, 1003), *inputs(1003), device=device, low_memory_loss=low_memory_loss, min_rows=1
+        head(F.cross_entropy, 1003),
+        *inputs(1003),
+        device=device,
+        low_memory_loss=low_memory_loss,
+        min_rows=ROWS // 2,
     )
     assert_logits_are_swept_once(report, backward_passes=0)
 
@@ -193,7 +199,7 @@ def test_the_label_is_written_into_the_stored_exponentials_in_place():
 
 
 def test_low_memory_loss_saves_no_logits():
-    model = head(F.cross_entropy).bfloat16()
+    model = head(LOSSES["unreduced"]).bfloat16()
     x, labels = inputs()
     compiled = torch.compile(model, backend="coda", options=options_for("cpu", low_memory_loss=True))
     # The norm's input, the head's operand, and a few numbers for each row.

@@ -47,7 +47,19 @@ def jensen_shannon(z, teacher, labels):
     return (kl(mixture, student) + kl(mixture, teacher)) / 2
 
 
-# Each loss, and in how many rounds of chunks `low_memory_loss` makes the logits again.
+def top_k(z, teacher, labels):
+    log_p, columns = log_softmax(teacher).topk(8, -1)
+    return (log_p.exp() * (log_p - log_softmax(z).gather(-1, columns))).sum(-1).mean()
+
+
+def given_columns(z, teacher, labels):
+    """The first two of each row are the same."""
+    counts = torch.arange(8, device=z.device)
+    picked = log_softmax(z, 2).gather(-1, labels[:, None] * (counts.square() // 3) % VOCABULARY)
+    return F.cross_entropy(z.float(), labels) - (picked * counts.float().softmax(0)).sum(-1).mean()
+
+
+# Each loss, and in how many rounds `low_memory_loss` makes the logits again if the loss is not a mean.
 LOSSES = {
     "entropy": (lambda z, teacher, labels: entropy(z), 1),
     "policy gradient": (policy_gradient, 1),
@@ -76,26 +88,76 @@ def sweeps(report, phase):
     return [x for x in large if x.ops not in (("cat",), ("clone",))]
 
 
-@pytest.mark.parametrize("low_memory_loss", [False, True])
+def check_on_trained_weights(loss, device, **options):
+    given = inputs()
+    confident = trained(head(lambda z, teacher, labels: F.cross_entropy(z, labels)), *given, rate=0.1)
+    return check(
+        head(loss), *given, device=device, draws=8, states={"trained": confident}, min_rows=1, **options
+    )
+
+
+def with_two_results(loss):
+    """Then the logits' gradient is no multiple of one number."""
+    return lambda *given: loss(*given).reshape(-1, 1).expand(-1, 2)
+
+
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.usefixtures("without_codegen")
-def test_losses(name, low_memory_loss, device):
-    (loss, rounds), given = LOSSES[name], inputs()
-    confident = trained(head(lambda z, teacher, labels: F.cross_entropy(z, labels)), *given, rate=0.1)
-    options = {"low_memory_loss": low_memory_loss, "min_rows": 1}
-    report = check(head(loss), *given, device=device, draws=8, states={"trained": confident}, **options)
-    if low_memory_loss:
-        assert sum("made again" in rewrite.detail for rewrite in report.rewrites) == rounds
-        assert not sweeps(report, "forward") + sweeps(report, "backward")
-    elif rounds < 3:
-        assert len(sweeps(report, "forward")) == rounds - 1
+def test_losses(name, device):
+    loss, rounds = LOSSES[name]
+    report = check_on_trained_weights(loss, device)
+    if rounds < 3:
+        assert not sweeps(report, "forward")
         (sweep,) = sweeps(report, "backward")
         assert sweep.kernel, "it is a memory pass of ours, which can overwrite the logits"
 
 
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.usefixtures("without_codegen")
+def test_losses_in_chunks_of_the_vocabulary(name, device):
+    loss, rounds = LOSSES[name]
+    report = check_on_trained_weights(with_two_results(loss), device, low_memory_loss=True)
+    assert sum("made again" in rewrite.detail for rewrite in report.rewrites) == rounds
+    assert not sweeps(report, "forward") + sweeps(report, "backward")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [policy_gradient, LOSSES["forward KL"][0], jensen_shannon, top_k, given_columns],
+    ids=["policy gradient", "forward KL", "Jensen-Shannon", "top k", "given columns"],
+)
+@pytest.mark.usefixtures("without_codegen")
+def test_means_in_chunks_of_rows(loss, device):
+    report = check_on_trained_weights(loss, device, low_memory_loss=True)
+    (detail,) = [rewrite.detail for rewrite in report.rewrites if "chunks" in rewrite.detail]
+    assert "4 chunks of rows" in detail
+
+
+@pytest.mark.parametrize("loss", [top_k, given_columns])
+@pytest.mark.usefixtures("without_codegen")
+def test_picked_columns_are_written_over_the_gradient(loss, device):
+    report = check_on_trained_weights(loss, device)
+    assert any("written over" in rewrite.detail for rewrite in report.rewrites)
+    (sweep,) = sweeps(report, "backward")
+    assert sweep.kernel
+
+
+@pytest.mark.usefixtures("without_codegen")
+def test_picking_every_likely_column_of_an_equal_teacher_gives_no_gradient():
+    def function(projection, x, teacher_head):
+        return top_k(F.linear(x, projection), F.linear(x, teacher_head), None)
+
+    model = Function(function, weight(VOCABULARY, WIDTH) * 100).bfloat16()
+    given = torch.randn(ROWS, WIDTH).bfloat16(), model.weights[0].detach().clone()
+    with recording() as report:
+        found = results(model, torch.compile(model, backend="coda", options=options_for("cpu")), given)
+    assert any("written over" in rewrite.detail for rewrite in report.rewrites)
+    assert found["weights.0"].abs().max() < 1e-6
+
+
 @pytest.mark.parametrize("name", ["policy gradient", "reverse KL"])
 def test_low_memory_loss_saves_no_logits(name):
-    model = head(LOSSES[name][0]).bfloat16()
+    model = head(with_two_results(LOSSES[name][0])).bfloat16()
     x, labels, stream, teacher = inputs()
     compiled = torch.compile(model, backend="coda", options=options_for("cpu", low_memory_loss=True))
     kept = saved_bytes(model, compiled, x.bfloat16(), labels, stream.bfloat16(), teacher.bfloat16())
@@ -170,7 +232,7 @@ def with_predictions(z, teacher, labels):
 def test_predictions_need_no_logits(low_memory_loss, device):
     model, given = head(with_predictions), inputs()
     report = check(model, *given, device=device, low_memory_loss=low_memory_loss, min_rows=1)
-    assert fusions(report, "forward", "argmax")
+    assert fusions(report, "forward", "argmax") and "exponent" in rules(report)
     assert not sweeps(report, "forward") + sweeps(report, "backward")
 
 

@@ -1,4 +1,4 @@
-"""`x[m, labels[m]]` as [M, 1], without `x`: its steps are repeated on one element of each row.
+"""`x[m, labels[m]]` for labels [M, k], without `x`: its steps are repeated on those elements alone.
 
 A head's element is a dot product, and may be rounded otherwise than the GEMM's own result.
 """
@@ -17,10 +17,13 @@ from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 
 
 class AtLabel:
-    def __init__(self, emit: Emitter, columns: Node, head: Node | None = None) -> None:
-        self._emit = emit.as_glue()
+    def __init__(
+        self, emit: Emitter, columns: Node, head: Node | None = None, known: dict[Node, Node] | None = None
+    ) -> None:
+        """With a `head`, there is one label in each row."""
+        self._emit, self._count = emit.as_glue(), shape(columns)[-1]
         self._head, self._columns = head, self._emit.reshape(columns, [nodes.numel(columns)])
-        self._picked: dict[Node, Node] = {}
+        self._picked = dict(known or {})
 
     def of(self, node: Any) -> Any:
         if not nodes.is_tensor(node):
@@ -49,7 +52,7 @@ class AtLabel:
         emit, (*leading, width) = self._emit, shape(user)
         if not shape(operand) or same(shape(operand)[-1], 1):
             return self._widened(emit.matrix(emit.expand(operand, [*leading, 1])))
-        columns = emit.reshape(self._columns, [*leading, 1])
+        columns = emit.reshape(self._columns, [*leading, self._count])
         picked = emit(aten.gather.default, emit.expand(operand, [*leading, width]), len(leading), columns)
         return self._widened(emit.matrix(picked))
 

@@ -83,7 +83,7 @@ def _joined_heads(graph: Graph, context: Context) -> list[list[Node]]:
         meeting = [group for group in groups if _family(group) & _family([head])]
         groups = [group for group in groups if group not in meeting]
         groups.append([*itertools.chain(*meeting), head])
-    return groups
+    return [group for group in groups if tags.IN_ROW_CHUNKS not in group[0].meta]
 
 
 def _chunk(heads: list[Node], context: Context) -> None:

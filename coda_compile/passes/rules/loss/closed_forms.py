@@ -12,11 +12,12 @@ from torch.fx import Graph, Node
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.match import column, full, row, value
+from coda_compile.passes.graph.match import column, full, value
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same_shape, shape
 from coda_compile.passes.rules.loss.at_label import AtLabel
-from coda_compile.passes.rules.loss.heads import find_heads
+from coda_compile.passes.rules.loss.heads import find_heads, without_offsets
 from coda_compile.passes.rules.loss.row_sums import RowSums
+from coda_compile.passes.rules.loss.top_k import is_from_top_k
 
 
 def simplify_losses(graph: Graph, context: Context) -> None:
@@ -41,13 +42,17 @@ def simplify_losses(graph: Graph, context: Context) -> None:
     for node in nodes.find(graph, *targets):
         if not node._erased and is_logit_sized(node if is_op(node, aten.mul) else arg(node, 0)):
             with context.attempt(node):
-                if not is_op(node, aten.sum, aten.mean, aten.mul) and nodes.picks_one_column(node):
+                if not is_op(node, aten.sum, aten.mean, aten.mul) and _needs_check(node):
                     node.update_arg(2, _checked_labels(arg(node, 2), node))
                 for rule, detail in _RULES:
                     if simpler := rule(Emitter(node), node):
                         context.rewrote(node, "loss", detail)
                         replace(node, simpler)
                         break
+
+
+def _needs_check(node: Node) -> bool:
+    return nodes.picks_columns(node) and not is_from_top_k(arg(node, 2))
 
 
 def _checked_labels(labels: Node, user: Node) -> Node:
@@ -61,21 +66,12 @@ def _checked_labels(labels: Node, user: Node) -> Node:
     return emit(aten.index.Tensor, emit.arange(width), [unwrapped])
 
 
-def _without_offsets(node: Node) -> tuple[Node, list[Node]]:
-    """Match `x - r1 - r2 ...`, each `r` of shape [M, 1]; return `(x, [r1, r2, ...])`."""
-    offsets: list[Node] = []
-    while found := (full("x") - row("offset")).match(node):
-        node = found["x"]
-        offsets.insert(0, found["offset"])
-    return node, offsets
-
-
 def _before_offsets(emit: Emitter, node: Node) -> Node | None:
     """`gather(z - r)` becomes `gather(z) - r`, and likewise a row's sum or mean."""
     is_gather = is_op(node, aten.gather)
-    if not (nodes.picks_one_column(node) if is_gather else nodes.reduces_last(node, aten.sum, aten.mean)):
+    if not (nodes.picks_columns(node) if is_gather else nodes.reduces_last(node, aten.sum, aten.mean)):
         return None
-    logits, offsets = _without_offsets(arg(node, 0))
+    logits, offsets = without_offsets(arg(node, 0))
     if not offsets:
         return None
     logits = emit.cast(emit.matrix(logits))
@@ -94,7 +90,7 @@ def _before_class_weights(emit: Emitter, node: Node) -> Node | None:
     """`gather((z - r) * w)`, with `w` of shape [N], becomes `(gather(z) - r) * w[labels]`."""
     is_pick = is_op(node, aten.gather) and nodes.picks_one_column(node)
     found = (full("x") * column("w")).match(arg(node, 0)) if is_pick else None
-    if not found or not _without_offsets(found["x"])[1]:
+    if not found or not without_offsets(found["x"])[1]:
         return None
     labels = emit.matrix(arg(node, 2))
     picked = emit(aten.gather.default, emit.matrix(found["x"]), 1, labels)

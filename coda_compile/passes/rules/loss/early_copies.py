@@ -9,22 +9,27 @@ from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
 
 
+def can_copy(node: Node) -> bool:
+    return node.op == "call_function" and not nodes.is_impure(node) and not nodes.is_op(node, *nodes.GEMMS)
+
+
 class EarlyCopies:
     """Copies nodes that need no gradient and no GEMM, from either pass, to where `emit` inserts."""
 
-    def __init__(self, emit: Emitter) -> None:
+    def __init__(self, emit: Emitter, stand_ins: dict[Node, Node] | None = None) -> None:
         self._emit = emit
-        self._copies: dict[Node, Node] = {}
+        self._copies = dict(stand_ins or {})
 
     def of(self, node: Node) -> Node:
+        if node in self._copies:
+            return self._copies[node]
         if nodes.is_tangent(node):
             raise Decline("the labels depend on a gradient")
         if node < self._emit.before:
             return node
-        if node not in self._copies:
-            if node.op != "call_function" or nodes.is_impure(node) or nodes.is_op(node, *nodes.GEMMS):
-                raise Decline("the labels are computed after the logits")
-            args, kwargs = map_arg((node.args, node.kwargs), self.of)
-            self._copies[node] = self._emit(node.target, *args, **kwargs)  # type: ignore[]
-            self._copies[node].meta |= {tags.GLUE: True} if tags.GLUE in node.meta else {}
+        if not can_copy(node):
+            raise Decline("the labels are computed after the logits")
+        args, kwargs = map_arg((node.args, node.kwargs), self.of)
+        self._copies[node] = self._emit(node.target, *args, **kwargs)
+        self._copies[node].meta |= {tags.GLUE: True} if tags.GLUE in node.meta else {}
         return self._copies[node]

@@ -52,7 +52,7 @@ class _Match:
 
 
 def store_exponentials(graph: Graph, context: Context) -> None:
-    for match, head, uses in () if context.options.low_memory_loss else _candidates(graph, context):
+    for match, head, uses in _candidates(graph, context):
         with context.attempt(head):
             _rewrite(match, head, uses)
             context.rewrote(head, "exponent", "exp(logits) is stored, so their gradient takes no pass")
@@ -63,7 +63,8 @@ def suitable_heads(graph: Graph, context: Context) -> set[Node]:
 
 
 def _candidates(graph: Graph, context: Context) -> Iterator[tuple[_Match, Node, list[Node]]]:
-    heads = find_heads(graph, context)
+    is_stored = not context.options.low_memory_loss
+    heads = [head for head in find_heads(graph, context) if is_stored or tags.IN_ROW_CHUNKS in head.meta]
     for node in nodes.find(graph, aten.sub.Tensor, aten.add.Tensor) if heads else ():
         if not node._erased and nodes.is_backward(node) and (match := _match(node)):
             head = next((head for head in heads if _is_mapped_from(match.logits, head)), None)

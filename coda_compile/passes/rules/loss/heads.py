@@ -33,6 +33,15 @@ LOG_PROBABILITIES = (_LESS_PEAK - LOG_TOTAL) | (full("logits") - row("offset").t
 PROBABILITIES = call(aten.exp, LOG_PROBABILITIES)
 
 
+def without_offsets(node: Node) -> tuple[Node, list[Node]]:
+    """Match `x - r1 - r2 ...`, each `r` of shape [M, 1]; return `(x, [r1, r2, ...])`."""
+    offsets: list[Node] = []
+    while found := (full("x") - row("offset")).match(node):
+        node = found["x"]
+        offsets.insert(0, found["offset"])
+    return node, offsets
+
+
 def find_heads(graph: Graph, context: Context) -> list[Node]:
     return [
         gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm) and feeds_softmax(gemm)

@@ -12,10 +12,9 @@ from coda_compile.passes.rules.loss.heads import feeds_softmax, find_heads
 
 def tag_rounded_logits(graph: Graph, context: Context) -> None:
     """Tag the heads that neither the exponent rule nor `low_memory_loss` will keep from storing logits."""
+    unrounded = exponent.suitable_heads(graph, context) if context.enabled("exponent") else set()
     if context.options.low_memory_loss:
-        unrounded = chunked.suitable_heads(graph, context)
-    else:
-        unrounded = exponent.suitable_heads(graph, context) if context.enabled("exponent") else set()
+        unrounded |= chunked.suitable_heads(graph, context)
     for head in gemms.eligible(graph, context):
         # Logits may also be a sum of GEMMs, as with an adapter.
         is_head = not nodes.is_backward(head) and feeds_softmax(gemms.outermost_sum(head))

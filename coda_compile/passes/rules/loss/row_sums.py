@@ -19,6 +19,7 @@ from coda_compile.passes.graph.broadcasts import Factor, classify
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 from coda_compile.passes.rules.loss.heads import PROBABILITIES
+from coda_compile.passes.rules.loss.top_k import is_sparse
 
 
 def _split(operand: Any, sizes: Sequence[nodes.Size]) -> tuple[list[Factor], list[Factor]] | None:
@@ -52,6 +53,8 @@ class RowSums:
             return emit.row_sum(products.multiply(emit, emit.full([1, sizes[-1]], 1), parts))
         if len(parts) == 1 and parts[0].power == 1 and tags.ONE_HOT in nodes.origin(parts[0].value).meta:
             return emit.cast(emit.matrix(arg(nodes.origin(parts[0].value), 1)))
+        if len(parts) == 1 and parts[0].power == 1 and is_sparse(scatter := nodes.origin(parts[0].value)):
+            return emit.row_sum(emit.cast(emit.matrix(arg(scatter, 3))))
         if nodes.is_backward(self._total) and (known := self._known(parts)):
             return known
         for index, part in enumerate(parts):

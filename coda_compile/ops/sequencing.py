@@ -1,0 +1,43 @@
+"""Two identities that bound how much memory a loop over chunks holds.
+
+`coda::after(value, earlier)` keeps whatever reads it from starting before the `earlier` tensors are made.
+`coda::donate(value)` lets a launch overwrite the value, which nothing may read later.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coda_compile.torch_internals import V, ir, make_fallback, register_lowering
+
+_library = torch.library.Library("coda", "FRAGMENT")
+_library.define("after(Tensor value, Tensor[] earlier) -> Tensor", tags=[torch.Tag.flexible_layout])
+_library.define("donate(Tensor value) -> Tensor")
+after, donate = torch.ops.coda.after.default, torch.ops.coda.donate.default
+
+
+def _copy(value: Tensor, *earlier: Any) -> Tensor:
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+torch.library.register_fake(after, _copy, lib=_library)
+torch.library.register_fake(donate, torch.clone, lib=_library)
+_library.impl(after, _copy, "CompositeExplicitAutograd")
+_library.impl(donate, torch.clone, "CompositeExplicitAutograd")
+make_fallback(after, warn=False)
+
+
+def donated_buffers() -> set[str]:
+    """By name, in the graph that is being lowered."""
+    return vars(V.graph).setdefault("coda_donated", set())
+
+
+@register_lowering(donate, type_promotion_kind=None)
+def _lower(value: Any) -> Any:
+    stored = ir.ExternKernel.realize_input(value)
+    if stored.get_name() not in V.graph.graph_inputs:
+        donated_buffers().add(stored.get_name())
+    return value

@@ -1,0 +1,62 @@
+"""One softmax's mean of another's log-probabilities, in the form that the other head's epilogue can sum.
+
+With `a = t - log_sum_exp(t)` and `b = z - log_sum_exp(z)`:
+`sum(exp(a) * (a - b)) = sum(exp(a) * (t - z)) - log_sum_exp(t) + log_sum_exp(z)`.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from torch.fx import Graph, Node
+
+from coda_compile.passes.graph import nodes, products
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.match import full
+from coda_compile.passes.graph.nodes import arg, aten, fake
+from coda_compile.passes.rules.loss.heads import LOG_PROBABILITIES, PROBABILITIES, find_heads, without_offsets
+
+
+def sum_in_the_later_head(graph: Graph, context: Context) -> None:
+    heads = find_heads(graph, context)
+    for total in nodes.find(graph, aten.sum.dim_IntList) if len(heads) > 1 else ():
+        if not nodes.is_backward(total) and nodes.reduces_last(total, aten.sum) and _rewrite(total, heads):
+            context.rewrote(total, "loss", "the sum over one softmax is taken in the other head's epilogue")
+
+
+def _rewrite(total: Node, heads: list[Node]) -> bool:
+    """Match `sum(p * (a - b))`, times any factors of shape [M, 1]."""
+    parts = products.factors(arg(total, 0))
+    wide = [part for part in parts if part.kind in ("full", "column")]
+    if len(wide) != 2 or any((part.kind, part.power) != ("full", 1) for part in wide):
+        return False
+    for weight, value in itertools.permutations(part.value for part in wide):
+        found = (full("a") - full("b")).match(value)
+        if not found or not PROBABILITIES.match(weight) or fake(weight).element_size() < 4:
+            continue
+        if not all(LOG_PROBABILITIES.match(found[name]) for name in "ab"):
+            continue
+        (first, first_offsets), (second, second_offsets) = (without_offsets(found[name]) for name in "ab")
+        before = nodes.ancestors_after([weight], min(heads))
+        later = [x for x in heads if x in nodes.ancestors_after([first, second], x) and x not in before]
+        if len(later) != 1 or len(first_offsets) != len(second_offsets):
+            continue
+        emit = Emitter(total)
+
+        def difference(x: Node, y: Node, emit: Emitter = emit) -> Node:
+            return emit(aten.sub.Tensor, emit.cast(emit.matrix(x)), emit.cast(emit.matrix(y)))
+
+        mean = emit.row_sum(emit(aten.mul.Tensor, emit.matrix(weight), difference(first, second)))
+        # Offsets are subtracted in pairs, so that two equal heads give exactly zero.
+        mean = emit.total([mean, *map(difference, second_offsets, first_offsets)])
+        _run_after(later[0], nodes.origin(weight))
+        replace(total, emit.like(products.multiply(emit, mean, [x for x in parts if x not in wide]), total))
+        return True
+    return False
+
+
+def _run_after(head: Node, point: Node) -> None:
+    if head < point:
+        nodes.delay_users([head], point)
+        point.append(head)

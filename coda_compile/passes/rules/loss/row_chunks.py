@@ -1,0 +1,108 @@
+"""`coda.low_memory_loss` for a loss that is a mean or a sum: the head runs on one chunk of rows at a time.
+
+Each row's gradient is then known in the forward pass, but for the one number that arrives in the backward
+pass. So a chunk's dgrad and wgrad run at once, as if that number were 1, and its logits are freed. The
+backward pass only scales their results. No GEMM runs twice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.notices import warn_once
+from coda_compile.ops.sequencing import after, donate
+from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.linearity import proportional_nodes
+from coda_compile.passes.graph.nodes import aten, fake, hint
+from coda_compile.passes.rules import recompute
+from coda_compile.passes.rules.loss.early_copies import EarlyCopies
+from coda_compile.passes.rules.loss.heads import find_heads
+from coda_compile.passes.rules.loss.row_copies import RowChunk
+from coda_compile.passes.rules.loss.row_regions import RowRegion
+
+
+def choose_row_chunks(graph: Graph, context: Context) -> None:
+    """The other loss rules treat these heads as if their logits were stored. The rest go to `chunked`."""
+    for region in _regions(find_heads(graph, context)) if context.options.low_memory_loss else ():
+        with contextlib.suppress(Decline):
+            region.check()
+            proportional_nodes(region.results)
+            # float16 gradients would underflow without the loss scale, which is that one number.
+            is_float16 = any(fake(head).dtype == torch.float16 for head in region.heads)
+            rows = region.rows // context.cost.row_chunks(hint(region.rows))
+            if not is_float16 and gemms.has_rows(rows, max(context.options.min_rows, 2)):
+                for head in region.heads:
+                    head.meta[tags.IN_ROW_CHUNKS] = True
+
+
+def chunk_rows(graph: Graph, context: Context) -> None:
+    heads = [gemm for gemm in nodes.find(graph, gemms.MM) if gemm.meta.pop(tags.IN_ROW_CHUNKS, False)]
+    for region in _regions(heads):
+        try:
+            _chunk(region, context)
+        except Decline as decline:
+            context.declined(
+                region.heads[0], reason := f"coda.low_memory_loss keeps the logits, since {decline}"
+            )
+            warn_once(reason)
+
+
+def _regions(heads: list[Node]) -> list[RowRegion]:
+    """Heads whose logits meet, as a student's and a teacher's do, share a region."""
+    regions: list[RowRegion] = []
+    for head in heads:
+        own = RowRegion([head]).nodes
+        meeting = [region for region in regions if region.nodes & own]
+        regions = [region for region in regions if region not in meeting]
+        regions.append(RowRegion([*(x for region in meeting for x in region.heads), head]))
+    return regions
+
+
+def _chunk(region: RowRegion, context: Context) -> None:
+    region.check()
+    results, before = region.results, max(region.heads)
+    tangent, multiples = proportional_nodes(results)
+    emit = Emitter(before).as_glue()
+    early = EarlyCopies(emit, {tangent: emit.full([], 1, fake(tangent).dtype)})
+    count = context.cost.row_chunks(hint(region.rows))
+    starts = [number * (region.rows // count) for number in range(count)]
+    pieces: dict[Node, list[Node]] = {result: [] for result in results}
+    for start, stop in zip(starts, [*starts[1:], region.rows]):
+        chunk = RowChunk(region, early, before, start, stop, [own[-1] for own in pieces.values() if own])
+        for node in sorted(region.nodes):
+            if not gemms.is_transpose(node):
+                chunk.of(node)
+        for result, own in pieces.items():
+            piece = chunk.of(result)
+            if region.sums_rows(result) and own:
+                adding = Emitter(before, piece)
+                piece = adding(aten.add.Tensor, adding.as_glue()(donate, own.pop()), piece)
+            own.append(piece)
+    joined = {
+        result: own[0] if len(own) == 1 else emit(aten.cat.default, own) for result, own in pieces.items()
+    }
+    gradients = [joined[result] for result in results if nodes.is_backward(result)]
+    # The partitioner leaves to the backward pass whatever no output of the forward pass depends on.
+    if read := [x for x in results if not all(map(nodes.is_backward, x.users.keys() - region.nodes))]:
+        joined[read[-1]] = emit(after, joined[read[-1]], gradients)
+    for gradient in gradients:
+        recompute.advise_saving(gradient)
+    context.rewrote(before, "loss", f"the head and its gradients run on {count} chunks of rows")
+    nodes.delay_users(region.heads, before)
+    for result, whole in joined.items():
+        later = Emitter(result)
+        whole = _scaled(later, whole, tangent) if result in multiples else whole
+        result.replace_all_uses_with(later.like(whole, result))
+
+
+def _scaled(emit: Emitter, gradient: Node, tangent: Node) -> Node:
+    """A mean over no labels has an infinite tangent, and still a gradient of zero."""
+    wide = emit.cast(gradient)
+    choose = functools.partial(emit, aten.where.self, emit(aten.eq.Scalar, wide, 0), wide)
+    return choose(emit(aten.mul.Tensor, wide, emit.cast(tangent)))
