@@ -28,6 +28,8 @@ from coda_compile.torch_internals import (
     reset_cudagraph_trees,
 )
 
+_TRITON_FAILURE = "PassManager::run failed"
+
 
 def parse_options(
     options: Mapping[str, Any] | None, mode: str | None = None
@@ -104,7 +106,7 @@ def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any)
     snapshot = hooks.Snapshot(graph.graph)
     try:
         with loading.raising_kernel_errors():
-            return compile_fx_inner(graph, inputs, **kwargs)
+            return _compile_or_part_kernels(graph, inputs, snapshot, **kwargs)
     except Exception as error:
         cause: BaseException | None = error
         while cause and not isinstance(cause, KernelError):
@@ -116,6 +118,22 @@ def _compile_or_unfuse(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any)
     graph.recompile()
     unfused = dataclasses.replace(ours, options=dataclasses.replace(ours.options, disable=("fuse",)))
     with inductor_config.patch({hooks.FUSE: unfused}):
+        return compile_fx_inner(graph, inputs, **kwargs)
+
+
+def _compile_or_part_kernels(
+    graph: GraphModule, inputs: Sequence[Any], snapshot: hooks.Snapshot, **kwargs: Any
+) -> Any:
+    """Triton fails on some kernels that Inductor merges from what our epilogues leave."""
+    try:
+        return compile_fx_inner(graph, inputs, **kwargs)
+    except InductorError as error:
+        if getattr(inductor_config, hooks.FUSE).options.strict or _TRITON_FAILURE not in str(error):
+            raise
+    warn_once("Triton failed on a kernel, so Inductor merges none in this graph, which is slower")
+    snapshot.restore()
+    graph.recompile()
+    with inductor_config.patch(max_fusion_size=1):
         return compile_fx_inner(graph, inputs, **kwargs)
 
 

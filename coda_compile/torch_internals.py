@@ -118,6 +118,11 @@ def copy_input_sources(source: Graph, target: Graph) -> None:
             new._dynamo_source = old._dynamo_source
 
 
+def forget_node_order(graph: Graph) -> None:
+    """Inductor numbers a graph's nodes once, when it names the first Triton kernel."""
+    vars(graph).pop("_inductor_kernel_metadata_node_to_idx_map", None)
+
+
 def current_stream_handle(device: int) -> int:
     """Many times quicker than `torch.cuda.current_stream`."""
     return torch._C._cuda_getCurrentRawStream(device)

@@ -69,8 +69,10 @@ def _unchanged_gradient() -> Any:
 
 
 def _in_memory(tensors: Sequence[Any]) -> list[Any]:
+    """As views, since Inductor would inline a buffer that reads nothing, with steps that a template lacks."""
     stored = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(x)) for x in tensors]
-    return [x if isinstance(x, ir.TensorBox) else ir.TensorBox(x) for x in stored]
+    views = (ir.as_storage_and_layout(x, freeze=True) for x in stored)
+    return [ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout)) for storage, layout in views]
 
 
 def _with_fixed_strides(tensors: Sequence[Any]) -> list[Any]:

@@ -26,6 +26,7 @@ from coda_compile.torch_internals import (
     CustomPartitionerFn,
     InferenceAwarePass,
     copy_input_sources,
+    forget_node_order,
     inductor_config,
     min_cut_rematerialization_partition,
 )
@@ -47,6 +48,7 @@ class Snapshot:
             self._graph.erase_node(node)
         nodes.copy_nodes(self._copy, self._graph)
         copy_input_sources(self._copy, self._graph)
+        forget_node_order(self._graph)
 
 
 @dataclasses.dataclass(eq=False)

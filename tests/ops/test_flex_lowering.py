@@ -44,7 +44,16 @@ def h100(monkeypatch):
 
 def step(padding, q, k, v, gradient):
     positions = torch.arange(q.shape[2], device=q.device)
-    masking = [(positions <= positions.unsqueeze(1)) & padding.unsqueeze(1).unsqueeze(1)], [], "", 0.125
+    # This one has no formula, and reads no tensor.
+    patched = torch.ones(q.shape[2], dtype=torch.bool, device=q.device).slice_scatter(
+        positions[:1] > 0, 0, 1, 2
+    )
+    masking = (
+        [(positions <= positions.unsqueeze(1)) & padding.unsqueeze(1).unsqueeze(1) & patched],
+        [],
+        "",
+        0.125,
+    )
     result, totals = masked_attention(q, k, v, *masking)
     return result, *masked_attention_backward(q, k, v, *masking, result, totals, gradient)
 
@@ -66,6 +75,10 @@ def test_both_passes_become_flex_attention_for_any_batch_and_length(h100):
         lowering.run(*inputs)
         code = lowering.codegen()[0].value
     assert code.count("@triton_heuristics.template") == 2
+    assert "128, 128)" not in code.split("def call(")[1], "no buffer holds the mask"
+    # A list that the backward graph gets in another type would be misread.
+    assert all(f"'arg_{name}': '*i32'" in code for name in ("KV_NUM_BLKS", "FULL_Q_NUM_BLKS", "Q_IDX"))
+    assert "'*i64', 'arg_" not in code
     assert "torch.ops.coda" not in code.split("def call(")[1]
     # No guard keeps the code from a length that is shorter than a block.
     shorter = {batch.node.expr: 3, length.node.expr: 50}

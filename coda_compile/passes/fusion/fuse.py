@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from coda_compile import notices
 from coda_compile.passes.fusion import gemm_groups, memory_passes, speculation, weight_gradients
 from coda_compile.passes.fusion.gemm_groups import GemmSum
+from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.fusion.plan import Plan
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
@@ -49,7 +50,7 @@ class _Fuser:
         self._skips.drop_unused()
 
     def _fuse_gemms(self, over_tokens: bool) -> None:
-        everything = nodes.find(self._graph, gemms.MM, aten.addmm.default)
+        everything = filter(is_product, nodes.find(self._graph, gemms.MM, aten.addmm.default))
         for gemm in [x for x in everything if gemms.is_weight_gradient(x) == over_tokens]:
             if gemm not in self._done and not gemm._erased and tags.GLUE not in gemm.meta:
                 with self._context.attempt(gemm), speculation.guessing(gemm):

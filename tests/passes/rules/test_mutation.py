@@ -22,7 +22,9 @@ ROWS, WIDTH = 48, 64
 
 
 def normed(x):
-    return F.rms_norm(x, (WIDTH,), None, 1e-6)
+    """On a GPU, eager's `F.rms_norm` would keep its input, and nobody may overwrite that."""
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
 # Eager keeps nothing of `state`, so a model may update it. Each with the rule that reads it in backward.

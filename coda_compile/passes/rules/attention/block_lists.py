@@ -6,13 +6,12 @@ The lists are made on the device, once for all layers that share a mask. The den
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from coda_compile.ops.mask_formula import BATCH, BLOCK, HEAD, KEY, QUERY, MaskFormula
+from coda_compile.ops.mask_formula import BATCH, BLOCK, HEAD, KEY, QUERY
 from coda_compile.ops.masked_attention import (
     BLOCKS,
     FORMULA,
@@ -20,6 +19,7 @@ from coda_compile.ops.masked_attention import (
     masked_attention,
     masked_attention_backward,
 )
+from coda_compile.ops.visible_counts import visible_counts
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
@@ -42,7 +42,9 @@ def list_blocks(graph: Graph, context: Context) -> None:
             extents = [_size(emit, arg(call, 0), axis) for axis in (BATCH, HEAD, QUERY)]
             extents.append(_size(emit, arg(call, 1), 2))
             own = [_squeezed(emit, table, extents[BATCH]) for table in tables]
-            made[key] = own, _lists(emit, _visible_counts(emit, formula, own, extents))
+            blocks = [_block_count(emit, extents[axis]) for axis in (QUERY, KEY)]
+            counts = emit(visible_counts, own, formula.to_json(), extents, blocks, device=emit.device)
+            made[key] = own, _lists(emit, counts)
             for node, _ in filter(mask_reader.is_dense, tables):
                 maker = "is an input" if node.op == "placeholder" else f"is made with {nodes.op_name(node)}"
                 context.declined(call, f"the attention mask {maker}, so it is read from memory")
@@ -77,30 +79,6 @@ def _block_count(emit: Emitter, length: int | Node) -> int | Node:
     return emit(operator.floordiv, emit(operator.add, length, spare + BLOCK - 1), BLOCK)
 
 
-def _visible_counts(
-    emit: Emitter, formula: MaskFormula, tables: list[Node], sizes: Sequence[int | Node]
-) -> Node:
-    """How many elements of each block are visible, as [B or 1, H or 1, query blocks, key blocks]."""
-
-    def along(values: Node, dim: int) -> Node:
-        """The dimensions are batch, head, query block, key block, query and key."""
-        return emit(aten.reshape.default, values, [-1 if x == dim else 1 for x in range(6)])
-
-    def counting(count: int | Node) -> Node:
-        return emit.cast(emit.arange(count), torch.int32)
-
-    indices = [along(counting(sizes[axis]), axis) for axis in (BATCH, HEAD)]
-    inside = []
-    for axis in (QUERY, KEY):
-        starts = emit(aten.mul.Tensor, along(counting(_block_count(emit, sizes[axis])), axis), BLOCK)
-        index = emit(aten.add.Tensor, starts, along(counting(BLOCK), axis + 2))
-        inside.append(emit(aten.lt.Scalar, index, sizes[axis]))
-        indices.append(emit(aten.mul.Tensor, index, inside[-1]))
-    visible = formula.evaluate(emit, indices, tables, emit.device)
-    visible = emit(aten.logical_and.default, emit(aten.logical_and.default, *inside), visible)
-    return emit(aten.sum.dim_IntList, visible, [4, 5], False, dtype=torch.int32)
-
-
 def _lists(emit: Emitter, counts: Node) -> list[Node]:
     whole = emit(aten.eq.Scalar, counts, BLOCK * BLOCK)
     partial = emit(aten.logical_xor.default, emit(aten.gt.Scalar, counts, 0), whole)
@@ -109,6 +87,7 @@ def _lists(emit: Emitter, counts: Node) -> list[Node]:
         for is_listed in (partial, whole):
             flags = emit.contiguous(emit.permute(emit.cast(is_listed, torch.int32), order))
             ranking = emit(aten.sort.stable, flags, stable=True, dim=3, descending=True)
-            found.append(emit(aten.sum.dim_IntList, flags, [3], False, dtype=torch.int32))
+            # Inductor would store a sum of integers as int64, whatever its `dtype`.
+            found.append(emit.cast(emit(aten.sum.dim_IntList, flags, [3]), torch.int32))
             found.append(emit.cast(emit(operator.getitem, ranking, 1), torch.int32))
     return found

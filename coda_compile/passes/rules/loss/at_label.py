@@ -36,7 +36,9 @@ class AtLabel:
         emit, head = self._emit, self._head
         if head and node is head:
             weights = emit(aten.embedding.default, emit.permute(arg(head, 1), [1, 0]), self._columns)
-            return emit.row_sum(emit(aten.mul.Tensor, emit.cast(arg(head, 0)), emit.cast(weights)))
+            product = emit.row_sum(emit(aten.mul.Tensor, emit.cast(arg(head, 0)), emit.cast(weights)))
+            # Triton 3.6 fails on a kernel in which this sum meets the norm's.
+            return emit(pin, product)
         if nodes.is_transparent(node) or node.target is pin:
             return self.of(arg(node, 0))
         if is_op(node, aten.expand):
