@@ -105,6 +105,9 @@ def _simpler(node: Node) -> Node | None:
     if is_op(node, aten._efficientzerotensor):
         # It has no memory, yet Inductor may hand it to a launch as a free buffer.
         return Emitter(node).full(arg(node, 0), 0, fake(node).dtype)
+    if is_op(node, aten.cat) and fake(node).dtype == torch.float32:
+        # CUDA's autocast leaves these casts to `cat`, as where a partial RoPE's halves meet.
+        node.update_arg(0, [Emitter(node).cast(part) for part in arg(node, 0)])
     if is_op(node, aten.slice_scatter) and same(nodes.numel(arg(node, 1)), 0):
         return arg(node, 0)
     if node.target is aten.add.Tensor and not node.kwargs:

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from agreement import check, rules
+import torch.nn.functional as F
+from agreement import Function, check, fusions, rules, weight
 from rotations import (
     assert_one_launch_and_one_pass,
     attention,
@@ -51,3 +52,12 @@ def test_tables_that_need_gradients(without_codegen):
     x, cos, sin = inputs()
     report = check(attention(half_split), x, cos.requires_grad_(), sin.requires_grad_())
     assert any("cat" in fusion.ops for fusion in report.fusions)
+
+
+def test_a_partial_rotation_that_joins_two_types(without_codegen):
+    def function(w, x, cos):
+        q = F.linear(x, w).unflatten(1, (2, 64))
+        return torch.cat([q[..., :16] * cos.float(), q[..., 16:]], -1).to(x.dtype)
+
+    report = check(Function(function, weight(128, 64)), torch.randn(72, 64), torch.randn(72, 1, 16))
+    assert fusions(report, "forward", "cat")
