@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import Function, check, in_float32, weight
+from interpreting import interpret
 
 import coda_compile
+from coda_compile import backend
 from coda_compile.api import standalone
 from coda_compile.ir.target import KernelError
 from coda_compile.kernels import cache, reference
@@ -15,6 +17,7 @@ from coda_compile.kernels.sm90 import launcher, machine
 from coda_compile.ops import loading
 from coda_compile.passes.fusion import plan
 from coda_compile.passes.rules import recompute
+from coda_compile.torch_internals import InductorError
 
 
 def model():
@@ -155,3 +158,15 @@ def test_an_amd_gpu_is_no_hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Instinct MI250X")
     assert "MI250X is not a Hopper" in machine.why_no_hopper()
+
+
+def test_a_kernel_that_triton_cannot_compile(monkeypatch):
+    def compile_unless_merged(graph, inputs, **kwargs):
+        compiled = interpret(graph, inputs)
+        if torch._inductor.config.max_fusion_size > 1:
+            raise InductorError(RuntimeError("PassManager::run failed"), None)
+        return compiled
+
+    monkeypatch.setattr(backend, "compile_fx_inner", compile_unless_merged)
+    with pytest.warns(UserWarning, match="Triton failed"):
+        assert check(*model(), strict=False).fusions

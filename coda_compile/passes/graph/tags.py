@@ -25,7 +25,7 @@ STATISTIC = "coda_statistic"
 ONE_HOT = "coda_one_hot"
 # closed_forms -> exponent. On a sum in closed form: the name of the matrix that it is the sum of.
 ROW_SUM_OF = "coda_row_sum_of"
-# row_chunks -> row_chunks, chunked, exponent. A head that will run on one chunk of rows at a time.
+# row_chunks -> row_chunks, chunked, exponent. A head that will run in chunks of rows: its region's number.
 IN_ROW_CHUNKS = "coda_in_row_chunks"
 # logits -> adjoint. A head's GEMM whose result the backward pass will read in 16 bits.
 ROUNDED_LOGITS = "coda_rounded_logits"

@@ -1,5 +1,6 @@
 """Stock models with the masks that people give them."""
 
+import copy
 import functools
 
 import pytest
@@ -266,8 +267,9 @@ def test_one_long_row_needs_no_dense_mask():
     (batch,) = cast([flattened(length // size, size)], "cuda", None)
     ids = batch["input_ids"].view(-1, size)
     eager = results(model, model, [ids])
-    exact = results(model.float(), model, [ids])
-    compiled = torch.compile(model.bfloat16(), backend="coda", options=options_for("cuda"))
+    wide = copy.deepcopy(model).float()
+    exact = results(wide, wide, [ids])
+    compiled = torch.compile(model, backend="coda", options=options_for("cuda"))
     torch.cuda.reset_peak_memory_stats()
     assert_close_enough(results(model, compiled, [batch]), eager, exact)
     assert torch.cuda.max_memory_allocated() < length**2 / 4

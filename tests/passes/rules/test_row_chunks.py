@@ -100,6 +100,30 @@ def test_exact_in_float32(name):
     assert chunks(report) == {"rows" if name in MEANS else "vocabulary"}
 
 
+def with_a_reference(z, reference, labels):
+    ratio = (each_row(reference, labels) - each_row(z, labels)).exp()
+    return torch.minimum(ratio, ratio.clamp(0.8, 1.2)).mean()
+
+
+def beside_raw_logits(z, reference, labels):
+    return cross_entropy(z, labels) + (z - reference).square().sum() / 1e4
+
+
+@pytest.mark.parametrize("loss", [with_a_reference, beside_raw_logits])
+@pytest.mark.usefixtures("without_codegen")
+def test_a_second_head_and_square_shapes(loss):
+    def function(gain, w, other, x, labels):
+        z = F.linear(F.rms_norm(x, (WIDTH,), gain, 1e-6), w)
+        return loss(z, F.linear(x, other).detach(), labels)
+
+    model = Function(function, torch.ones(WIDTH), weight(WIDTH, WIDTH), weight(WIDTH, WIDTH))
+    given = torch.randn(WIDTH, WIDTH, requires_grad=True), torch.randint(WIDTH, (WIDTH,))
+    compiled = torch.compile(model, backend="coda", options=in_float32(low_memory_loss=True))
+    with recording() as report:
+        torch.testing.assert_close(results(model, compiled, given), results(model, model, given))
+    assert chunks(report) == {"rows"}
+
+
 def test_each_product_runs_once_and_one_chunk_is_alive(device):
     model = head(cross_entropy).to(device, torch.bfloat16)
     x, labels = (x.to(device) for x in inputs(128))

@@ -29,7 +29,8 @@ from coda_compile.passes.rules.loss.row_regions import RowRegion
 
 def choose_row_chunks(graph: Graph, context: Context) -> None:
     """The other loss rules treat these heads as if their logits were stored. The rest go to `chunked`."""
-    for region in _regions(find_heads(graph, context)) if context.options.low_memory_loss else ():
+    heads = find_heads(graph, context) if context.options.low_memory_loss else []
+    for number, region in enumerate(_regions(heads)):
         with contextlib.suppress(Decline):
             region.check()
             proportional_nodes(region.results)
@@ -38,12 +39,15 @@ def choose_row_chunks(graph: Graph, context: Context) -> None:
             rows = region.rows // context.cost.row_chunks(hint(region.rows))
             if not is_float16 and gemms.has_rows(rows, max(context.options.min_rows, 2)):
                 for head in region.heads:
-                    head.meta[tags.IN_ROW_CHUNKS] = True
+                    head.meta[tags.IN_ROW_CHUNKS] = number
 
 
 def chunk_rows(graph: Graph, context: Context) -> None:
-    heads = [gemm for gemm in nodes.find(graph, gemms.MM) if gemm.meta.pop(tags.IN_ROW_CHUNKS, False)]
-    for region in _regions(heads):
+    groups: dict[int, list[Node]] = {}
+    for gemm in nodes.find(graph, gemms.MM):
+        if tags.IN_ROW_CHUNKS in gemm.meta:
+            groups.setdefault(gemm.meta.pop(tags.IN_ROW_CHUNKS), []).append(gemm)
+    for region in map(RowRegion, groups.values()):
         try:
             _chunk(region, context)
         except Decline as decline:
@@ -66,9 +70,9 @@ def _regions(heads: list[Node]) -> list[RowRegion]:
 
 def _chunk(region: RowRegion, context: Context) -> None:
     region.check()
-    results, before = region.results, max(region.heads)
+    results, before = region.results, region.earliest_place()
     tangent, multiples = proportional_nodes(results)
-    emit = Emitter(before).as_glue()
+    emit = Emitter(before, region.heads[0]).as_glue()
     early = EarlyCopies(emit, {tangent: emit.full([], 1, fake(tangent).dtype)})
     count = context.cost.row_chunks(hint(region.rows))
     starts = [number * (region.rows // count) for number in range(count)]
@@ -93,8 +97,8 @@ def _chunk(region: RowRegion, context: Context) -> None:
         joined[read[-1]] = emit(after, joined[read[-1]], gradients)
     for gradient in gradients:
         recompute.advise_saving(gradient)
-    context.rewrote(before, "loss", f"the head and its gradients run on {count} chunks of rows")
-    nodes.delay_users(region.heads, before)
+    context.rewrote(region.heads[0], "loss", f"the head and its gradients run on {count} chunks of rows")
+    nodes.delay_users(region.heads, before.prev)
     for result, whole in joined.items():
         later = Emitter(result)
         whole = _scaled(later, whole, tangent) if result in multiples else whole

@@ -44,13 +44,20 @@ class RowRegion:
 
     def __init__(self, heads: Sequence[Node]) -> None:
         self.heads, (self.rows, self._columns) = list(heads), shape(heads[0])
-        self._later = set(heads)
-        for head in heads:
-            self._later.update(nodes.users_through(head, lambda x: x.target is not gemms.MM, self._later))
-        wide = [x for x in self._later if self.is_wide(x) and (x in heads or x.target is not gemms.MM)]
+        later = set(heads)
+        products = [
+            x for head in heads for x in nodes.users_through(head, lambda x: x.target is not gemms.MM, later)
+        ]
+        # What follows from a dgrad or meets it is no part of the loss, even if it is as wide as the logits.
+        beyond = nodes.descendants_before(products, heads[0].graph.output_node())
+        for node in sorted(filter(self.is_wide, later), reverse=True):
+            if nodes.is_backward(node) and not beyond.isdisjoint(node.users):
+                beyond.add(node)
+        later -= beyond - {*heads}
+        wide = list(filter(self.is_wide, later))
         readers = {user for x in wide for user in nodes.consumers(x)}
         ends = {*wide, *readers, *(x for reader in readers for x in self._taken_along(reader))}
-        self.nodes = nodes.ancestors_after(ends, min(heads)) & (self._later | ends)
+        self.nodes = nodes.ancestors_after(ends, min(heads)) & (later | ends)
 
     def is_wide(self, node: Node) -> bool:
         width = row_width(node, self.rows) if nodes.is_tensor(node) else None
@@ -85,12 +92,21 @@ class RowRegion:
             return False
         return nodes.reduced_dims(node) >= set(range(len(shape(arg(node, 0))) - 1))
 
+    def _needed(self) -> set[Node]:
+        """What the region reads, and what that is made from after the first head."""
+        operands = {x for node in self.nodes for x in node.all_input_nodes} - self.nodes
+        return nodes.ancestors_after(operands, min(self.heads))
+
+    def earliest_place(self) -> Node:
+        """The node before which all that the region reads is there, or can be copied."""
+        return max(
+            [*self.heads, *(x for x in self._needed() if not can_copy(x) and not nodes.is_tangent(x))]
+        ).next
+
     def check(self) -> None:
         """Raises `Decline` unless each row can be finished without the others."""
-        operands = {x for node in self.nodes for x in node.all_input_nodes} - self.nodes
-        for node in nodes.ancestors_after(operands, min(self.heads)):
-            if node in self.nodes or (max(self.heads) < node and not can_copy(node)):
-                raise Decline(f"the loss needs {nodes.op_name(node)}, which comes after the head")
+        if any(x in self.nodes or (nodes.is_backward(x) and not can_copy(x)) for x in self._needed()):
+            raise Decline("the loss needs a product of the logits")
         for node in sorted(self.nodes):
             if "recompute" in node.meta and tags.ADVISED not in node.meta:
                 raise Decline("the loss is checkpointed")
