@@ -63,9 +63,9 @@ def attention(rotate, merged=False, bias=False, qk_norm=False, attend=causal):
     return Function(function, torch.ones(WIDTH), torch.ones(HEAD), *parameters)
 
 
-def inputs(per_sample=False):
-    angles = torch.randn(BATCH if per_sample else 1, 1, SEQUENCE, HEAD // 2) * 3
-    return torch.randn(BATCH, SEQUENCE, WIDTH, requires_grad=True), angles.cos(), angles.sin()
+def inputs(per_sample=False, length=SEQUENCE):
+    angles = torch.randn(BATCH if per_sample else 1, 1, length, HEAD // 2) * 3
+    return torch.randn(BATCH, length, WIDTH, requires_grad=True), angles.cos(), angles.sin()
 
 
 def assert_one_launch_and_one_pass(report):

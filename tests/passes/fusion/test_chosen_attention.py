@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import Function, check, fusions, rules, weight
-from rotations import BATCH, HEAD, HEADS, SEQUENCE, WIDTH, attention, causal, half_split, inputs
+from rotations import BATCH, HEAD, HEADS, WIDTH, attention, causal, half_split, inputs
 from torch import Tensor
 from torch.nn.attention import flex_attention, varlen
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
+# No other test has these sizes. cuDNN would reuse its backward plan, whatever the gradient's layout.
+SEQUENCE = 40
 
 
 def assert_fused_around(attend, device):
@@ -23,7 +25,11 @@ def assert_fused_around(attend, device):
         heads, x = inner.function(*rest), rest[-3]
         return x + F.linear(heads.transpose(1, 2).flatten(2), o)
 
-    report = check(Function(block, weight(WIDTH, HEADS[0] * HEAD), *inner.weights), *inputs(), device=device)
+    report = check(
+        Function(block, weight(WIDTH, HEADS[0] * HEAD), *inner.weights),
+        *inputs(length=SEQUENCE),
+        device=device,
+    )
     (projections,) = fusions(report, "forward", "cat")
     assert len(projections.program.sections) == 3
     assert len(fusions(report, "forward", "add")) == 2  # RoPE's sum, and the residual

@@ -81,6 +81,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", MEANS)
+@pytest.mark.one_torch
 @pytest.mark.usefixtures("without_codegen")
 def test_means_and_sums(name):
     given = inputs()
