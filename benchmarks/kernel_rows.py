@@ -50,7 +50,9 @@ def swiglu_backward(grad: Tensor, weight: Tensor, gate: Tensor, up: Tensor) -> T
     grad_gate = grad_activation * up * (sigmoid + silu * (1 - sigmoid))
     grad_up = grad_activation * silu
     row_statistic = (grad_gate * gate + grad_up * up).sum(1, keepdim=True)
-    return grad_gate.to(grad.dtype), grad_up.to(grad.dtype), (silu * up).to(grad.dtype), row_statistic
+    # In a step the epilogue makes this for a wgrad. With none here, it must depend on the GEMM to be timed.
+    activation = silu * up + 0 * grad_activation
+    return grad_gate.to(grad.dtype), grad_up.to(grad.dtype), activation.to(grad.dtype), row_statistic
 
 
 def rms_backward(
