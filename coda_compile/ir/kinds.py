@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from coda_compile.ir import fp8
+
 LOWEST_FLOAT = -3.4028234663852886e38
 ROW_BLOCK = 16  # the rows of a block sum, and the fewest that a sample may have
 
@@ -24,13 +26,15 @@ class Extents(NamedTuple):
     tiles: Any  # how many tiles cover N
     samples: Any  # B, where M = B * S
     blocks: Any  # how many row blocks cover M
+    fp8_blocks: Any  # how many blocks of FP8 scales cover M
 
 
 @dataclass(frozen=True)
 class Kind:
     shape: Callable[[Extents], tuple[Any, ...]]
-    is_matrix: bool = False  # it moves tile by tile, so its rows must be contiguous and aligned
+    is_matrix: bool = False  # it moves tile by tile, so its rows are contiguous
     is_grouped: bool = False  # a tile must not split its period
+    contiguous_axis: int | None = None  # it has stride 1, and the other axis an aligned one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +47,7 @@ class OutputKind(Kind):
     collect: Callable[[Any, int, int], Any]  # from the [M, N] value, the period and a tile's width
     reduces: Literal["rows", "columns"] | None = None
     operator: str = ""  # the ATen reduction that it stands for, and that combines its partial results
+    fp8_height: int = 0  # of the bytes or scales of an FP8 matrix: the rows that share a scale
 
 
 def _repeated(x: Any, rows: int, width: int) -> Any:
@@ -64,8 +69,10 @@ INPUT_KINDS = {
         is_grouped=True,
         spread=lambda x, rows, width: x.repeat_interleave(width // x.shape[1], 1),
     ),
-    "tile": InputKind(lambda e: (e.rows, e.width), is_matrix=True, spread=lambda x, rows, width: x),
-    "table": InputKind(lambda e: (e.rows, e.period), is_matrix=True, spread=_repeated),
+    "tile": InputKind(
+        lambda e: (e.rows, e.width), is_matrix=True, contiguous_axis=1, spread=lambda x, rows, width: x
+    ),
+    "table": InputKind(lambda e: (e.rows, e.period), is_matrix=True, contiguous_axis=1, spread=_repeated),
 }
 
 
@@ -100,8 +107,28 @@ def _weighted_sum(x: Any, period: int, tile_width: int) -> Any:
     return (gaps.exp() * gaps).masked_fill(is_padding, 0).sum(2)
 
 
+def _fp8_kinds(form: fp8.Form) -> dict[str, OutputKind]:
+    """Their period is `fp8.BLOCK`."""
+    data = OutputKind(
+        lambda e: (e.rows, e.width),
+        is_grouped=True,
+        contiguous_axis=form.contiguous_axis,
+        collect=lambda x, *sizes: fp8.bytes_of(x, form.height),
+        fp8_height=form.height,
+    )
+    scales = OutputKind(
+        lambda e: (e.groups, e.rows if form.height == 1 else e.fp8_blocks),
+        is_grouped=True,
+        collect=lambda x, *sizes: fp8.scales_of(x, form.height),
+        fp8_height=form.height,
+    )
+    return {form.data: data, form.scales: scales}
+
+
 OUTPUT_KINDS = {
-    "tile": OutputKind(lambda e: (e.rows, e.width), is_matrix=True, collect=lambda x, *sizes: x),
+    "tile": OutputKind(
+        lambda e: (e.rows, e.width), is_matrix=True, contiguous_axis=1, collect=lambda x, *sizes: x
+    ),
     "group": OutputKind(
         lambda e: (e.rows, e.groups), is_grouped=True, collect=lambda x, period, tile_width: x[:, ::period]
     ),
@@ -123,4 +150,5 @@ OUTPUT_KINDS = {
     "row_sumexp": OutputKind(lambda e: (e.tiles, e.rows), collect=_sum_of_exponentials, reduces="columns"),
     # Likewise `sum(exp(x - m) * (x - m))`, from which an entropy follows with nothing to cancel.
     "row_weighted_sum": OutputKind(lambda e: (e.tiles, e.rows), collect=_weighted_sum, reduces="columns"),
+    **{name: kind for form in fp8.FORMS.values() for name, kind in _fp8_kinds(form).items()},
 }

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
+from coda_compile.ir import fp8
 from coda_compile.ir.kinds import ROW_BLOCK, Extents
 from coda_compile.ir.sections import Input, Op, Output, Section
 from coda_compile.ir.sizes import aligned_pitch, ceil_div
@@ -28,6 +29,7 @@ class Problem:
     widths: tuple[Any, ...]  # N, of each section
     depths: tuple[Any, ...]  # K, of each term
     is_fixed: bool = True
+    is_fp8: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,14 @@ class Tiling:
     @property
     def warps(self) -> int:
         """How many warps share one tile."""
-        return 8 if self.schedule == "cooperative" else 4
+        return {"pingpong": 4, "cooperative": 8, "pass": self.rows // ROW_BLOCK}[self.schedule]
 
 
 @dataclass(frozen=True)
 class Argument:
     """One tensor of a launch."""
 
-    role: Literal["left", "weight", "input", "live", "flag", "output"]
+    role: Literal["left", "weight", "left_scales", "weight_scales", "input", "live", "flag", "output"]
     dtype: str
     section: int = 0
     index: int = 0  # of a weight's accumulator, or of an input or output within its section
@@ -75,6 +77,7 @@ class SectionArguments(Generic[T]):
     weights: list[list[T]]  # by accumulator, then term
     inputs: list[T]
     outputs: list[T]
+    weight_scales: list[list[T]] = dataclasses.field(default_factory=list)
 
 
 @dataclass
@@ -85,12 +88,13 @@ class Grouped(Generic[T]):
     sections: list[SectionArguments[T]]
     live: list[T] = dataclasses.field(default_factory=list)
     flags: list[T] = dataclasses.field(default_factory=list)
+    left_scales: list[T] = dataclasses.field(default_factory=list)
 
     def list_of(self, argument: Argument) -> list[T]:
         section = self.sections[argument.section]
-        if argument.role == "weight":
-            return section.weights[argument.index]
-        shared = {"left": self.lefts, "live": self.live, "flag": self.flags}
+        if argument.role in ("weight", "weight_scales"):
+            return (section.weights if argument.role == "weight" else section.weight_scales)[argument.index]
+        shared = {"left": self.lefts, "left_scales": self.left_scales, "live": self.live, "flag": self.flags}
         return (shared | {"input": section.inputs, "output": section.outputs})[argument.role]
 
 
@@ -105,6 +109,9 @@ class Program:
 
     A GEMM that `skips` has a live flag for each block of M ("rows") or of K ("depth", with one term only).
     It may leave out any of the products of a block whose flag is clear, so they must be zero or unwanted.
+
+    With a `scaling`, the GEMM's operands are FP8 and K-major. Each weight has scales [K / 128, N / 128], and
+    each left operand [K / 128, M] ("rows") or [K / 128, M / 128] ("blocks").
     """
 
     dtype: str
@@ -115,15 +122,23 @@ class Program:
     b_major: Literal["k", "n"] = "k"
     is_conditional: bool = False
     skips: Literal["", "rows", "depth"] = ""
+    scaling: Literal["", "rows", "blocks"] = ""
+
+    @property
+    def operand_dtype(self) -> str:
+        return fp8.BYTES if self.scaling else self.dtype
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
         """The one order in which every caller passes a launch's tensors: operands, then outputs."""
         terms, left_axis, weight_axis = range(self.terms), int(self.a_major == "k"), int(self.b_major == "n")
-        found = [Argument("left", self.dtype, term=term, contiguous_axis=left_axis) for term in terms]
+        dtype, scaled = self.operand_dtype, terms if self.scaling else ()
+        found = [Argument("left", dtype, term=term, contiguous_axis=left_axis) for term in terms]
+        found += [Argument("left_scales", "float32", term=term) for term in scaled]
         for number, section in enumerate(self.sections):
             for index in range(section.accumulators):
-                found += [Argument("weight", self.dtype, number, index, t, None, weight_axis) for t in terms]
+                found += [Argument("weight", dtype, number, index, t, None, weight_axis) for t in terms]
+                found += [Argument("weight_scales", "float32", number, index, t) for t in scaled]
             found += _epilogue_arguments("input", number, section.inputs)
         if self.skips:
             found.append(Argument("live", "bool", spec=Input("row", "bool")))
@@ -149,7 +164,8 @@ class Program:
 
     def group(self, values: Sequence[T]) -> Grouped[T]:
         """Sort values that are in the order of `arguments`. The outputs may be left out."""
-        sections = [SectionArguments[T]([[] for _ in range(x.accumulators)], [], []) for x in self.sections]
+        counts = [range(section.accumulators) for section in self.sections]
+        sections = [SectionArguments[T]([[] for _ in x], [], [], [[] for _ in x]) for x in counts]
         grouped = Grouped[T]([], sections)
         for argument, value in zip(self.arguments, values):
             grouped.list_of(argument).append(value)
@@ -164,7 +180,8 @@ class Program:
         grouped = self.group(shapes)
         if self.terms:
             widths = tuple(section.weights[0][0][1] for section in grouped.sections)
-            return Problem(grouped.lefts[0][0], widths, tuple(left[1] for left in grouped.lefts))
+            depths = tuple(left[1] for left in grouped.lefts)
+            return Problem(grouped.lefts[0][0], widths, depths, is_fp8=bool(self.scaling))
         tiles = [
             next(shape for shape, operand in zip(own.inputs, section.inputs) if operand.kind == "tile")
             for own, section in zip(grouped.sections, self.sections)
@@ -179,14 +196,20 @@ class Program:
         rows, width, spec = problem.rows, problem.widths[argument.section], argument.spec
         if argument.role == "live":
             return (divide(rows if self.skips == "rows" else problem.depths[0], LIVE_BLOCK),)
+        if argument.role in ("left_scales", "weight_scales"):
+            other = rows if argument.role == "left_scales" else width
+            is_by_row = argument.role == "left_scales" and self.scaling == "rows"
+            return divide(problem.depths[argument.term], fp8.BLOCK), other if is_by_row else divide(
+                other, fp8.BLOCK
+            )
         if spec is None:
             depth = problem.depths[argument.term]
             return (rows, depth) if argument.role == "left" else (depth, width)
         groups, tiles = (
             divide(width, n) for n in (spec.period or 1, self.tile_width(self.sections[argument.section]))
         )
-        samples, blocks = divide(rows, _TRIAL_SAMPLE_ROWS), divide(rows, ROW_BLOCK)
-        return spec.traits.shape(Extents(rows, width, spec.period or width, groups, tiles, samples, blocks))
+        runs = (divide(rows, n) for n in (_TRIAL_SAMPLE_ROWS, ROW_BLOCK, fp8.BLOCK))
+        return spec.traits.shape(Extents(rows, width, spec.period or width, groups, tiles, *runs))
 
     def layout_of(self, argument: Argument, problem: Problem) -> tuple[Shape, Shape]:
         """The shape and strides with which we allocate an argument."""
@@ -207,7 +230,7 @@ class Program:
             ]
             inputs = section.inputs + (Input("tile", self.dtype),) * section.accumulators
             sections.append(Section(0, inputs, tuple(ops), section.outputs))
-        return dataclasses.replace(self, terms=0, sections=tuple(sections), skips="")
+        return dataclasses.replace(self, terms=0, sections=tuple(sections), skips="", scaling="")
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.astuple(self), separators=(",", ":"))
@@ -230,9 +253,7 @@ class Program:
 
 def _epilogue_arguments(role: Any, section: int, specs: Sequence[Input | Output]) -> list[Argument]:
     return [
-        Argument(
-            role, spec.dtype, section, index, spec=spec, contiguous_axis=1 if spec.traits.is_matrix else None
-        )
+        Argument(role, spec.dtype, section, index, spec=spec, contiguous_axis=spec.traits.contiguous_axis)
         for index, spec in enumerate(specs)
     ]
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from coda_compile.ir import fp8
 from coda_compile.ir.kinds import INPUT_KINDS, OUTPUT_KINDS, InputKind, OutputKind
 from coda_compile.ir.primitives import PRIMITIVES, Primitive
 
@@ -31,6 +32,14 @@ class Output:
     @property
     def traits(self) -> OutputKind:
         return OUTPUT_KINDS[self.kind]
+
+    @staticmethod
+    def in_fp8(form: fp8.Form, value: int) -> list[Output]:
+        """The bytes, and the scales."""
+        return [
+            Output(form.data, value, fp8.BYTES, fp8.BLOCK),
+            Output(form.scales, value, "float32", fp8.BLOCK),
+        ]
 
 
 @dataclass(frozen=True)
@@ -71,3 +80,7 @@ class Section:
     @property
     def matrix_outputs(self) -> list[Output]:
         return [output for output in self.outputs if output.traits.is_matrix]
+
+    @property
+    def fp8_outputs(self) -> list[Output]:
+        return [output for output in self.outputs if output.traits.fp8_height]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1, "int32": 4, "int64": 8}
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1, "uint8": 1, "int32": 4, "int64": 8}
 ALIGNMENT = 16  # bytes, of every row of a matrix that a kernel moves tile by tile
 _CACHE_LINE = 128
 

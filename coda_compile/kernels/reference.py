@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from coda_compile.ir import fp8
 from coda_compile.ir.evaluation import evaluate
 from coda_compile.ir.kinds import in_tiles
-from coda_compile.ir.program import LIVE_BLOCK, Program
+from coda_compile.ir.program import LIVE_BLOCK, Grouped, Program
 
 _FLAGGED_ROWS = 16  # that a conditional memory pass runs or skips together
 
@@ -21,6 +22,8 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
         return
     results = []
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        if program.scaling:
+            _dequantize_operands(given, fp8.FORMS[program.scaling].height)
         for section, own, width in zip(program.sections, given.sections, problem.widths):
             accumulators = [_accumulator(program, given.lefts, x, given.live) for x in own.weights]
             values = evaluate(section, accumulators, own.inputs, (problem.rows, width))
@@ -39,6 +42,21 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
                     blocks.repeat_interleave(_FLAGGED_ROWS, 0)[: problem.rows], result, output
                 )
             output.copy_(result)
+
+
+def dequantized(data: Tensor, scales: Tensor, height: int) -> Tensor:
+    """The float32 values of FP8 bytes [M, N] with scales [N / 128, M / height]."""
+    values = torch.arange(256, device=data.device).byte().view(torch.float8_e4m3fn).float()
+    return values[data.int()] * fp8.spread(scales, height, *data.shape)
+
+
+def _dequantize_operands(given: Grouped[Tensor], height: int) -> None:
+    given.lefts = [dequantized(*pair, height) for pair in zip(given.lefts, given.left_scales)]
+    for own in given.sections:
+        own.weights = [
+            [dequantized(data.T, scales, fp8.BLOCK).T for data, scales in zip(*terms)]
+            for terms in zip(own.weights, own.weight_scales)
+        ]
 
 
 def _accumulator(

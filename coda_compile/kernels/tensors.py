@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from coda_compile.ir import fp8
 from coda_compile.ir.program import Argument, Problem, Program
 
 
@@ -26,10 +27,14 @@ def random_operands(program: Program, problem: Problem, device: torch.device | s
         if argument.role == "flag":
             # A GEMM's flag is set, and so are few enough rows of a memory pass that some blocks have none.
             return tensor.bernoulli_(1 if program.terms else 0.05, generator=generator)
+        size = sum(problem.depths) ** -0.5 if argument.role in ("weight", "weight_scales") else 1
+        if argument.role in ("left_scales", "weight_scales"):
+            return tensor.random_(-2, 2, generator=generator).exp2_().mul_(size)
+        if argument.dtype == fp8.BYTES:
+            values = torch.randn(tensor.shape, generator=generator, device=device)
+            return tensor.copy_(values.to(torch.float8_e4m3fn).view(torch.uint8))
         if tensor.is_floating_point():
-            return tensor.normal_(
-                0, sum(problem.depths) ** -0.5 if argument.role == "weight" else 1, generator=generator
-            )
+            return tensor.normal_(0, size, generator=generator)
         return tensor.random_(
             2 if argument.dtype == "bool" else problem.widths[argument.section], generator=generator
         )

@@ -116,6 +116,28 @@ class QuickMatmuls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class Fp8Matmuls(QuickMatmuls):
+    """The yardstick for FP8: eager with e4m3 operands and a scale for each row and column, as torchao's
+    rowwise recipe has them. A GEMM with a side among `spared` is left alone.
+    """
+
+    def __init__(self, *spared):
+        super().__init__()
+        self._spared = set(spared)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            *bias, left, right = args
+            if left.dtype == torch.bfloat16 and self._spared.isdisjoint([*left.shape, *right.shape]):
+                args = *bias, self._rounded(left, 1), self._rounded(right, 0)
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    @staticmethod
+    def _rounded(x, axis):
+        scales = (x.abs().amax(axis, keepdim=True).float() / 448).clamp(min=2**-126).log2().ceil().exp2()
+        return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+
+
 class Errors:
     """Each result's distance from a float32 run, in L2 norm over all the runs that are added.
 
@@ -168,12 +190,14 @@ def check(
     draws=1,
     states=(),
     compile=None,
+    yardstick=None,
     **options,
 ):
     """Asserts that the compiled model agrees, and returns the report of that compile.
 
     Each draw has other norm weights and biases, and other inputs where those are given as functions.
     `states` are further weights, by name, on each of which the model must agree too.
+    `yardstick` is a dispatch mode for the eager run.
     """
     stored, narrow = (torch.float32, dtype) if autocast else (dtype, None)
     model, given = model.to(device, stored), inputs
@@ -188,7 +212,7 @@ def check(
                 inputs = cast([x() if callable(x) else x for x in given], device, stored)
                 wide = copy.deepcopy(randomized(model) if state is initial else jittered(model)).float()
                 exact = results(wide, wide, cast(inputs, device, torch.float32), None, seeded)
-                with QuickMatmuls():
+                with yardstick or QuickMatmuls():
                     eager = results(model, model, inputs, narrow, seeded)
                 errors.add(results(model, compiled, inputs, narrow, seeded), eager, exact)
             errors.assert_close_enough(f"on {name} weights: ")

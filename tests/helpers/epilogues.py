@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from coda_compile.api import standalone
+from coda_compile.ir import fp8
 from coda_compile.ir.program import Problem
+from coda_compile.ir.sections import Output
 from coda_compile.kernels.sm90 import tiling
 
 HEAD = 64
@@ -178,10 +180,52 @@ def program_of(case):
     return standalone.fuse(function, *examples).program
 
 
+def with_fp8_outputs(program, *forms):
+    """Each of its tile outputs is stored in these forms instead."""
+
+    def converted(output):
+        own = [x for name in forms for x in Output.in_fp8(fp8.FORMS[name], output.value)]
+        return dict.fromkeys(own) if output.kind == "tile" else [output]
+
+    sections = [
+        dataclasses.replace(section, outputs=tuple(x for old in section.outputs for x in converted(old)))
+        for section in program.sections
+    ]
+    return dataclasses.replace(program, sections=tuple(sections))
+
+
+def with_fp8_operands(program, scaling="rows"):
+    return dataclasses.replace(program, scaling=scaling, a_major="k", b_major="k")
+
+
+def fp8_programs():
+    """Each scaling, each form and each way to skip, on GEMMs and on a memory pass."""
+    both = "rows", "transposed"
+    bare, wgrad = (with_fp8_operands(program_of(plain), scaling) for scaling in ("rows", "blocks"))
+    dgrad = with_fp8_outputs(with_fp8_operands(program_of(norm_backward)), *both)
+    return {
+        "bare": bare,
+        "wgrad": wgrad,
+        "skipping-wgrad": dataclasses.replace(wgrad, skips="depth"),
+        "skipping-dgrad": dataclasses.replace(dgrad, skips="rows"),
+        "residual": with_fp8_outputs(with_fp8_operands(program_of(residual_rms)), "rows"),
+        "swiglu": with_fp8_outputs(with_fp8_operands(program_of(swiglu)), "rows"),
+        "swiglu-backward": with_fp8_outputs(with_fp8_operands(program_of(swiglu_backward)), *both),
+        "rope": with_fp8_operands(program_of(qk_norm_rope)),
+        "bfloat16-gemm": with_fp8_outputs(program_of(plain), *both),
+        "pass": with_fp8_outputs(program_of(plain).without_gemm(), *fp8.FORMS),
+        "pass-by-rows": with_fp8_outputs(program_of(plain).without_gemm(), "rows"),
+    }
+
+
 def problem_for(program, rows, width, depth):
     """Each section gets about this width, as far as its period allows."""
-    widths = tuple(width + -width % section.period for section in program.sections)
-    return Problem(rows, widths, (depth, 40)[: program.terms])
+    # An FP8 block may be cut short.
+    plain = [
+        dataclasses.replace(x, outputs=tuple(set(x.outputs) - set(x.fp8_outputs))) for x in program.sections
+    ]
+    widths = tuple(width + -width % section.period for section in plain)
+    return Problem(rows, widths, (depth, 40)[: program.terms], is_fp8=bool(program.scaling))
 
 
 def tilings_of(program, problem):

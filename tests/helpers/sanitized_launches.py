@@ -4,7 +4,16 @@ import dataclasses
 import itertools
 
 import torch
-from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, residual_rms, tilings_of
+from epilogues import (
+    CASES,
+    fp8_programs,
+    norm_backward,
+    problem_for,
+    program_of,
+    qk_norm_rope,
+    residual_rms,
+    tilings_of,
+)
 from kernel_runs import carved_out, skipping_operands
 
 from coda_compile.kernels import cache
@@ -28,6 +37,8 @@ def programs():
     for skips, schedule in itertools.product(("rows", "depth"), ("pingpong", "cooperative")):
         program = next(x for x in found if x.tiling.schedule == schedule)
         found.append(dataclasses.replace(program, skips=skips))
+    for program in fp8_programs().values():
+        found.append(variants(program)[0])
     return list(dict.fromkeys(found))
 
 

@@ -4,8 +4,10 @@ import dataclasses
 import random
 
 import pytest
+from epilogues import with_fp8_operands, with_fp8_outputs
 from kernel_runs import compare
 
+from coda_compile.ir import fp8
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sections import Input, Op, Output, Section
 from coda_compile.kernels.sm90 import tiling
@@ -58,3 +60,22 @@ def test_a_random_program(seed):
     program = Program(pick.choice(FLOATS[:2]), terms, sections, chosen, pick.choice("km"), pick.choice("kn"))
     for sizes in (first, problem()):
         compare(program, sizes, band=pick.randint(1, 9))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_fp8_program(seed):
+    pick = random.Random(seed)
+    terms, tilings = pick.choice([0, 1, 2, 3, 6]), []
+    while not tilings:
+        sections = [random_section(pick, terms) for _ in range(pick.randint(1, 2))]
+        sections = [
+            dataclasses.replace(x, outputs=(Output("tile", len(x.ops) - 2), x.outputs[0])) for x in sections
+        ]
+        program = Program("bfloat16", terms, tuple(sections), None)
+        program = with_fp8_outputs(program, *pick.sample(list(fp8.FORMS), pick.randint(1, 2)))
+        program = with_fp8_operands(program, pick.choice(["rows", "blocks"])) if terms else program
+        widths = tuple(64 * pick.randint(1, 20) for _ in sections)
+        depths = tuple(pick.randint(1, 600) for _ in range(terms))
+        problem = Problem(pick.randint(1, 12000), widths, depths, pick.random() < 0.5, is_fp8=bool(terms))
+        tilings = list(tiling.candidates(program.sections, problem))
+    compare(dataclasses.replace(program, tiling=pick.choice(tilings)), problem, band=pick.randint(1, 9))

@@ -21,7 +21,7 @@ from coda_compile.kernels.sm90.tma import ELEMENT_TYPES
 
 
 def _tensor(dtype: str, shape: tuple[Any, ...], stride: tuple[Any, ...], alignment: int) -> Any:
-    element = cutlass.Boolean if dtype == "bool" else ELEMENT_TYPES[dtype]
+    element = (ELEMENT_TYPES | {"bool": cutlass.Boolean, "uint8": cutlass.Uint8})[dtype]
     return cute.runtime.make_fake_tensor(element, shape, stride, assumed_align=alignment)
 
 

@@ -13,6 +13,7 @@ from cutlass import Float32, Int32
 from coda_compile.ir.sections import Section
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.place import Place, address
+from coda_compile.kernels.sm90.quantizer import Quantizer
 from coda_compile.kernels.sm90.reductions import REDUCTIONS, Reduction
 from coda_compile.kernels.sm90.staging import Box, Staging
 from coda_compile.kernels.sm90.values import Value, as_value, thread_columns
@@ -35,7 +36,7 @@ class Tile:
         staging: Staging,
         box: int,
     ) -> None:
-        self._section, self._place, self._staging, self._box = section, place, staging, box
+        self._section, self.place, self._staging, self._box = section, place, staging, box
         self._inputs, self._outputs = tensors
         self._accumulator: Any = None
         self._results: dict[int, Value] = {}
@@ -54,7 +55,7 @@ class Tile:
         staging.begin_tile([self._input_box(*read) for reads in self._reads for read in reads])
 
     def accumulator(self, index: int) -> Value:
-        width = self._place.width
+        width = self.place.width
 
         def element(row: int, column: int) -> Float32:
             eights = (row // 2 * self._section.accumulators * width + index * width + column) // 8
@@ -71,7 +72,7 @@ class Tile:
 
     def is_column(self, index: Value) -> Value:
         return Value(
-            lambda row, column, wanted: wanted - self._place.thread_column == column,
+            lambda row, column, wanted: wanted - self.place.thread_column == column,
             lambda column: [(index, column)],
         )
 
@@ -80,18 +81,24 @@ class Tile:
 
     def finish(self, accumulator: Any) -> None:
         self._accumulator = accumulator
-        self._place.lane = self._staging.lane = ptx.lane()
+        self.place.lane = self._staging.lane = ptx.lane()
         outputs = [
             (output, self._results[slot], self._outputs[slot])
             for slot, output in enumerate(self._section.outputs)
         ]
-        reductions = [
-            REDUCTIONS[output.kind](output, value, tensor, self._place)
+        reductions: list[Reduction | Quantizer] = [
+            REDUCTIONS[output.kind](output, value, tensor, self.place)
             for output, value, tensor in outputs
-            if not output.traits.is_matrix
+            if not (output.traits.is_matrix or output.traits.fp8_height)
         ]
+        for number in dict.fromkeys(output.value for output in self._section.fp8_outputs):
+            own = [x for x in outputs if x[0].value == number and x[0].traits.fp8_height]
+            reductions.append(
+                Quantizer(own[0][1], [(output, tensor) for output, _, tensor in own], self.place)
+            )
         # What is reduced along with the stores need not stay in registers for a whole box.
-        early = [x for x in reductions if x.is_cheap_in_pieces and self._section.matrix_outputs]
+        has_stores = self._section.matrix_outputs or self._section.fp8_outputs
+        early = [x for x in reductions if x.is_cheap_in_pieces and has_stores]
         late = [x for x in reductions if x not in early]
         for (block, column), reads in zip(self._steps, self._reads):
             done = len(self._registers)
@@ -104,16 +111,19 @@ class Tile:
             ]
             if stores:
                 self._staging.write(stores, block, column, functools.partial(self._reduce, early, block, 16))
+            elif early:
+                for piece in range(column, column + self._box, 16):
+                    self._reduce(early, block, 16, piece)
             self._reduce(late, block, self._box, column)
 
-    def _reduce(self, reductions: list[Reduction], block: int, width: int, column: int) -> None:
+    def _reduce(self, reductions: list[Reduction | Quantizer], block: int, width: int, column: int) -> None:
         for reduction in reductions:
             reduction.visit(block, thread_columns(column, width))
         if reductions or width == self._box:
-            ptx.end_block(self._place.rows)
+            ptx.end_block(self.place.rows)
 
     def _origin(self, block: int, column: int) -> tuple[Int32, Int32]:
-        return self._place.block_row(block), self._place.first_column + column
+        return self.place.block_row(block), self.place.first_column + column
 
     def _input_box(self, slot: int, block: int, column: int) -> Box:
         operand = self._section.inputs[slot]
@@ -121,7 +131,7 @@ class Tile:
         if operand.period:
             start = (
                 Int32(column % operand.period)
-                if self._place.width % operand.period == 0
+                if self.place.width % operand.period == 0
                 else start % operand.period
             )
         return Box(operand.dtype, self._inputs[slot], (row, start))
@@ -166,7 +176,7 @@ class Tile:
         return ptx.load_global(dtype, address(tensor, dtype, *inside))
 
     def _load_per_row(self, slot: int) -> Value:
-        operand, place = self._section.inputs[slot], self._place
+        operand, place = self._section.inputs[slot], self.place
         if operand.kind == "scalar":
             scalar = self._load_clamped(slot, 0)
             return Value(lambda row, column: ptx.decode(operand.dtype, scalar), span=0)
@@ -182,7 +192,7 @@ class Tile:
 
     def _load_column(self, slot: int) -> Value:
         """The warp keeps the vector spread over its lanes, and shuffles out each element when it is due."""
-        operand, place = self._section.inputs[slot], self._place
+        operand, place = self._section.inputs[slot], self.place
         indices = [place.first_column + place.lane + start for start in range(0, place.width, 32)]
         bits = [self._load_clamped(slot, i % operand.period if operand.period else i) for i in indices]
 
@@ -198,7 +208,7 @@ class Tile:
 
     def _load_sample(self, slot: int) -> Value:
         """A block of rows meets at most two samples. Each half of the warp holds 16 columns of one."""
-        dtype, place = self._section.inputs[slot].dtype, self._place
+        dtype, place = self._section.inputs[slot].dtype, self.place
 
         @functools.cache
         def first_sample(block: int) -> tuple[Int32, Int32]:

@@ -1,7 +1,7 @@
 """The persistent, warp-specialised SM90 GEMM. One block runs on each multiprocessor, in clusters of two.
 
 Warps    Role        Registers  Code
-0-3      consumer 0  240        `mainloop`, then `epilogue`
+0-3      consumer 0  240        `mainloop` or `fp8_mainloop`, then `epilogue`
 4-7      consumer 1  240        the same
 8        producer    24         `loader`
 9        scheduler   24         `scheduler`, in the cluster's first block
@@ -14,6 +14,7 @@ full, each stage    TMA, when A and B have landed   the consumers of this block
 empty, each stage   the cluster's consumer warps    the producer
 turn 1, turn 2      one consumer, after a mainloop  the other, before its own (ping-pong only)
 box, each slot      TMA, when an input has landed   the warp that owns the slot (see `staging`)
+exchange            all consumer warps              the same, twice for each FP8 block (see `quantizer`)
 
 Cooperative consumers split each tile by rows. Ping-pong consumers take alternate tiles:
 
@@ -22,7 +23,8 @@ Cooperative consumers split each tile by rows. Ping-pong consumers take alternat
     consumer 0      | mma 0  | epi 0  | mma 2  | epi 2  |
     consumer 1               | mma 1  | epi 1  | mma 3  | epi 3  |
 
-Shared memory holds the stages, then each consumer warp's staging slots, then the barriers and the mailbox.
+Shared memory holds the stages, then each consumer warp's staging slots, then the barriers and the mailbox,
+and last what the warps exchange to make FP8 blocks.
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ from cutlass import Int32, cute
 from coda_compile.ir.program import Argument, Program
 from coda_compile.kernels.sm90.control import when
 from coda_compile.kernels.sm90.epilogue import Epilogue
+from coda_compile.kernels.sm90.fp8_mainloop import Fp8Mainloop
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.loader import Loader, describe_operand
 from coda_compile.kernels.sm90.mailbox import MAILBOX_BYTES, Mailbox, cluster_rank
@@ -53,12 +56,11 @@ _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 
 class Gemm(Kernel):
     def __init__(self, program: Program) -> None:
-        super().__init__(program)
         self.stages = Stages(program)
-        self.barrier_offset = self.stages.bytes + _CONSUMER_WARPS * self.staging_bytes
+        super().__init__(program, self.stages.bytes, _CONSUMER_WARPS)
 
     def describe(self, argument: Argument, tensor: Any) -> Any:
-        if argument.spec is None:
+        if argument.role in ("left", "weight"):
             return describe_operand(self.program, argument, tensor)
         return super().describe(argument, tensor)
 
@@ -69,7 +71,7 @@ class Gemm(Kernel):
             "grid": [clusters * size, 1, 1],
             "block": [32 * _CONSUMER_WARPS + 128, 1, 1],
             "cluster": [size, 1, 1],
-            "smem": self.barrier_offset + BARRIER_BYTES,
+            "smem": self.shared_bytes,
             "min_blocks_per_mp": 1,
         }
 
@@ -110,12 +112,14 @@ class Gemm(Kernel):
         group, shared = warp >> 2, self.shared_memory()
         barriers = shared + self.barrier_offset + 16 * self.stages.count
         staging = Staging(self.program, warp, shared + self.stages.bytes, barriers)
-        mainloop = Mainloop(self.program, ring, shared, group)
-        first, step = (group, 2) if mainloop.pingpong else (0, 1)
+        mainloop = (Fp8Mainloop if self.program.scaling else Mainloop)(
+            self.program, arguments, ring, shared, group
+        )
+        first, step = (group, 2) if self.tiling.schedule == "pingpong" else (0, 1)
         with self._mailbox().jobs(first, step) as job:
             for index, inside, column_tile in self.sections_at(arguments, job.column):
                 with when(inside):
                     at = (job.row, column_tile, warp & (self.tiling.warps - 1))
                     tile = self.begin_tile(arguments, index, epilogues[index], at, staging)
-                    tile.finish(mainloop.run(job.position, job.k_tiles))
+                    tile.finish(mainloop.run(job, index, tile.place))
         staging.drain()

@@ -27,10 +27,15 @@ class Arguments(NamedTuple):
 
 
 class Kernel:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, buffer_bytes: int, warps: int) -> None:
+        """Shared memory starts with `buffer_bytes` of the subclass's own, and the staging of `warps`."""
         self.program = program
         self.tiling = program.tiling
         self.staging_bytes = tiling.warp_staging_bytes(program.sections, program.tiling)
+        # Shared memory ends with the barriers and the exchange.
+        self.barrier_offset = buffer_bytes + warps * self.staging_bytes
+        self.exchange_offset = self.barrier_offset + tiling.BARRIER_BYTES
+        self.shared_bytes = self.exchange_offset + tiling.exchange_bytes(program.sections)
 
     def launch(
         self, entry: Any, tensors: list[Any], processors: Int32, band: Int32, counter: Int64, stream: Any
@@ -43,7 +48,7 @@ class Kernel:
         entry(arguments).launch(**self.launch_options(arguments, processors), stream=stream, use_pdl=True)
 
     def describe(self, argument: Argument, tensor: Any) -> Any:
-        if argument.contiguous_axis is None:
+        if not (argument.spec and argument.spec.traits.is_matrix):
             return tensor
         return box_tile(argument.dtype, self.program).describe(tensor, store=argument.role == "output")
 
@@ -96,5 +101,7 @@ class Kernel:
             partial_row=row_tile * self.tiling.warps + warp,
             in_range=(row_tile < self.row_tiles(arguments))
             & (column_tile < self.column_tiles(arguments)[index]),
+            warp=warp,
+            exchange=self.shared_memory() + self.exchange_offset,
         )
         return Tile(section, epilogue, (own.inputs, own.outputs), place, staging, self.tiling.box)

@@ -15,7 +15,7 @@ from coda_compile.ir.sizes import ALIGNMENT, aligned_pitch, ceil_div, dtype_name
 from coda_compile.ir.target import KernelError
 from coda_compile.kernels import cache
 from coda_compile.kernels.sm90 import counters
-from coda_compile.kernels.sm90.tiling import K_TILE, column_sum_slots
+from coda_compile.kernels.sm90.tiling import column_sum_slots, k_tile
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 from coda_compile.torch_internals import disable_current_modes, sm_carveout
 
@@ -90,7 +90,7 @@ def check_kernel(program: Program, device: torch.device) -> None:
         try:
             with disable_current_modes(), torch.cuda.device(device):
                 widths = tuple(map(program.tile_width, program.sections))
-                one_tile = Problem(program.tiling.rows, widths, (K_TILE,) * program.terms)
+                one_tile = Problem(program.tiling.rows, widths, (k_tile(program),) * program.terms)
                 operands = random_operands(program, one_tile, device)
                 Launcher(program, 1).launch(*operands, *allocate_outputs(program, operands))
         except Exception as error:

@@ -11,12 +11,11 @@ from cutlass import Int16, Int32, cute
 from coda_compile.ir.program import Argument, Program
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
-from coda_compile.kernels.sm90.control import Variable, loop, repeat_while
+from coda_compile.kernels.sm90.control import loop
+from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles
 from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
 from coda_compile.kernels.sm90.ring import Cursor, Stages
-from coda_compile.kernels.sm90.scheduler import all_k_tiles, live_k_tiles
-from coda_compile.kernels.sm90.tiling import K_TILE
 
 
 def describe_operand(program: Program, argument: Argument, matrix: Any) -> Any:
@@ -71,22 +70,19 @@ class Loader:
         A job with nothing live gets one past the end of K, where TMA reads nothing and writes zeros.
         """
         start, stop, skips = Int32(0), self._arguments.depths[term], self._program.skips
+        step = self._stages.depth
         if skips == "depth":
-            (flags,) = self._program.group(self._arguments.tensors).live
-            first, left = Variable(-32), Variable(0)
+            tiles = LiveTiles(self._program, self._arguments)
+            tiles.rewind()
             with loop(0, job.k_tiles):
-                with repeat_while(lambda: (left.get() == 0) & (first.get() < Int32(flags.shape[0]))):
-                    first.set(first.get() + 32)
-                    left.set(live_k_tiles(flags, first.get()))
-                bits = left.get()
-                left.set(bits & (bits - 1))
-                yield (first.get() + cute.arch.popc((bits & -bits) - 1)) * K_TILE
+                yield tiles.take() * step
             return
         if skips == "rows":
-            is_dead, past_end = job.k_tiles < all_k_tiles(self._arguments), ceil_div(stop, K_TILE) * K_TILE
+            is_dead = job.k_tiles < all_k_tiles(self._program, self._arguments)
+            past_end = ceil_div(stop, step) * step
             start = ptx.select(is_dead, past_end, start)
             stop = ptx.select(is_dead, past_end + int(term == 0), stop)
-        with loop(start, stop, K_TILE) as k:
+        with loop(start, stop, step) as k:
             yield k
 
     def finish(self) -> None:

@@ -9,13 +9,17 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from coda_compile.ir.program import Program
 from coda_compile.kernels.sm90.control import Variable, loop, when
+from coda_compile.kernels.sm90.kernel import Arguments
+from coda_compile.kernels.sm90.mailbox import Job
+from coda_compile.kernels.sm90.place import Place
 from coda_compile.kernels.sm90.ring import Cursor, Stages, stage_at
-from coda_compile.kernels.sm90.tiling import K_TILE
 from coda_compile.kernels.sm90.tma import ELEMENT_TYPES
 
 
 class Mainloop:
-    def __init__(self, program: Program, ring: Any, shared: Int32, group: Int32) -> None:
+    def __init__(
+        self, program: Program, arguments: Arguments, ring: Any, shared: Int32, group: Int32
+    ) -> None:
         self.program, self.tiling, self._stages = program, program.tiling, Stages(program)
         self._ring, self._shared, self._group = ring, shared, group
         self.pingpong = self.tiling.schedule == "pingpong"
@@ -35,14 +39,14 @@ class Mainloop:
         )
         return cute.make_tiled_mma(cute.make_mma_atom(operation))
 
-    def run(self, position: Int32, k_tiles: Int32) -> Any:
-        """The accumulators of one tile, whose first stage is the `position`th that this block has loaded."""
-        ring, group, cursor = self._ring, self._group, Cursor(self.tiling.stages, position)
+    def run(self, job: Job, section: int, place: Place) -> Any:
+        """The accumulators of one tile."""
+        ring, group, cursor = self._ring, self._group, Cursor(self.tiling.stages, job.position)
         stages, mma = self.tiling.stages, self._mma()
         rows = self.tiling.rows if self.pingpong else self.tiling.rows // 2
         a = self._stages.a_tile.at(self._shared, stages)
         if not self.pingpong:
-            a = cute.local_tile(a, (rows, K_TILE, stages), (group, 0, 0))
+            a = cute.local_tile(a, (rows, self._stages.depth, stages), (group, 0, 0))
         b = self._stages.b_tile().at(self._shared + self._stages.b_offset, stages)
         a = mma.make_fragment_A(mma.get_slice(0).partition_A(a))
         b = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
@@ -52,7 +56,7 @@ class Mainloop:
             stage = cursor.take()
             ring.consumer_wait(stage)
             warpgroup.fence()
-            for k in range(K_TILE // 16):
+            for k in range(self._stages.depth // 16):
                 step = self._mma()
                 step.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
                 cute.gemm(
@@ -68,7 +72,7 @@ class Mainloop:
         if self.pingpong:
             cute.arch.barrier(barrier_id=1 + group, number_of_threads=256)
         in_flight = Variable(multiply(accumulate=False))
-        with loop(1, k_tiles):
+        with loop(1, job.k_tiles):
             newest = multiply(accumulate=True)
             warpgroup.wait_group(1)
             ring.consumer_release(stage_at(stages, in_flight.get()))

@@ -8,27 +8,33 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
+from coda_compile.ir.program import Program
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import when
 from coda_compile.kernels.sm90.epilogue import Epilogue
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.place import address
 from coda_compile.kernels.sm90.staging import Staging
-from coda_compile.kernels.sm90.tiling import BARRIER_BYTES, BOX_ROWS
+from coda_compile.kernels.sm90.tiling import BOX_ROWS, exchange_bytes
 
 
 class MemoryPass(Kernel):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program, 0, program.tiling.warps)
+        if program.is_conditional and exchange_bytes(program.sections):
+            raise ValueError("the warps of a conditional memory pass cannot wait for each other")
+
     def launch_options(self, arguments: Arguments, processors: Int32) -> dict[str, Any]:
         return {
             "grid": [self.row_tiles(arguments) * sum(self.column_tiles(arguments)), 1, 1],
-            "block": [128, 1, 1],
-            "smem": 4 * self.staging_bytes + BARRIER_BYTES,
+            "block": [32 * self.tiling.warps, 1, 1],
+            "smem": self.shared_bytes,
         }
 
     def run(self, arguments: Arguments, epilogues: Sequence[Epilogue]) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         buffers = self.shared_memory()
-        staging = Staging(self.program, warp, buffers, buffers + 4 * self.staging_bytes)
+        staging = Staging(self.program, warp, buffers, buffers + self.barrier_offset)
         tile, across = cute.arch.block_idx()[0], sum(self.column_tiles(arguments))
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()

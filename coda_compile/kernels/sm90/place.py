@@ -22,6 +22,8 @@ class Place:
     column_tile: Int32
     partial_row: Int32  # this warp's row in the workspace of column sums
     in_range: Boolean  # false for the tiles that only fill up a cluster
+    warp: Int32  # among those of the tile
+    exchange: Int32  # the address of the shared memory that those warps have in common
     lane: Int32 = field(default_factory=ptx.lane)
 
     @property

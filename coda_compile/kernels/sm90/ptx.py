@@ -37,12 +37,19 @@ def float_op(instruction: str, *operands: Float32) -> Float32:
     return asm(f"{instruction}.f32 {registers};", [Float32], *operands)[0]
 
 
+def ordered_fma(x: Float32, y: Float32, z: Float32) -> Float32:
+    """It stays behind the wait for a WGMMA, which does not name the registers that it waits for."""
+    return asm("fma.rn.f32 $0, $1, $2, $3;", [Float32], x, y, z, ordered=True)[0]
+
+
 def select(condition: Boolean, chosen: Any, other: Any) -> Any:
     return type(chosen)(cutlass.select_(condition, chosen, other))
 
 
-def shuffle(mode: str, value: Float32, lane: Any) -> Float32:
-    return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", [Float32], value, Int32(lane), ordered=True)[0]
+def shuffle(mode: str, value: Any, lane: Any) -> Any:
+    return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", [type(value)], value, Int32(lane), ordered=True)[
+        0
+    ]
 
 
 def ballot(condition: Boolean) -> Int32:
@@ -54,6 +61,17 @@ def ballot(condition: Boolean) -> Int32:
 def pack(dtype: str, even: Float32, odd: Float32) -> Int32:
     """Two columns rounded to a 16-bit type, in one register."""
     return asm(f"cvt.rn.{_HALF_SUFFIXES[dtype]}x2.f32 $0, $2, $1;", [Int32], even, odd)[0]
+
+
+def pack_fp8(even: Float32, odd: Float32) -> Int32:
+    """Two columns rounded to e4m3, in the low half of a register."""
+    text = "{.reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h;}"
+    return asm(text, [Int32], even, odd)[0]
+
+
+def halves(which: int, first: Int32, second: Int32) -> Int32:
+    """The low (0) or the high (1) halves of two registers, with that of `first` at the lower address."""
+    return asm(f"prmt.b32 $0, $1, $2, {('0x5410', '0x7632')[which]};", [Int32], first, second)[0]
 
 
 def decode(dtype: str, bits: Any, position: int = 0) -> Any:
@@ -89,6 +107,40 @@ def store_global(dtype: str, address: Int64, value: Float32, enabled: Boolean) -
     bits = value.bitcast(Int32) if dtype == "float32" else pack(dtype, value, value)
     text = f"{{.reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.u{8 * ITEM_BYTES[dtype]} [$0], $1;}}"
     asm(text, [], address, bits, Int32(enabled), ordered=True)
+
+
+def store_bytes(address: Int64, words: Sequence[Int32], count: Int32) -> None:
+    """The first `count` bytes of two or four words. Only at a matrix's edge is that some but not all."""
+    size = len(words)
+    vector = ", ".join(f"${2 + index}" for index in range(size))
+    copies = " ".join(f"mov.b32 w{index}, ${2 + index};" for index in range(size))
+    shifts = " ".join(
+        f"shf.r.wrap.b32 w{index}, w{index}, w{(index + 1) % size}, 8;" for index in range(size)
+    )
+    text = f"""{{.reg .pred p; .reg .b64 a; .reg .b32 n, w<{size}>;
+    setp.ge.s32 p, $1, {4 * size}; @p st.global.v{size}.b32 [$0], {{{vector}}};
+    setp.le.or.s32 p, $1, 0, p; @p bra done;
+    mov.b64 a, $0; mov.b32 n, $1; {copies}
+    again: .pragma "nounroll"; st.global.u8 [a], w0; {shifts}
+    add.s64 a, a, 1; sub.s32 n, n, 1; setp.gt.s32 p, n, 0; @p bra again;
+    done: }}"""
+    asm(text, [], address, count, *words, ordered=True)
+
+
+def store_words(address: Int64, words: Sequence[Int32], enabled: Boolean) -> None:
+    vector = ", ".join(f"${2 + index}" for index in range(len(words)))
+    text = f"{{.reg .pred p; setp.ne.b32 p, $1, 0; @p st.global.v{len(words)}.b32 [$0], {{{vector}}};}}"
+    asm(text, [], address, Int32(enabled), *words, ordered=True)
+
+
+def store_shared(size: int, address: Int32, bits: Int32) -> None:
+    """The low `size` bytes of a register."""
+    asm(f"st.shared.u{8 * size} [$0], $1;", [], address, bits, ordered=True)
+
+
+def meet(warps: int) -> None:
+    """A barrier for the warps of a cooperative tile or a memory pass. Ping-pong tiles use its number."""
+    asm(f"barrier.sync 1, {32 * warps};", [], ordered=True)
 
 
 def count_up(counter: Int64, last: Int32) -> Int32:

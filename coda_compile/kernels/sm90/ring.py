@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, cute, pipeline
 from coda_compile.ir.program import Program
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable
-from coda_compile.kernels.sm90.tiling import K_TILE, stage_bytes
+from coda_compile.kernels.sm90.tiling import STAGE_ROW_BYTES, k_tile, stage_bytes
 from coda_compile.kernels.sm90.tma import SharedTile, shared_pointer
 
 
@@ -20,17 +20,20 @@ class Stages:
     def __init__(self, program: Program) -> None:
         self._program, tiling = program, program.tiling
         self.count = tiling.stages
-        self.a_tile = SharedTile(program.dtype, (tiling.rows, K_TILE), int(program.a_major == "k"))
-        self.a_bytes, self.b_bytes = tiling.rows * K_TILE * 2, tiling.columns * K_TILE * 2
+        self.depth = k_tile(program)
+        self.a_tile = SharedTile(
+            program.operand_dtype, (tiling.rows, self.depth), int(program.a_major == "k")
+        )
+        self.a_bytes, self.b_bytes = tiling.rows * STAGE_ROW_BYTES, tiling.columns * STAGE_ROW_BYTES
         self.b_offset = self.count * self.a_bytes
         self.bytes = self.count * stage_bytes(tiling)
 
     def b_tile(self, accumulators: int = 1) -> SharedTile:
         """One accumulator's part of the B tile. The parts lie end to end, so one WGMMA covers them all."""
         program = self._program
-        shape = (program.tiling.columns // accumulators, K_TILE)
+        shape = (program.tiling.columns // accumulators, self.depth)
         if program.b_major == "k":
-            return SharedTile(program.dtype, shape)
+            return SharedTile(program.operand_dtype, shape)
         return SharedTile(
             program.dtype, shape, major=0, slab=math.gcd(*map(program.tile_width, program.sections))
         )

@@ -18,34 +18,15 @@ from coda_compile.ir.program import LIVE_BLOCK
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable, loop, repeat_while, when
+from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles, is_live
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.mailbox import Job, Mailbox
-from coda_compile.kernels.sm90.place import address
-from coda_compile.kernels.sm90.tiling import K_TILE
-
-assert LIVE_BLOCK == K_TILE
 
 
 def cluster_grid(kernel: Kernel, arguments: Arguments) -> tuple[Int32, Int32]:
     """How many clusters of tiles cover the result, down and across."""
     rows, columns = kernel.tiling.cluster
     return ceil_div(kernel.row_tiles(arguments), rows), ceil_div(sum(kernel.column_tiles(arguments)), columns)
-
-
-def _is_live(flags: Any, block: Int32) -> Any:
-    """Blocks past the end repeat the last one."""
-    inside = cutlass.min(block, Int32(flags.shape[0]) - 1)
-    return ptx.decode("bool", ptx.load_global("bool", address(flags, "bool", inside)))
-
-
-def live_k_tiles(flags: Any, first: Int32) -> Int32:
-    """Bit `i` tells whether to multiply k-tile `first + i`."""
-    block = first + ptx.lane()
-    return ptx.ballot(_is_live(flags, block) & (block < Int32(flags.shape[0])))
-
-
-def all_k_tiles(arguments: Arguments) -> Int32:
-    return Int32(sum(ceil_div(depth, K_TILE) for depth in arguments.depths))
 
 
 class Scheduler:
@@ -81,16 +62,16 @@ class Scheduler:
 
     def _k_tiles(self) -> Int32:
         if not self._skips("depth"):
-            return all_k_tiles(self._arguments)
-        count, flags = Variable(0), self._given.live[0]
-        with loop(0, flags.shape[0], 32) as first:
-            count.set(count.get() + cute.arch.popc(live_k_tiles(flags, first)))
+            return all_k_tiles(self._program, self._arguments)
+        count, tiles = Variable(0), LiveTiles(self._program, self._arguments)
+        with loop(0, tiles.count, 32) as first:
+            count.set(count.get() + cute.arch.popc(tiles.bits(first)))
         return cutlass.max(count.get(), 1)
 
     def _has_live_rows(self, row: Int32) -> Any:
         blocks = self._program.tiling.rows * self._program.tiling.cluster[0] // LIVE_BLOCK
         block = row * blocks + cutlass.min(ptx.lane(), blocks - 1)
-        return ptx.ballot(_is_live(self._given.live[0], block)) != 0
+        return ptx.ballot(is_live(self._given.live[0], block)) != 0
 
     def _place(self, work: Int32) -> tuple[Int32, Int32]:
         """Clusters sweep down and up bands of columns, so that a band's weights stay in L2."""

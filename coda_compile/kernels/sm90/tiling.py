@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
+from coda_compile.ir import fp8
 from coda_compile.ir.program import Problem, Program, Tiling
 from coda_compile.ir.sections import Input, Output, Section
 from coda_compile.ir.sizes import ITEM_BYTES, ceil_div
 
-K_TILE = 64
+STAGE_ROW_BYTES = 128  # of K
 BOX_ROWS = 16
 BOXES = (64, 32)  # the widths in which an epilogue moves its matrices
 SHARED_BYTES = 227 * 1024
@@ -38,6 +39,14 @@ _SHAPES: dict[_Shape, float] = {
     (256, 192, "cooperative", (1, 2)): 0.96,  # loads the least for its work
 }
 _PASS_SHAPES: list[_Shape] = [(64, columns, "pass", (1, 1)) for columns in (256, 128, 192, 160)]
+# Not fitted. Beside its accumulators a warpgroup holds one product of 64 x 128, and the two must take turns.
+_FP8_SHAPES: dict[_Shape, float] = {
+    (128, 256, "cooperative", (2, 1)): 1.0,
+    (256, 128, "cooperative", (1, 2)): 1.014,
+    (128, 128, "cooperative", (2, 1)): 1.15,
+}
+_FP8_PASS_SHAPES: list[_Shape] = [(fp8.BLOCK, columns, "pass", (1, 1)) for columns in (128, 256)]
+PEAKS_BYTES = 128  # in which the warps of a tile exchange their maxima
 
 
 def load_slot_bytes(sections: Sequence[Section], box: int) -> int:
@@ -69,8 +78,20 @@ def column_sum_slots(program: Program) -> list[int]:
     return [slot for slot, output in outputs if output.traits.reduces == "rows"]
 
 
+def k_tile(program: Program) -> int:
+    """How many steps of K a stage holds."""
+    return STAGE_ROW_BYTES // min(ITEM_BYTES[program.operand_dtype], 2)
+
+
 def stage_bytes(tiling: Tiling) -> int:
-    return (tiling.rows + tiling.columns) * K_TILE * 2
+    return (tiling.rows + tiling.columns) * STAGE_ROW_BYTES
+
+
+def exchange_bytes(sections: Sequence[Section]) -> int:
+    """What the warps of a tile share to scale and to transpose blocks of FP8."""
+    kinds = [output.traits for section in sections for output in section.fp8_outputs]
+    transposes = any(kind.contiguous_axis == 0 for kind in kinds)
+    return PEAKS_BYTES * any(kind.fp8_height > 1 for kind in kinds) + fp8.BLOCK**2 * transposes
 
 
 def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
@@ -83,8 +104,9 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
         if max(map(_held_registers, sections)) > _SPILLS_ABOVE:
             return None
         is_wide = max(map(_summed_columns, sections)) >= _WIDE_GROUP
-        return _deepen(sections, least, (_WIDE_GROUP_SHARED_BYTES if is_wide else _PASS_SHARED_BYTES) // 4)
-    room = SHARED_BYTES - BARRIER_BYTES
+        room = (_WIDE_GROUP_SHARED_BYTES if is_wide else _PASS_SHARED_BYTES) - exchange_bytes(sections)
+        return _deepen(sections, least, room // shape.warps)
+    room = SHARED_BYTES - BARRIER_BYTES - exchange_bytes(sections)
     # Four stages keep the tensor cores fed; past that, staging depth is worth more.
     wanted = dataclasses.replace(shape, load_slots=2 * loads_per_step, store_slots=1 if loads_per_step else 2)
     most = (room - 8 * warp_staging_bytes(sections, least)) // stage_bytes(shape)
@@ -98,11 +120,20 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
 
 def candidates(sections: Sequence[Section], problem: Problem) -> Iterator[Tiling]:
     """Every tiling worth trying for these sections."""
-    for rows, columns, schedule, cluster in _SHAPES if problem.depths else _PASS_SHAPES:
+    for rows, columns, schedule, cluster in _shapes(sections, problem):
         for box in BOXES:
             ragged = not problem.is_fixed or any(width % box for width in problem.widths)
             if tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box, ragged=ragged)):
                 yield tiling
+
+
+def _shapes(sections: Sequence[Section], problem: Problem) -> Iterable[_Shape]:
+    if not problem.depths:
+        return _FP8_PASS_SHAPES if exchange_bytes(sections) else _PASS_SHAPES
+    if not problem.is_fp8:
+        return _SHAPES
+    # Each product lies within one block of a weight's scales.
+    return [x for x in _FP8_SHAPES if all(x[1] >= fp8.BLOCK * part.accumulators for part in sections)]
 
 
 def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:
@@ -123,7 +154,7 @@ def band(program: Program, problem: Problem) -> int:
     across = ceil_div(
         sum(n * section.accumulators for n, section in zip(problem.widths, program.sections)), columns
     )
-    widest = max(_BAND_BYTES // (2 * sum(problem.depths)), 2048)
+    widest = max(_BAND_BYTES // ((1 if problem.is_fp8 else 2) * sum(problem.depths)), 2048)
     return ceil_div(across, ceil_div(across, ceil_div(widest, columns)))
 
 
@@ -138,7 +169,9 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
     # The card is power-limited, so a wave that is not full runs at a higher clock.
     waves = 0.6 * math.ceil(waves) + 0.4 * waves
     depth = sum(problem.depths)
-    slowdown = _SHAPES[tiling.rows, tiling.columns, tiling.schedule, tiling.cluster]
+    slowdown = (_FP8_SHAPES if problem.is_fp8 else _SHAPES)[
+        tiling.rows, tiling.columns, tiling.schedule, tiling.cluster
+    ]
     if tiling.schedule == "cooperative":
         depth += 64 if tiling.box == 64 else 96  # the epilogue, which no mainloop hides
     if tiling.box == 32 and depth < 1000 and any(section.matrix_inputs for section in sections):
@@ -165,6 +198,8 @@ def _registers(section: Section, tiling: Tiling) -> int:
     total += sum(tiling.box // 4 for output in section.outputs if output.kind == "block_sum")
     # Each element of a ragged row's reduction is masked.
     total += 24 * (tiling.ragged and any(output.traits.reduces == "columns" for output in section.outputs))
+    # Values that wait for their FP8 scale mostly take the place of the accumulators that they came from.
+    total += len({output.value for output in section.fp8_outputs}) * tiling.box // 2
     # A group of 32 columns is summed in the accumulator's own registers.
     return total + (_summed_columns(section) // 2 if _summed_columns(section) > 32 else 0)
 
@@ -189,6 +224,8 @@ def _can_run(section: Section, shape: Tiling) -> bool:
     staged: list[Input | Output] = [*section.matrix_inputs, *section.matrix_outputs]
     return (
         not remainder
+        # A block of FP8 is eight warps with one box of rows each.
+        and (not exchange_bytes([section]) or shape.rows == BOX_ROWS * shape.warps == fp8.BLOCK)
         and columns % math.lcm(shape.box, section.period) == 0
         # A box's row is one swizzle span, and no box wraps around a table.
         and all(shape.box * ITEM_BYTES[part.dtype] <= 128 and part.period % shape.box == 0 for part in staged)

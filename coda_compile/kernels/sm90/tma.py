@@ -15,6 +15,7 @@ ELEMENT_TYPES = {
     "float16": cutlass.Float16,
     "float32": cutlass.Float32,
     "bool": cutlass.Uint8,
+    "uint8": cutlass.Float8E4M3FN,
     "int32": cutlass.Int32,
     "int64": cutlass.Int64,
 }

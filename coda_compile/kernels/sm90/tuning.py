@@ -25,7 +25,7 @@ def fastest(program: Program, problem: Problem, device: torch.device) -> Program
         dataclasses.replace(program, tiling=option) for option in tiling.candidates(program.sections, problem)
     ]
     # What skipping saves depends on the batch, so no timing here can justify giving it up.
-    variants += [None] * bool(program.terms and not program.skips)
+    variants += [None] * bool(program.terms and not (program.skips or _has_fp8(program)))
     question = repr((program.to_json(), problem, torch.cuda.get_device_name(device)))
     if (stored := cache.recall(question)) is not None:
         return variants[json.loads(stored)]
@@ -35,6 +35,11 @@ def fastest(program: Program, problem: Problem, device: torch.device) -> Program
     winner = times.index(min(times))
     cache.remember(question, json.dumps(winner))
     return variants[winner]
+
+
+def _has_fp8(program: Program) -> bool:
+    """No timing may change a GEMM's precision."""
+    return bool(program.scaling) or any(section.fp8_outputs for section in program.sections)
 
 
 def _launches(

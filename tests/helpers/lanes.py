@@ -1,0 +1,101 @@
+"""Runs a kernel's register code on the CPU. A register is an array with an element for each of 256 threads.
+
+The warps go in lockstep. Shared memory still reports what only that would make right: a byte that one warp
+writes and another touches with no barrier in between.
+"""
+
+import numpy as np
+import torch
+
+from coda_compile.kernels.sm90 import ptx
+
+THREADS = np.arange(256, dtype=np.int32)
+
+
+class Register(np.ndarray):
+    def bitcast(self, kind):
+        return self.view(np.float32 if kind.__name__ == "Float32" else np.int32)
+
+
+def register(values, dtype=None):
+    return np.broadcast_to(np.asarray(values, dtype), THREADS.shape).copy().view(Register)
+
+
+def Float32(value):
+    return register(value, np.float32)
+
+
+def Int32(value):
+    return register(value, np.int32)
+
+
+def _rounded_bits(x, dtype):
+    bits = torch.from_numpy(np.array(x)).to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
+    return Int32(bits.int().numpy() & 0xFFFF)
+
+
+class Machine:
+    """Its methods stand in for those of `ptx`."""
+
+    def __init__(self, monkeypatch, size):
+        self.memory, self._shared = np.full(size, 255, np.uint8), np.zeros(2**15, np.uint8)
+        self.meet(8)
+        for name in filter(lambda name: hasattr(ptx, name) and name[0] != "_", dir(self)):
+            monkeypatch.setattr(ptx, name, getattr(self, name))
+
+    def lane(self):
+        return Int32(THREADS % 32)
+
+    def select(self, condition, chosen, other):
+        return register(np.where(condition, chosen, other), chosen.dtype)
+
+    def shuffle(self, mode, value, distance):
+        assert mode == "bfly"
+        return value[THREADS ^ distance]
+
+    def float_op(self, name, *operands):
+        meanings = {"abs": np.abs, "rcp.approx.ftz": np.reciprocal, "fma.rn": lambda x, y, z: x * y + z}
+        return Float32(meanings[name](*(x.astype(np.float64) for x in operands)))
+
+    def pack(self, dtype, even, odd):
+        return _rounded_bits(even, torch.bfloat16) | _rounded_bits(odd, torch.bfloat16) << 16
+
+    def pack_fp8(self, even, odd):
+        low, high = (_rounded_bits(x.clip(-448, 448), torch.float8_e4m3fn) for x in (even, odd))
+        return low | high << 8
+
+    def halves(self, which, first, second):
+        return first >> 16 * which & 0xFFFF | (second >> 16 * which) << 16
+
+    def decode(self, dtype, bits, position=0):
+        return (bits if dtype == "float32" else bits >> 16 * position << 16).view(np.float32)
+
+    def meet(self, warps):
+        self._writers, self._readers = (np.zeros(len(self._shared), np.int32) for _ in range(2))
+
+    def _touch(self, address, size, own, *conflicting):
+        assert (address % size == 0).all()
+        places, warps = np.asarray(address)[:, None] + np.arange(size), (1 << THREADS // 32)[:, None]
+        np.bitwise_or.at(own, places, warps)
+        assert not any((other[places] & ~warps).any() for other in conflicting), "a race in shared memory"
+        return places
+
+    def store_shared(self, size, address, bits):
+        places = self._touch(address, size, self._writers, self._writers, self._readers)
+        self._shared[places] = np.asarray(bits)[:, None].view(np.uint8)[:, :size]
+
+    def load_shared_words(self, address):
+        words = self._shared[self._touch(Int32(address), 16, self._readers, self._writers)].view(np.int32)
+        return list(map(Int32, words.T))
+
+    def store_bytes(self, address, words, count):
+        data = np.stack([np.asarray(word) for word in words], 1).view(np.uint8)
+        assert (address[count > 0] % data.shape[1] == 0).all()
+        wanted = np.arange(data.shape[1]) < np.asarray(count)[:, None]
+        self.memory[(np.asarray(address)[:, None] + np.arange(data.shape[1]))[wanted]] = data[wanted]
+
+    def store_words(self, address, words, enabled):
+        self.store_bytes(address, words, Int32(enabled) * 4 * len(words))
+
+    def store_global(self, dtype, address, value, enabled):
+        self.store_words(address, [value], enabled)
