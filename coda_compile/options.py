@@ -17,13 +17,20 @@ class Options:
     low_memory_loss: bool = False
     strict: bool = False
     disable: tuple[str, ...] = ()
+    precision: str = "model"
+    keep_bfloat16: tuple[str, ...] = ()
 
 
 def _checks(targets: Collection[str], rules: Collection[str]) -> dict[str, tuple[Callable[[Any], bool], str]]:
     """For each option, a test of its value and the words for what is expected."""
 
+    def is_name_list(value: Any) -> bool:
+        return isinstance(value, (list, tuple, set, frozenset)) and all(
+            isinstance(x, str) and x for x in value
+        )
+
     def is_rule_list(value: Any) -> bool:
-        return isinstance(value, (list, tuple, set, frozenset)) and all(rule in rules for rule in value)
+        return is_name_list(value) and all(rule in rules for rule in value)
 
     flag = (lambda value: isinstance(value, bool), "True or False")
     return {
@@ -32,6 +39,8 @@ def _checks(targets: Collection[str], rules: Collection[str]) -> dict[str, tuple
         "low_memory_loss": flag,
         "strict": flag,
         "disable": (is_rule_list, f"a list of names out of {', '.join(map(repr, rules))}"),
+        "precision": (lambda value: value in ("model", "fp8"), "'model' or 'fp8'"),
+        "keep_bfloat16": (is_name_list, "a list of module names, such as ['down_proj', 'layers.0']"),
     }
 
 
@@ -53,5 +62,5 @@ def split_options(
         is_valid, expected = checks[name]
         if not is_valid(value):
             raise ValueError(f"{key} must be {expected}, not {value!r}")
-        ours[name] = tuple(sorted(value)) if name == "disable" else value
+        ours[name] = tuple(sorted(value)) if name in ("disable", "keep_bfloat16") else value
     return Options(**ours), others

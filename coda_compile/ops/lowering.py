@@ -93,7 +93,11 @@ def _is_aligned(operand: Any, axis: int) -> bool:
     grain = ALIGNMENT // ITEM_BYTES[dtype_name(operand.get_dtype())]
     return (
         sizes.statically_known_equals(layout.stride[axis], 1)
-        and sizes.statically_known_geq(layout.stride[1 - axis], layout.size[axis])
+        # FP8 is always our own. Inductor cannot tell that a dynamic size, rounded up, is no less than itself.
+        and (
+            operand.get_dtype() == torch.uint8
+            or sizes.statically_known_geq(layout.stride[1 - axis], layout.size[axis])
+        )
         and all(
             sizes.statically_known_multiple_of(x, grain) for x in (layout.stride[1 - axis], layout.offset)
         )

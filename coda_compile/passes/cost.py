@@ -25,6 +25,7 @@ _LEAST_BUSY_SHARE = 0.9
 _FLOPS_PER_SCANNED_ELEMENT = 50_000
 _COMPARISONS_PER_LOGIT = 8
 _ROWS_PER_CHUNK = 4096  # enough for a wgrad to hide that it reads and writes the sum so far
+_LEAST_FP8_SIDE = 1024  # below it, making the operands costs about what the faster products save
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ class CostModel:
     def runs_bare_gemm(self, problem: Problem) -> bool:
         """Whether our kernel should run a GEMM that has no epilogue."""
         return self.allows_extra_passes or self.target.beats_cublas(problem)
+
+    def gains_from_fp8(self, depth: int, width: int) -> bool:
+        """For the projections of one input, which together are so wide."""
+        return self.allows_extra_passes or min(depth, width) >= _LEAST_FP8_SIDE
+
+    def joins_fp8_weight_gradients(self, inputs: int, outputs: Sequence[int]) -> bool:
+        """For those of one input, of which some cannot fill the GPU."""
+        return (
+            len(outputs) > 1
+            and min(self.target.waves(width, inputs) for width in outputs) < _LEAST_BUSY_SHARE
+        )
 
     def runs_weight_gradients(self) -> bool:
         """They have no epilogue, and cuBLAS can split their long sums."""

@@ -91,7 +91,8 @@ class Hook(InferenceAwarePass):
 
     def uuid(self) -> Any:
         earlier = [hook.uuid() if isinstance(hook, CustomGraphPass) else None for hook in self.earlier]
-        if None in earlier:
+        # Module names are in no cache key.
+        if None in earlier or self.options.keep_bfloat16:
             return None
         surroundings = (
             registry.fingerprint(),

@@ -35,6 +35,7 @@ from coda_compile.passes.rules import (
     rounding,
 )
 from coda_compile.passes.rules.attention import block_lists, causal, masks
+from coda_compile.passes.rules.fp8 import choice, operands, saved
 from coda_compile.passes.rules.loss import (
     chunked,
     closed_forms,
@@ -88,6 +89,7 @@ PIPELINE = [
     Pass(Stage.JOINT, obstacles.report_returned_logits),
     Pass(Stage.JOINT, transposed.move_classes_last, ("loss",)),
     Pass(Stage.JOINT, sliced.slice_before_heads, ("loss",)),
+    Pass(Stage.JOINT, choice.choose_precisions, needs_gemms=False),
     Pass(Stage.JOINT, rounding.pin_shared_values),
     Pass(Stage.JOINT, closed_forms.simplify_losses, ("loss",)),
     Pass(Stage.JOINT, top_k.patch_picked_columns, ("loss",)),
@@ -107,6 +109,7 @@ PIPELINE = [
     Pass(Stage.JOINT, logits.tag_stored_logits),
     Pass(Stage.JOINT, cleanup.merge_duplicates),
     Pass(Stage.JOINT, recompute.choose_saved_tensors, ("recompute",)),
+    Pass(Stage.JOINT, saved.save_in_fp8),
     Pass(Stage.JOINT, disguise.hide_from_inductor),
     Pass(Stage.PARTITION, disguise.reveal, needs_gemms=False),
     Pass(Stage.PARTITION, block_lists.list_blocks, needs_gemms=False),
@@ -116,6 +119,7 @@ PIPELINE = [
     Pass(Stage.FUSION, cleanup.simplify, ("fuse",)),
     Pass(Stage.FUSION, cleanup.detach_sizes, ("fuse",)),
     Pass(Stage.FUSION, skipping.find_zero_rows, ("fuse", "skip")),
+    Pass(Stage.FUSION, operands.quantize_operands, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, fuse.fuse, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, rounding.drop_needless_pins, ("fuse",)),
     Pass(Stage.FUSION, centring.launch_centring, ("fuse",)),

@@ -100,8 +100,7 @@ _REMEDIES = (
     _Remedy(
         reasons.SCALED,
         "FP8 GEMMs, as of torchao's float8 training, go to Inductor, with the work around them.",
-        "Layers that stay in bfloat16 fuse. Run `python -m coda_compile compare` with and without the "
-        "conversion.",
+        'Leave the model unconverted, and pass the option {"coda.precision": "fp8"}, under which they fuse.',
         weight=4,
     ),
     _Remedy(

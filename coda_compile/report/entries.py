@@ -92,6 +92,20 @@ class Leftover(Entry):
 
 
 @dataclass(frozen=True)
+class Precision(Entry):
+    """Of one GEMM, under `coda.precision="fp8"`."""
+
+    gemm: str  # "forward", "dgrad" or "wgrad"
+    dtype: str  # of its operands, such as "fp8" or "bfloat16"
+    reason: str  # why it is not FP8
+
+    def __str__(self) -> str:
+        return (
+            f"{self.phase} {self.where}: {self.gemm} GEMM in {self.dtype}{self.reason and ': '}{self.reason}"
+        )
+
+
+@dataclass(frozen=True)
 class GraphBreak(Entry):
     """A line at which Dynamo ends a graph."""
 
@@ -117,6 +131,7 @@ class Entries:
     # Only `explain` fills these two.
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
+    precisions: list[Precision] = field(default_factory=list)
 
     def add(self, entry: Entry) -> None:
         lists: dict[type, list] = {
@@ -124,6 +139,7 @@ class Entries:
             Fusion: self.fusions,
             Declined: self.declined,
             Leftover: self.leftovers,
+            Precision: self.precisions,
             GraphBreak: self.graph_breaks,
         }
         lists[type(entry)].append(entry)
@@ -144,6 +160,10 @@ class Entries:
         lines = [self.summary]
         if idioms := dict.fromkeys(name for fusion in self.fusions for name in fusion.idioms):
             lines.append(f"Fused into GEMMs: {', '.join(idioms)}.")
+        if self.precisions:
+            lines.append(
+                f"In FP8: {sum(x.dtype == 'fp8' for x in self.precisions)} of {len(self.precisions)} GEMMs."
+            )
         if self.saved:
             ours = format_bytes(sum(saved.bytes for saved in self.saved))
             theirs = format_bytes(sum(saved.inductor_bytes for saved in self.saved))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from html import escape
 
 from coda_compile.report.advice import Advice, advise
@@ -51,6 +52,10 @@ def fragment(report: Entries) -> str:
     parts.append(
         _list("Declined", [f"{folded(x.where)} ({x.phase}), {x.source}: {x.reason}" for x in report.declined])
     )
+    if report.precisions:
+        parts.append(
+            _list("Precision", [str(replace(x, module=folded(x.module))) for x in report.precisions])
+        )
     return f'<div class="coda">{"".join(parts)}</div>'
 
 

@@ -24,6 +24,8 @@ def render(report: Entries) -> str:
         _table("Leftovers", ("bytes", "work", "ops", "reason"), leftovers),
         _table("Rewrites", ("rule", "what"), [(e, e.where, e.rule, e.detail) for e in report.rewrites]),
     ]
+    if precisions := [(e, e.where, e.gemm, e.dtype, e.reason) for e in report.precisions]:
+        tables.append(_table("Precision", ("GEMM", "type", "reason"), precisions))
     return "\n\n".join(tables)
 
 

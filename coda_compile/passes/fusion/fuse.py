@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile import notices
+from coda_compile.ops.quantize import quantize
 from coda_compile.passes.fusion import gemm_groups, memory_passes, speculation, weight_gradients
 from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.obstacles import is_product
@@ -47,6 +48,8 @@ class _Fuser:
         for roots in memory_passes.roots(self._graph):
             with self._context.attempt(roots[0][0]):
                 self._fuse_memory_pass(roots)
+        for matrix in dict.fromkeys(nodes.arg(node, 0) for node in nodes.find(self._graph, quantize)):
+            self._quantize(matrix)
         self._skips.drop_unused()
 
     def _fuse_gemms(self, over_tokens: bool) -> None:
@@ -127,6 +130,18 @@ class _Fuser:
         names = _taken_over(plan)
         plan.apply().meta[tags.PASS_OPS] = names
 
+    def _quantize(self, matrix: Node) -> None:
+        """A matrix that no epilogue made takes one memory pass for all its forms."""
+        results = [result for user in matrix.users if user.target is quantize for result in user.users]
+        schedule, context = Schedule(results, []), self._context
+        for recomputes in (True, False):
+            region = Region(schedule, [], context.target.most_ops, context)
+            region.quantize(matrix, recomputes)
+            plan = Plan(context.target, schedule, [region], [[]], self._returned)
+            if plan.program:
+                plan.apply(like=results[0]).meta[tags.PASS_OPS] = ("quantize",), ("FP8",)
+                return
+
     def _tunes(self) -> bool:
         if not (inductor_config.max_autotune or inductor_config.max_autotune_gemm):
             return False
@@ -176,8 +191,8 @@ def _taken_over(plan: Plan) -> tuple[tuple[str, ...], tuple[str, ...]]:
         ]
         needed = nodes.ancestors_after(ends, min(region.roots))
         own = [node for node in region.tracer.traced if node in needed and node not in region.roots]
-        own += [
-            node for reduction in region.reductions for node in (*reduction.covers, reduction.node)
-        ] + region.adopted
+        own += [node for reduction in region.reductions for node in (*reduction.covers, reduction.node)]
+        own += [node for node in region.adopted if not nodes.is_getitem(node)]
+        own += [nodes.arg(x.node, 0) for x in region.exports if x.output.traits.fp8_height]
         steps += [node for node in sorted(set(own)) if not is_op(node, *nodes.VIEWS)]
     return tuple(map(nodes.op_name, steps)), idioms_of(steps)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, fake, shape
@@ -33,6 +33,8 @@ class GemmSum:
 
 def layout(gemm: Node) -> tuple[object, ...]:
     """What two GEMMs must have in common to share a kernel."""
+    if scaling := quantized.scaling_of(gemm):
+        return (scaling,)
     return fake(gemm).dtype, gemms.contiguous_axis(arg(gemm, 0)), gemms.contiguous_axis(arg(gemm, 1))
 
 

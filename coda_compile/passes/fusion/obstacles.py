@@ -48,13 +48,21 @@ def report_returned_logits(graph: Graph, context: Context) -> None:
     """On the joint graph of a training step, once it has its labels."""
     if not context.is_watched or not any(map(nodes.is_backward, graph.nodes)):
         return
+    for head, reason in returned_logits(graph).items():
+        context.declined(head, reason)
+
+
+def returned_logits(graph: Graph) -> dict[Node, str]:
+    """The heads whose results the caller gets, each with what follows from that."""
+    heads = {}
     for result in nodes.tensor_inputs(graph.output_node()):
         if not nodes.is_backward(result) and (head := _head_of(result)):
             users = nodes.users_through(head, lambda x: _is_same_matrix(x, head) and not _is_loss(x))
             if any(map(_is_loss, users)):
-                context.declined(head, reasons.LOGITS_RETURNED)
+                heads[head] = reasons.LOGITS_RETURNED
             elif hint(shape(head)[1]) > _LEAST_WIDENING * hint(shape(left_operand(head))[1]):
-                context.declined(head, reasons.LOSS_OUTSIDE)
+                heads[head] = reasons.LOSS_OUTSIDE
+    return heads
 
 
 def _head_of(result: Node) -> Node | None:

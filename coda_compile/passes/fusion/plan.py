@@ -20,7 +20,7 @@ from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.fusion.reductions import Reduction
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
-from coda_compile.passes.graph import frames, gemms, nodes
+from coda_compile.passes.graph import frames, gemms, nodes, quantized
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, refresh_views
 from coda_compile.passes.graph.nodes import fake, hint, static
@@ -52,12 +52,14 @@ class Plan:
         self.device = fake(regions[0].roots[0]).device
         self.gemm_sums = [gemm_sum for accumulators in gemm_sums for gemm_sum in accumulators]
         self._lefts = self.gemm_sums[0].lefts if self.gemm_sums else []
+        self._scaling = quantized.scaling_of(self.gemm_sums[0].terms[0]) if self.gemm_sums else ""
         matrices = [region.tracer.traced[region.roots[0]].frame for region in regions]
         self.problem = Problem(
             hint(matrices[0].rows),
             tuple(hint(frame.columns) for frame in matrices),
             tuple(hint(nodes.shape(left)[1]) for left in self._lefts),
             all(static(frame.columns) is not None for frame in matrices),
+            bool(self._scaling),
         )
         self.program = self._program()
         self._live: list[Node] = []
@@ -88,6 +90,8 @@ class Plan:
             return None
         if not self.gemm_sums:
             return Program("bfloat16", 0, sections, chosen)
+        if self._scaling:
+            return Program("bfloat16", len(self._lefts), sections, chosen, scaling=self._scaling)  # type: ignore[arg-type]
         left, weight = self._lefts[0], self.gemm_sums[0].weights[0]
         a_major = "k" if gemms.contiguous_axis(left) else "m"
         b_major = "n" if gemms.contiguous_axis(weight) else "k"
@@ -114,21 +118,22 @@ class Plan:
         assert self.program
         self.program, self._live = replace(self.program, skips=axis), [flags]
 
-    def apply(self, description: str = "") -> Node:
+    def apply(self, description: str = "", like: Node | None = None) -> Node:
         """Emit the launch, hand its results to their users, and drop what it replaces."""
         assert self.program
         weights = [weight for gemm_sum in self.gemm_sums for weight in gemm_sum.weights]
         self.schedule.hoist(
             [*self._lefts, *weights, *self._live, *(x.node for part in self._parts for x in part.operands)]
         )
-        emit = Emitter(self.schedule.point, self.regions[0].roots[0]).as_glue()
+        emit = Emitter(self.schedule.point, like or self.regions[0].roots[0]).as_glue()
         sections = [
             SectionArguments(
                 [x.weights for x in part.accumulators], [x.materialize(emit) for x in part.operands], []
             )
             for part in self._parts
         ]
-        operands = self.program.flatten(Grouped(self._lefts, sections, self._live))
+        given = Grouped(self._lefts, sections, self._live)
+        operands = self.program.flatten(_in_fp8(emit, given) if self._scaling else given)
         positions = self.program.group(range(len(operands))).sections
         reusable = [
             -1 if slot is None else own.inputs[slot]
@@ -157,6 +162,19 @@ class Plan:
             erase_if_dead(old)
         refresh_views(views.values())
         return launch
+
+
+def _in_fp8(emit: Emitter, given: Grouped[Node]) -> Grouped[Node]:
+    """With the bytes and the scales of each GEMM operand in its place."""
+
+    def split(operands: list[Node]) -> tuple[list[Node], list[Node]]:
+        pairs = [quantized.data_and_scales(emit, operand) for operand in operands]
+        return [data for data, _ in pairs], [scales for _, scales in pairs]
+
+    given.lefts, given.left_scales = split(given.lefts)
+    for section in given.sections:
+        section.weights, section.weight_scales = map(list, zip(*map(split, section.weights)))
+    return given
 
 
 def _overwritable(part: _Part) -> list[int | None]:

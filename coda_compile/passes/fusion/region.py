@@ -11,15 +11,16 @@ from torch.fx import Node
 from coda_compile.ir.sections import Output
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.pin import pin
+from coda_compile.ops.quantize import quantize
 from coda_compile.passes.fusion import elementwise, reductions
 from coda_compile.passes.fusion.op_table import Ops
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.fusion.schedule import NEEDS_WHOLE_RESULT, Schedule
 from coda_compile.passes.fusion.tracer import Traced, Tracer, compared_index
-from coda_compile.passes.graph import frames, gemms, nodes, tags
+from coda_compile.passes.graph import frames, gemms, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.frames import Frame
-from coda_compile.passes.graph.nodes import aten, fake, is_op, same, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 from coda_compile.torch_internals import inductor_config
 
 _DEEPEST_RECOMPUTATION = 24
@@ -35,6 +36,8 @@ class Export:
 
     @property
     def keeps_strides(self) -> bool:
+        if self.output.traits.fp8_height:
+            return True
         is_unpadded = self.frame.group or same(self.frame.columns % 8, 0)
         return bool(is_unpadded) and frames.is_row_major(self.node, self.frame)
 
@@ -52,6 +55,7 @@ class Region:
         self.reductions: list[reductions.Reduction] = []
         self.exports: list[Export] = []
         self.adopted: list[Node] = []
+        self._quantized: list[Node] = []
         self.refusals: dict[Node, str] = {}
         self._schedule, self._gemm_operands = schedule, gemm_operands
         self._limit, self._target, self._cost = limit, context.target, context.cost
@@ -85,6 +89,13 @@ class Region:
             self._choose_exports()
         self._adopt(roots[0][1])
 
+    def quantize(self, matrix: Node, recomputes: bool) -> None:
+        """Instead of growing: a memory pass that only stores a matrix's FP8 forms."""
+        seed = self.tracer.seed_recomputed if recomputes else self.tracer.seed_tile
+        seed(matrix, frames.of_matrix(*shape(matrix)))
+        self.roots = [matrix]
+        self.exports = _fp8_exports(_quantizers(matrix), self.tracer.traced[matrix].value)
+
     @property
     def outputs(self) -> list[Output]:
         return [export.output for export in self.exports] + [
@@ -101,6 +112,11 @@ class Region:
         self._schedule.check_reach(node)
         if len(traced) + len(self.reductions) >= self._limit or len(ops.table) >= self._target.most_ops:
             raise Decline("the epilogue is full")
+        if node.target is quantize:
+            if not _is_the_matrix(traced[arg(node, 0)].frame):
+                raise Decline("an FP8 operand has other rows than the GEMM that makes it")
+            self._quantized.append(node)
+            return
         if found := reductions.find(node, self.tracer, self._schedule):
             self.reductions += found
             if found[0].node is not node and not found[0].covers:
@@ -151,6 +167,7 @@ class Region:
         traced = self.tracer.traced
         inside = {
             *traced,
+            *self._quantized,
             *(node for reduction in self.reductions for node in (reduction.node, *reduction.covers)),
         }
         costs = self._costs(inside)
@@ -164,6 +181,8 @@ class Region:
                 inside.remove(node)
                 if traced[node].frame.period and not all(map(_can_fuse_inputs, nodes.consumers(node))):
                     self.refusals[node] = "it covers only some of the GEMM's columns, which are stored whole"
+        for node in self._quantized:
+            self.exports += _fp8_exports([node], traced[arg(node, 0)].value)
 
     def _costs(self, inside: Collection[Node]) -> dict[Node, tuple[float, bool]]:
         """For each node: the fewest bytes per element that make it available outside, and whether
@@ -218,7 +237,8 @@ class Region:
                 continue
             read = [*self._gemm_operands, *(x.node for x in self.operands)]
             read += [ops.operands[slot].node for slot in ops.reads(value)]
-            candidates = [*self.adopted, node]
+            exports = _exports_of_operand(node, Traced(value, own))
+            candidates = [*self.adopted, *(export.node for export in exports)]
             waits = not nodes.ancestors_after(read, min(candidates)).isdisjoint(candidates)
             if (
                 ops.tiles(value) <= tiles
@@ -226,8 +246,8 @@ class Region:
                 and not waits
                 and self._can_delay(node)
             ):
-                self.adopted.append(node)
-                self.exports.append(_export(node, Traced(value, own)))
+                self.adopted = candidates
+                self.exports += exports
 
     def _operands_made_from(self, tiles: list[Node]) -> set[Node]:
         found = set()
@@ -241,7 +261,7 @@ class Region:
 
             made: set[Node] = set()
             for user in nodes.users_through(tile, follows, made):
-                if user.target is gemms.MM and tags.KEEP_APART not in user.meta:
+                if user.target in (gemms.MM, quantize) and tags.KEEP_APART not in user.meta:
                     found |= made & set(map(nodes.without_views, user.all_input_nodes))
         return {node for node in found if self._is_recomputable(node)}
 
@@ -255,6 +275,35 @@ def _export(node: Node, traced: Traced) -> Export:
         "group" if frame.group else "tile", traced.value, dtype_name(fake(node).dtype), frame.group
     )
     return Export(node, frame, output)
+
+
+def _quantizers(matrix: Node) -> list[Node]:
+    return [user for user in matrix.users if user.target is quantize]
+
+
+def _is_the_matrix(frame: Frame) -> bool:
+    return frame.key == frames.of_matrix(frame.rows, frame.columns).key
+
+
+def _fp8_exports(quantizers: Sequence[Node], value: int) -> list[Export]:
+    results = [pair for node in quantizers for pair in quantized.as_outputs(node, value)]
+    return [Export(result, frames.of_matrix(*shape(result)), output) for result, output in results]
+
+
+def _exports_of_operand(node: Node, traced: Traced) -> list[Export]:
+    """Its FP8 forms, and the node itself if anything else reads it."""
+    readers = nodes.consumers(node)
+    sizes = traced.frame.rows, traced.frame.columns
+    quantizers = [x for x in readers if x.target is quantize and _is_reshaped(arg(x, 0), node, sizes)]
+    plain = [_export(node, traced)] if len(quantizers) < len(readers) else []
+    return plain + _fp8_exports(quantizers, traced.value)
+
+
+def _is_reshaped(view: Node, source: Node, sizes: Sequence[nodes.Size]) -> bool:
+    is_sized = nodes.same_shape(shape(view), sizes)
+    while is_op(view, *nodes.RESHAPES):
+        view = arg(view, 0)
+    return is_sized and view is source
 
 
 def _is_odd_group(node: Node, frame: Frame) -> bool:

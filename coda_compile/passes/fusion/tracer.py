@@ -47,6 +47,13 @@ class Tracer:
         self._device = fake(node).device
         self.traced[node] = Traced(self._load(node, frame, frame), frame)
 
+    def seed_recomputed(self, node: Node, frame: Frame) -> None:
+        """From the tensors that the node is cheap arithmetic on, if a memory pass can read those."""
+        self._device = fake(node).device
+        value = self.value(node, frame)
+        is_readable = 0 < len(self.ops.tiles(value)) <= self._target.most_tile_inputs
+        self.traced[node] = Traced(value if is_readable else self._load(node, frame, frame), frame)
+
     def absorb(self, node: Node) -> None:
         self.traced[node] = self.trace(node)
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from torch.fx import Graph, Node
 
 from coda_compile.passes.fusion.skipping import Skips
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, hint, shape
@@ -19,11 +19,15 @@ from coda_compile.passes.graph.nodes import arg, hint, shape
 def turn_into_siblings(graph: Graph, context: Context) -> None:
     by_input: dict[Node, list[Node]] = defaultdict(list)
     for gemm in nodes.find(graph, gemms.MM):
-        if gemms.is_weight_gradient(gemm) and tags.KEEP_APART not in gemm.meta:
+        if (
+            gemms.is_weight_gradient(gemm)
+            and tags.KEEP_APART not in gemm.meta
+            and not quantized.scaling_of(gemm)
+        ):
             by_input[arg(gemm, 1)].append(gemm)
     for group in by_input.values():
         if _fill_one_wave(group, context) and all(gemms.is_eligible(gemm, context) for gemm in group):
-            _transpose(group, Skips.of(context))
+            transpose(group, Skips.of(context))
 
 
 def _fill_one_wave(group: list[Node], context: Context) -> bool:
@@ -34,7 +38,8 @@ def _fill_one_wave(group: list[Node], context: Context) -> bool:
     )
 
 
-def _transpose(group: list[Node], skips: Skips) -> None:
+def transpose(group: list[Node], skips: Skips) -> None:
+    """`dz.T @ x = (x.T @ dz).T`, for wgrads that share their `x`."""
     shared = Emitter(group[0]).permute(arg(group[0], 1), [1, 0])
     for gemm in group:
         emit = Emitter(gemm)

@@ -34,6 +34,7 @@ from coda_compile.torch_internals import detect_fake_mode, enable_python_dispatc
 # Without the last three, the user's checkpointing would silently skip our nodes.
 _INHERITED = (
     tags.IDIOM,
+    tags.WHY_NOT_FP8,
     *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom"),
     *("recompute", "ac_graph_id", "partitioner_tag"),
 )

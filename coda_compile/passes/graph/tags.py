@@ -21,6 +21,9 @@ GEMM_RESULT = "coda_gemm_result"
 # adjoint -> exponent, memory_passes. A row sum that gives a norm's backward statistic.
 STATISTIC = "coda_statistic"
 
+# choice -> operands, saved. On a GEMM, and whatever replaces it: "" for FP8, or why it stays as it is.
+WHY_NOT_FP8 = "coda_why_not_fp8"
+
 # closed_forms -> closed_forms, exponent. `where(labels == columns, value, 0)`.
 ONE_HOT = "coda_one_hot"
 # closed_forms -> exponent. On a sum in closed form: the name of the matrix that it is the sum of.

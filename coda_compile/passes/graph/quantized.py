@@ -1,0 +1,55 @@
+"""FP8 operands in a graph: `dequantize(*quantize(x, form))`, or its transpose."""
+
+from __future__ import annotations
+
+import operator
+
+from torch.fx import Node
+
+from coda_compile.ir import fp8
+from coda_compile.ir.sections import Output
+from coda_compile.ops.quantize import dequantize, quantize
+from coda_compile.passes.graph import gemms
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.nodes import arg
+
+
+def emit_form(emit: Emitter, matrix: Node, form: str) -> list[Node]:
+    """The arguments of the `dequantize` that gives the matrix back."""
+    both = emit(quantize, matrix, form)
+    return [emit(operator.getitem, both, index) for index in (0, 1)]
+
+
+def _without_transposes(operand: Node) -> tuple[Node, bool]:
+    is_transposed = False
+    while gemms.is_transpose(operand):
+        operand, is_transposed = arg(operand, 0), not is_transposed
+    return operand, is_transposed
+
+
+def form_of(operand: Node) -> str | None:
+    """None unless the operand is FP8."""
+    source, _ = _without_transposes(operand)
+    return arg(source, 2) if source.target is dequantize else None
+
+
+def scaling_of(gemm: Node) -> str:
+    """As `Program.scaling`."""
+    forms = [form_of(arg(gemm, index)) for index in (-2, -1)]
+    return "" if None in forms else "rows" if forms[0] == "rows" else "blocks"
+
+
+def data_and_scales(emit: Emitter, operand: Node) -> tuple[Node, Node]:
+    """As a launch takes them: the bytes in the operand's shape, and the scales with K first."""
+    source, is_transposed = _without_transposes(operand)
+    data, scales, form = (arg(source, index) for index in range(3))
+    return (
+        emit.permute(data, [1, 0]) if is_transposed else data,
+        scales if fp8.FORMS[form].contiguous_axis else emit.permute(scales, [1, 0]),
+    )
+
+
+def as_outputs(both: Node, value: int) -> list[tuple[Node, Output]]:
+    """The results of a `quantize`, each with the output that makes it from an epilogue's value."""
+    outputs = Output.in_fp8(fp8.FORMS[arg(both, 1)], value)
+    return [(result, outputs[arg(result, 1)]) for result in both.users]

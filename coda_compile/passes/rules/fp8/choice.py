@@ -1,0 +1,99 @@
+"""Which GEMMs run in FP8. A projection's dgrad and wgrad follow its forward GEMM."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.notices import warn_once
+from coda_compile.passes.fusion.obstacles import is_product, returned_logits
+from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.names import module_of
+from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.rules.loss.heads import readers_of_rows
+
+HEAD = "it is a head, or feeds a softmax, which magnifies rounding"
+NAMED = "coda.keep_bfloat16 names it"
+LOW_RANK = "one side is too short to gain"
+
+
+def choose_precisions(graph: Graph, context: Context) -> None:
+    options = context.options
+    if options.precision != "fp8":
+        if options.keep_bfloat16:
+            warn_once('coda.keep_bfloat16 does nothing without coda.precision="fp8"')
+        return
+    products = list(filter(is_product, nodes.find(graph, gemms.MM, aten.addmm.default)))
+    forward = [gemm for gemm in products if not nodes.is_backward(gemm)]
+    reasons = _judge(forward, set(returned_logits(graph)), context)
+    by_call = defaultdict(list)
+    for gemm, reason in reasons.items():
+        gemm.meta[tags.WHY_NOT_FP8] = reason
+        by_call[gemm.meta.get("seq_nr")].append(reason)
+    for gemm in filter(nodes.is_backward, products):
+        if own := by_call.get(gemm.meta.get("seq_nr", -1)):
+            gemm.meta[tags.WHY_NOT_FP8] = max(own)
+    _warn_of_idle_options(reasons, options.keep_bfloat16)
+
+
+def _judge(forward: list[Node], logits: set[Node], context: Context) -> dict[Node, str]:
+    """Projections of one input are judged by their joint width, so that they can still share a launch."""
+    reasons = {gemm: _obstacle(gemm, logits, context) for gemm in forward}
+    by_input = defaultdict(list)
+    for gemm in forward:
+        if not reasons[gemm]:
+            by_input[nodes.origin(arg(gemm, 0))].append(gemm)
+    for siblings in by_input.values():
+        depth, width = hint(shape(arg(siblings[0], 0))[1]), sum(hint(shape(gemm)[1]) for gemm in siblings)
+        if not context.cost.gains_from_fp8(depth, width):
+            reasons |= dict.fromkeys(
+                siblings, f"from {depth} to {width} columns is too small to gain; coda.min_rows = 0 forces it"
+            )
+    return reasons
+
+
+def _obstacle(gemm: Node, logits: set[Node], context: Context) -> str:
+    if any(_names(pattern, gemm) for pattern in context.options.keep_bfloat16):
+        return NAMED
+    if gemm in logits or any(map(_is_softmax_peak, readers_of_rows(gemm))):
+        return HEAD
+    return why_illegal(gemm, context) or (LOW_RANK if gemms.is_thin(gemm) else "")
+
+
+def _is_softmax_peak(user: Node) -> bool:
+    return nodes.reduces_last(user, aten.amax) and not nodes.is_backward(user)
+
+
+def why_illegal(gemm: Node, context: Context) -> str:
+    if not context.enabled("fuse"):
+        return 'coda.disable has "fuse", so none of our kernels runs'
+    try:
+        gemms.check(gemm, context)
+    except Decline as decline:
+        return str(decline)
+    if fake(gemm).dtype != torch.bfloat16:
+        return "FP8 replaces only bfloat16 GEMMs"
+    return "" if gemm.target is gemms.MM else "addmm has a scale of its own"
+
+
+def _names(pattern: str, gemm: Node) -> bool:
+    """A pattern stands for a run of whole parts of a dotted name."""
+    return fnmatch.fnmatchcase(f".{module_of(gemm)}.", f"*.{pattern}.*")
+
+
+def _warn_of_idle_options(reasons: dict[Node, str], patterns: Sequence[str]) -> None:
+    for pattern in patterns if reasons else ():
+        if not any(_names(pattern, gemm) for gemm in reasons):
+            example = module_of(min(reasons))
+            known = f"names such as {example!r}" if example else "no names"
+            warn_once(
+                f"{pattern!r} in coda.keep_bfloat16 matches no GEMM of a graph whose modules have {known}"
+            )
+    unwanted = [reason for reason in reasons.values() if reason not in (HEAD, NAMED, LOW_RANK)]
+    if unwanted and all(unwanted):
+        warn_once(f'coda.precision="fp8" changes no GEMM of a graph: {unwanted[0]}')

@@ -1,0 +1,277 @@
+"""`coda.precision="fp8"`. Errors are held against eager with torchao's rowwise rounding."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import (
+    Fp8Matmuls,
+    Function,
+    check,
+    fusions,
+    options_for,
+    recording,
+    results,
+    rules,
+    saved_bytes,
+    trained,
+    weight,
+)
+from language_models import (
+    LAYERS,
+    VOCABULARY,
+    Loss,
+    causal_model,
+    packed,
+    padded,
+    predictable_tokens,
+    tokens,
+    with_outlier_tokens,
+)
+
+import coda_compile
+from coda_compile.api.explaining import explain_without_running
+from coda_compile.ir.target import KernelError
+from coda_compile.kernels.target import Reference
+
+PROJECTIONS = 7
+interpreted = pytest.mark.usefixtures("without_codegen")
+
+
+def check_fp8(model, *inputs, spared=(VOCABULARY,), **settings):
+    return check(model, *inputs, precision="fp8", yardstick=Fp8Matmuls(*spared), **settings)
+
+
+def in_fp8(model, device="cpu", **options):
+    return torch.compile(model, backend="coda", options=options_for(device, precision="fp8", **options))
+
+
+def planned(model, *inputs, **options):
+    return explain_without_running(model, options_for("cpu", precision="fp8", **options))(*inputs)
+
+
+def fp8_modules(report, gemm):
+    return [x.module for x in report.precisions if (x.gemm, x.dtype) == (gemm, "fp8")]
+
+
+def assert_layers_are_fp8(report, count=PROJECTIONS * LAYERS):
+    assert [len(fp8_modules(report, gemm)) for gemm in ("forward", "dgrad", "wgrad")] == [count] * 3
+    assert sum(len(x.modules) for x in report.fusions if x.program.scaling) == 3 * count
+
+
+def llama(**changes):
+    """Wide enough for several blocks of scales, and no whole number of them."""
+    return causal_model("Llama", **{"hidden_size": 160, **changes})
+
+
+def mlp(width=200, hidden=328):
+    def function(up, down, x):
+        return F.linear(F.linear(x, up).relu(), down)
+
+    return Function(function, weight(hidden, width), weight(width, hidden))
+
+
+@interpreted
+def test_epilogues_make_the_operands(device):
+    model = Loss(llama())
+    # A high rate saturates attention, and any FP8 rounding then turns a few of its choices over.
+    states = {"trained": trained(model, predictable_tokens, rate=2e-3), "outlier": with_outlier_tokens(model)}
+    report = check_fp8(model, lambda: predictable_tokens(3, 24), device=device, draws=16, states=states)
+    assert_layers_are_fp8(report)
+    assert {x.dtype for x in report.precisions if "lm_head" in x.module} == {"bfloat16"}
+    for swiglu in fusions(report, "forward", "exp", module="up_proj"):
+        assert [x.kind for x in swiglu.program.outputs] == ["tile", "tile", "fp8_rows", "row_scales"]
+    for swiglu in fusions(report, "backward", "quantize", module="down_proj"):
+        kinds = [x.kind for x in swiglu.program.outputs]
+        assert (kinds.count("fp8_rows"), kinds.count("fp8_transposed"), kinds.count("tile")) == (2, 3, 0)
+    # The weights and attention's output in each pass, and the first norm's output.
+    passes = [x.phase for x in report.leftovers if x.ops == ("quantize",)]
+    assert [passes.count(x) for x in ("forward", "backward")] == [8 * LAYERS + 1, 8 * LAYERS]
+
+
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.quick), True])
+def test_numbers_that_fp8_holds_give_exact_results(dynamic, device):
+    """Each block has a size of its own, so a scale that is taken from the wrong one shows."""
+
+    def drawn(rows, columns):
+        sizes = torch.randint(-2, 3, (3, 3)).exp2().repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (torch.randint(-2, 3, (rows, columns)) * 7 * sizes[:rows, :columns]).to(device, torch.bfloat16)
+
+    model = Function(lambda w, x: F.linear(x, w), drawn(264, 328))
+    compiled = torch.compile(
+        model, backend="coda", dynamic=dynamic, options=options_for(device, precision="fp8")
+    )
+    with recording() as report:
+        for rows in (301, 256, 77, 129) if dynamic else (301,):
+            x, seed = drawn(rows, 328).requires_grad_(), drawn(rows, 264)
+            y, w = compiled(x), model.weights[0]
+            products = [(x, w.T), (seed, w), (seed.T, x)]
+            for actual, (left, right) in zip((y, *torch.autograd.grad(y, (x, w), seed)), products):
+                assert torch.equal(actual, (left.double() @ right.double()).bfloat16())
+    assert_layers_are_fp8(report, 1)
+
+
+@interpreted
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma2", "Phi3", "GPT2", "GPTNeoX"])
+def test_other_families(family, device):
+    report = check_fp8(Loss(causal_model(family, num_hidden_layers=1).eval()), tokens, device=device, draws=4)
+    assert all(x.dtype == "fp8" or x.module.endswith(("lm_head", "embed_out")) for x in report.precisions)
+    assert fusions(report, "forward", "quantize") and fusions(report, "backward", "quantize")
+
+
+@interpreted
+@pytest.mark.parametrize(
+    "setting", [{"autocast": True}, {"low_memory_loss": True}, {"compile": {"dynamic": True}}]
+)
+def test_settings(setting, device):
+    report = check_fp8(Loss(llama(num_hidden_layers=1)), tokens, device=device, draws=3, **setting)
+    assert_layers_are_fp8(report, PROJECTIONS)
+
+
+@interpreted
+@pytest.mark.parametrize("batch", [padded, packed])
+def test_masks(batch, device):
+    model = Loss(llama(attn_implementation="sdpa", num_hidden_layers=1))
+    report = check_fp8(model, lambda: batch(tokens(3, 200)), device=device, draws=3)
+    assert "masks" in rules(report)
+    assert {x.program.skips for x in report.fusions if x.program.scaling} == {"", "rows", "depth"}
+
+
+@interpreted
+def test_checkpointing(device):
+    model = llama(num_hidden_layers=1)
+    model.gradient_checkpointing_enable()
+    report = check_fp8(Loss(model), tokens, device=device, draws=3)
+    assert all(x.dtype == "fp8" or "lm_head" in x.module for x in report.precisions)
+    assert fusions(report, "backward", "exp", "quantize", module="gate_proj")
+
+
+@interpreted
+def test_lora_on_frozen_weights(device):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    model = Loss(peft.get_peft_model(llama(num_hidden_layers=1), settings))
+    report = check_fp8(model, tokens, device=device, draws=4)
+    bases = fusions(report, "forward", module="base_layer")
+    assert [(x.program.scaling, x.program.terms) for x in bases] == [("rows", 2)] * PROJECTIONS
+    assert not fp8_modules(report, "wgrad")
+
+
+@interpreted
+def test_prefill_and_layers_that_are_compiled_alone(device):
+    model, ids = llama().to(device, torch.bfloat16), tokens().to(device)
+    with torch.no_grad(), recording() as report:
+        expected = model(ids).logits
+        with Fp8Matmuls(VOCABULARY):
+            yardstick = model(ids).logits
+        whole = in_fp8(model, device)(ids).logits
+        assert len(fp8_modules(report, "forward")) == len(report.precisions) - 1 == PROJECTIONS * LAYERS
+        for layer in model.model.layers:
+            layer.compile(backend="coda", options=options_for(device, precision="fp8"))
+        for logits in (whole, model(ids).logits):
+            assert (logits - expected).norm() <= 1.5 * (yardstick - expected).norm()
+    assert len(fp8_modules(report, "forward")) == PROJECTIONS * (LAYERS + 1)
+
+
+@interpreted
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_zeros_outliers_and_gradients_of_any_size(size, device):
+    model = mlp().to(device, torch.bfloat16)
+    x = torch.randn(400, 200, device=device, dtype=torch.bfloat16)
+    x[128:256], x[300] = 0, x[300] * 1e6
+    actual, exact = (
+        results(model, call, [x.requires_grad_()])
+        for call in (lambda x: in_fp8(model, device)(x) * size, lambda x: model(x) * size)
+    )
+    for name in ("output 0", "input 0"):
+        errors = (actual[name].double() - exact[name]).norm(dim=1)
+        assert (errors <= 0.5 * exact[name].double().norm(dim=1)).all(), name
+    assert all(value.isfinite().all() for value in actual.values())
+
+
+@interpreted
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+@pytest.mark.parametrize("where", ["input", "weight"])
+def test_what_is_not_finite_in_eager_shows(where, value, device):
+    model = Function(lambda a, b, x: F.linear(F.silu(F.linear(x, a)), b), weight(264, 200), weight(200, 264))
+    model, x = model.to(device, torch.bfloat16), torch.randn(150, 200, device=device, dtype=torch.bfloat16)
+    (x if where == "input" else model.weights[1].data)[3, 5] = value
+    actual, eager = (results(model, call, [x.requires_grad_()]) for call in (in_fp8(model, device), model))
+    assert not eager["output 0"].isfinite().all()
+    assert not any((actual[name].isfinite() & ~eager[name].isfinite()).any() for name in eager)
+
+
+def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
+    model = Function(lambda a, b, x: F.linear(F.linear(x, a), b), weight(384, 256), weight(256, 384))
+    x = torch.randn(512, 256, requires_grad=True)
+    assert rules(check_fp8(model, x, device=device)).count("fp8") == 2
+    x = x.to(device, torch.bfloat16)
+    assert saved_bytes(model, in_fp8(model, device), x) < 0.51 * saved_bytes(model, model, x)
+
+
+def test_without_its_kernels_a_saved_fp8_tensor_is_still_read(monkeypatch):
+    def fail_in_the_backward_pass(self, program, device):
+        if program.scaling == "blocks":
+            raise KernelError("no such kernel")
+
+    monkeypatch.setattr(Reference, "check", fail_in_the_backward_pass)
+    monkeypatch.setattr("coda_compile.report.failures.start_new_generation", lambda: None)
+    with pytest.warns(UserWarning, match="a kernel's build failed"):
+        assert "fp8" in rules(check_fp8(mlp(), torch.randn(144, 200), strict=False))
+
+
+def test_named_modules_stay_in_bfloat16():
+    model = Loss(llama().bfloat16())
+    report = planned(model, tokens(), keep_bfloat16=["layers.0", "*.down_proj", "k_proj"])
+    expected = [f"self_attn.{x}_proj" for x in "qvo"] + ["mlp.gate_proj", "mlp.up_proj"]
+    for gemm in ("forward", "dgrad", "wgrad"):
+        assert sorted(fp8_modules(report, gemm)) == sorted(f"model.model.layers.1.{x}" for x in expected)
+    assert "coda.keep_bfloat16 names it" in str(report)
+    assert "In FP8: 15 of 45 GEMMs." in report._repr_html_()
+
+
+@interpreted
+def test_siblings_of_both_precisions_agree(device):
+    report = check_fp8(
+        Loss(llama(num_hidden_layers=1)), tokens, device=device, keep_bfloat16=["k_proj", "up_proj"]
+    )
+    assert_layers_are_fp8(report, PROJECTIONS - 2)
+
+
+def test_small_gemms_stay_by_default():
+    def function(small, k, v, x):
+        return F.linear(x[:, :512], small).relu(), F.linear(x, k).relu(), F.linear(x, v).relu()
+
+    model = Function(function, weight(2048, 512), weight(512, 1024), weight(512, 1024)).bfloat16()
+    report = planned(model, torch.randn(2048, 1024).bfloat16(), min_rows=1024)
+    forward = [x for x in report.precisions if x.gemm == "forward"]
+    assert [x.dtype for x in forward] == ["bfloat16", "fp8", "fp8"]
+    assert "from 512 to 2048 columns is too small to gain" in forward[0].reason
+    assert len(fp8_modules(report, "wgrad")) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "message"),
+    [
+        ({"min_rows": 1}, torch.bfloat16, "changes no GEMM of a graph: from 160 to 256 columns is too small"),
+        ({}, torch.float16, "changes no GEMM of a graph: FP8 replaces only bfloat16"),
+        ({"disable": ["fuse"]}, torch.bfloat16, "changes no GEMM of a graph: coda.disable"),
+        ({"keep_bfloat16": ["proj"]}, torch.bfloat16, "'proj' in coda.keep_bfloat16 matches no GEMM"),
+    ],
+)
+def test_an_option_that_does_nothing_says_so(options, dtype, message):
+    with pytest.warns(UserWarning, match=message):
+        planned(Loss(llama(num_hidden_layers=1).to(dtype)), tokens(), **options)
+
+
+def test_names_without_fp8_say_that_they_do_nothing():
+    with pytest.warns(UserWarning, match="does nothing without coda.precision"):
+        report = coda_compile.explain(mlp(), options_for("cpu", keep_bfloat16=["up"]))(torch.randn(8, 200))
+    assert not report.precisions
+
+
+@pytest.mark.parametrize(("name", "value"), [("precision", "fp4"), ("keep_bfloat16", "down_proj")])
+def test_bad_values_are_refused(name, value):
+    with pytest.raises(ValueError, match=f"coda.{name} must be"):
+        coda_compile.explain(mlp(), {f"coda.{name}": value})
