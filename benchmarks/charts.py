@@ -21,22 +21,41 @@ _COLOURS = {
     "quack": "#009e73",
     "coda": "#d55e00",
     "coda-low-memory": "#e69f00",
+    "scaled-mm": "#999999",
+    "scaled-mm-fast": "#000000",
+    "coda-fp8": "#882255",
+    "torchao-rowwise": "#117733",
+    "torchao-tensorwise": "#44aa99",
 }
 
 
 def draw_chart(record: Record, path: Path) -> None:
-    (_draw_losses if record["benchmark"] == "finetune" else _draw_bars)(record, path)
+    charts = {"finetune": _draw_losses, "fp8_training": _draw_losses, "fp8_error": _draw_errors}
+    charts.get(record["benchmark"], _draw_bars)(record, path)
 
 
-def _draw_losses(record: Record, path: Path) -> None:
+def _draw_errors(record: Record, path: Path) -> None:
     ((case, row),) = record["cases"].items()
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for name, entry in row.items():
-        losses = entry.get("losses", [])
-        axes.plot(range(1, len(losses) + 1), losses, color=_COLOURS[name], label=name, linewidth=1)
-    axes.set(xlabel="Optimizer step", ylabel="Loss", title=f"{case}, on {record['environment']['device']}")
+        axes.plot(entry.get("errors", []), "o", color=_COLOURS[name], label=name)
+    axes.set(xlabel="Batch", ylabel="Gradient's error against float32", title=case, ylim=0)
     axes.legend(frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def _draw_losses(record: Record, path: Path) -> None:
+    cases = record["cases"]
+    figure = Figure(figsize=(4 + 4 * len(cases), 4), layout="constrained")
+    for axes, (case, row) in zip(figure.subplots(1, len(cases), squeeze=False)[0], cases.items()):
+        for name, entry in row.items():
+            losses = entry.get("losses", [])
+            axes.plot(range(1, len(losses) + 1), losses, color=_COLOURS[name], label=name, linewidth=1)
+        axes.set(
+            xlabel="Optimizer step", ylabel="Loss", title=f"{case}, on {record['environment']['device']}"
+        )
+        axes.legend(frameon=False)
     figure.savefig(path, dpi=130)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from benchmarks.turns import GpuLock
 
 Function = Callable[..., Any]
 
+FP8 = ("torchao-rowwise", "torchao-tensorwise", "coda-fp8")
 COMPILED = (
+    *FP8,
     "inductor",
     "inductor-max-autotune",
     "inductor-no-logits",
@@ -21,13 +24,13 @@ COMPILED = (
     "coda-low-memory",
     "coda-no-masks",
 )
-_MODULES = {"liger": "liger_kernel", "quack": "quack"}
+_MODULES = {"liger": "liger_kernel", "quack": "quack", "torchao": "torchao"}
 _MASK_RULES = ["causal", "masks"]
 
 
 def unavailable(contender: str, device: str) -> str | None:
     """Why the contender cannot run here, if it cannot."""
-    module = _MODULES.get(contender)
+    module = _MODULES.get(contender.split("-")[0])
     if module and importlib.util.find_spec(module) is None:
         return f"{module} is not installed"
     if contender in ("liger", "quack") and device != "cuda":
@@ -56,6 +59,17 @@ def strict_options(device: str) -> dict[str, Any]:
     return {"coda.target": "sm90", "coda.strict": True}
 
 
+def convert_for(contender: str, model: torch.nn.Module, device: str) -> None:
+    """torchao's recipes replace the linear layers. As for us, the head stays in bfloat16."""
+    library, _, recipe = contender.partition("-")
+    if library == "torchao":
+        float8 = importlib.import_module("torchao.float8")
+        config = replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=device == "cpu")
+        float8.convert_to_float8_training(
+            model, config=config, module_filter_fn=lambda _, name: "lm_head" not in name
+        )
+
+
 def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Function:
     if contender.startswith("coda"):
         from coda_compile.backend import compile_graph
@@ -63,6 +77,8 @@ def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Funct
         options = strict_options(device)
         if contender == "coda-low-memory":
             options["coda.low_memory_loss"] = True
+        if contender == "coda-fp8":
+            options["coda.precision"] = "fp8"
         options |= coda_options
         if contender == "coda-no-masks":
             options["coda.disable"] = [*options.get("coda.disable", ()), *_MASK_RULES]

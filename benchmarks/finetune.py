@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import argparse
 import random
-import sys
 import tempfile
 from contextlib import ExitStack
-from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -16,20 +13,11 @@ import torch
 import coda_compile
 from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
 from benchmarks.compilers import QuickProducts, strict_options
+from benchmarks.text import add_text, read_paragraphs
 
 CONTENDERS = ("float32", "eager", "inductor", "coda")
 
-_SHORTEST_PARAGRAPH = 120  # characters
 _TOLERANCE = 0.02  # of eager's loss, at any step
-
-
-def _paragraphs(files: list[Path]) -> list[str]:
-    try:
-        texts = [path.read_text() for path in files] or list(topics.values())
-    except (OSError, UnicodeDecodeError) as error:
-        sys.exit(f"error: cannot read --text: {error}")
-    found = {" ".join(paragraph.split()) for text in texts for paragraph in text.split("\n\n")}
-    return sorted(paragraph for paragraph in found if len(paragraph) >= _SHORTEST_PARAGRAPH)
 
 
 def _dataset(paragraphs: list[str], arguments: argparse.Namespace) -> list[dict[str, torch.Tensor]]:
@@ -84,7 +72,7 @@ def main() -> None:
     parser = make_parser("finetune", __doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hugging Face Hub, or a folder")
-    add("--text", nargs="+", type=Path, default=[], help="files, instead of Python's language reference")
+    add_text(parser)
     add("--steps", type=positive_int, default=100, help="optimizer steps")
     add("--batch", type=positive_int, default=16, help="paragraphs per step")
     add("--sequence", type=positive_int, default=256, help="the length to which each is padded")
@@ -93,7 +81,7 @@ def main() -> None:
     if arguments.render:
         return render_stored(arguments)
 
-    paragraphs = _paragraphs(arguments.text)
+    paragraphs = read_paragraphs(arguments.text)
     if len(paragraphs) < arguments.batch:
         parser.error(f"the text has {len(paragraphs)} paragraphs, but one step takes {arguments.batch}")
     steps = min(arguments.steps, len(paragraphs) // arguments.batch)

@@ -38,7 +38,7 @@ def elapsed_ms(launch: Launch, untimed: int, timed: int, device: str) -> float:
     return start.elapsed_time(end) / timed
 
 
-def _sustained_ms(launch: Launch, seconds: float, device: str) -> float:
+def sustained_ms(launch: Launch, seconds: float, device: str) -> float:
     """Run for `seconds` untimed, then as long again timed."""
     estimate_ms = elapsed_ms(launch, 1, _CALIBRATION_LAUNCHES, device)
     launches = math.ceil(seconds * 1e3 / estimate_ms)
@@ -82,7 +82,7 @@ class KernelRunner:
         findings: dict[str, Any] = {}
         if self._contender == "quack":
             times_ms = {
-                tile: _sustained_ms(kernel_quack.bind(self._row, inputs, tile)[0], tuning_s, self._device)
+                tile: sustained_ms(kernel_quack.bind(self._row, inputs, tile)[0], tuning_s, self._device)
                 for tile in kernel_quack.TILES
             }
             self._tiles[size] = best = min(times_ms, key=times_ms.__getitem__)
@@ -101,7 +101,7 @@ class KernelRunner:
     def time(self, size: Size, seconds: float) -> float:
         self._lock.acquire()
         launch = self._bind(size, self._row.draw_inputs(size, self._device))
-        return _sustained_ms(launch, seconds, self._device)
+        return sustained_ms(launch, seconds, self._device)
 
     def _compile_size(self, size: Size) -> None:
         inputs = self._row.draw_inputs(size, self._device)

@@ -11,6 +11,7 @@ import torch
 
 import coda_compile
 from benchmarks import batches, diffusion, losses
+from benchmarks.compilers import convert_for
 from benchmarks.loops import ShardedStep, TrainerStep
 from benchmarks.trainer import Problem
 
@@ -61,6 +62,8 @@ _NO_BERT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 
 _IMAGENET = {"num_labels": 1000, "problem_type": "single_label_classification"}
 # Timed only when they are named.
 OTHER_WORKLOADS = {
+    # With a small head, so that the layers weigh as they do in the whole model.
+    "llama-8b-body": Workload("llama", _decoder(4096, 14336, 32, 8, 128, 16384, tied=False), 4, 4, 4096),
     "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),
     "bert-base": Workload("bert", _NO_BERT_DROPOUT, 12, 32, 512, task="MaskedLM"),
     "dit-xl-12l": Workload("dit", {"width": 1152}, 12, 64, 256, task="Diffusion"),
@@ -122,6 +125,7 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
         getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
     with torch.device(device):
         model = build_model(workload)
+    convert_for(contender, model, device)
     if workload.setup == "trainer":
         if contender.startswith("coda") or contender == "inductor-no-logits":
             coda_compile.drop_logits(model)

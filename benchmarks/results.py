@@ -20,7 +20,15 @@ Entry = dict[str, Any]
 Cases = dict[str, dict[str, Entry]]
 Record = dict[str, Any]
 
-_LIBRARIES = ("coda-compile", "triton", "transformers", "nvidia-cutlass-dsl", "quack-kernels", "liger-kernel")
+_LIBRARIES = (
+    "coda-compile",
+    "triton",
+    "transformers",
+    "nvidia-cutlass-dsl",
+    "quack-kernels",
+    "liger-kernel",
+    "torchao",
+)
 
 
 def _environment(device: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks import training
 from benchmarks.command import make_parser, positive_int, recording, render_stored
+from benchmarks.compilers import FP8
 from benchmarks.models import LIGER_FAMILIES, OTHER_WORKLOADS, SETUPS, WORKLOADS, build_problem, why_not
 
 
@@ -20,7 +21,7 @@ def main() -> None:
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
     contenders = ["eager", "inductor", "liger", "coda", "coda-low-memory"]
-    training.add_arguments(parser, contenders, others=["coda-no-masks", "inductor-no-logits"])
+    training.add_arguments(parser, contenders, others=["coda-no-masks", "inductor-no-logits", *FP8])
     arguments = parser.parse_args()
     if arguments.render:
         return render_stored(arguments)

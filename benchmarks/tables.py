@@ -132,9 +132,48 @@ def _loss_table(cases: Cases) -> str:
     return f"Losses of {case}.\n\n{_markdown(rows)}{wrong}"
 
 
+def _error_table(cases: Cases) -> str:
+    ((case, row),) = cases.items()
+    means = {name: statistics.fmean(entry["errors"]) for name, entry in row.items() if "errors" in entry}
+    peer = means.get("torchao-rowwise")
+    rows = [
+        {
+            "Contender": name,
+            "Mean": _cell(means.get(name), "{:.3f}"),
+            "Worst": _cell(max(entry.get("errors", ()), default=None), "{:.3f}"),
+            "Of torchao rowwise's": _cell(means[name] / peer if peer and name in means else None, "{:.2f}"),
+            "Note": "" if name in means else _note(entry),
+        }
+        for name, entry in row.items()
+    ]
+    return f"The gradient's relative error against float32, for {case}.\n\n{_markdown(rows)}"
+
+
+def _final_loss_table(cases: Cases) -> str:
+    finals = {
+        case: {name: entry["final_loss"] for name, entry in row.items() if "final_loss" in entry}
+        for case, row in cases.items()
+    }
+    names = set.intersection(*map(set, finals.values()))
+    means = {name: statistics.fmean(row[name] for row in finals.values()) for name in sorted(names)}
+    rows = [
+        {"": case, **{name: f"{row[name]:.4f}" for name in means}}
+        for case, row in (finals | {"mean": means}).items()
+    ]
+    rows.append({"": "of eager's", **{name: f"{mean / means['eager']:.4f}" for name, mean in means.items()}})
+    return f"The mean loss of the last twentieth of the steps.\n\n{_markdown(rows)}"
+
+
 def render_table(record: Record) -> str:
     environment = record["environment"]
     versions = ", ".join(f"{library} {version}" for library, version in environment["versions"].items())
-    tables = {"kernels": _kernel_table, "busy": _busy_table, "finetune": _loss_table}
+    tables = {
+        "kernels": _kernel_table,
+        "busy": _busy_table,
+        "finetune": _loss_table,
+        "fp8_error": _error_table,
+        "fp8_kernels": _kernel_table,
+        "fp8_training": _final_loss_table,
+    }
     table = tables.get(record["benchmark"], _training_table)
     return f"{environment['device']}, bf16; {versions}.\n\n{table(record['cases'])}"

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.command import add_contenders, positive_int
-from benchmarks.compilers import COMPILED
+from benchmarks.compilers import COMPILED, FP8
 from benchmarks.results import Entry, Results
 from benchmarks.trainer import Builder, Samples, Trainer
 from benchmarks.workers import Pool, Worker, call_together, retire, shuffled_rounds
@@ -29,6 +29,7 @@ _CACHE_VARIABLES = (
 # Two right bf16 runs differ by a few percent in the gradients of a deep model, but far less in outputs.
 _OUTPUT_TOLERANCE = 0.02
 _GRADIENT_TOLERANCE = 0.1
+_FP8_GRADIENT_TOLERANCE = 0.5  # three bits of mantissa, against seven
 # A key bias has a gradient of zero, since softmax ignores it. Two runs then share no digit of their noise.
 _NOISE_LEVEL = 0.03  # of the median gradient
 
@@ -142,13 +143,14 @@ def check_samples(samples: Mapping[str, Samples], entries: Mapping[str, Entry]) 
         errors = {name: _relative_error(actual[name], values) for name, values in expected.items()}
         output_error = max(errors.pop(name) for name in list(errors) if name.startswith("output "))
         worst = max(errors, key=errors.__getitem__)
+        tolerance = _FP8_GRADIENT_TOLERANCE if contender in FP8 else _GRADIENT_TOLERANCE
         entry.update(
             checked_against=reference,
             output_error=output_error,
             gradient_error=errors[worst],
             median_gradient_error=statistics.median(errors.values()),
             worst_gradient=worst,
-            mismatch=output_error > _OUTPUT_TOLERANCE or errors[worst] > _GRADIENT_TOLERANCE,
+            mismatch=output_error > _OUTPUT_TOLERANCE or errors[worst] > tolerance,
         )
         print(
             f"  {contender} against {reference}: output error {output_error:.1e}, gradient error up to "

@@ -21,12 +21,13 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks import batches, busy, finetune, kernel_rows, models, step
+from benchmarks import batches, busy, finetune, fp8_error, fp8_kernels, kernel_rows, models, step
 from benchmarks.profiling import kernel_kind
 from benchmarks.tables import speedup
 from benchmarks.trainer import Trainer
 from benchmarks.training import check_samples
 from benchmarks.workers import Pool, call_together
+from coda_compile.api.standalone import fuse
 
 pytest.importorskip("matplotlib")
 from examples import train
@@ -120,8 +121,9 @@ def one_process(monkeypatch, trainer_state):
         (shrunk("tiny", "grpo"), "coda", "loss"),
         (shrunk("tiny", "kl"), "coda", "loss"),
         (shrunk("dit-xl-12l", "plain", width=128), "coda", "shift"),
+        (shrunk("tiny", "plain"), "coda-fp8", "scale"),
     ],
-    ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2", "lora", "grpo", "kl", "dit"],
+    ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2", "lora", "grpo", "kl", "dit", "fp8"],
 )
 def test_workloads_agree_with_eager_and_can_be_timed(
     workload, contender, rule, device, without_codegen, one_process
@@ -129,7 +131,7 @@ def test_workloads_agree_with_eager_and_can_be_timed(
     samples, entries = {}, {"eager": {}, contender: {}}
     for name in entries:
         build = functools.partial(models.build_problem, workload)
-        worker = Trainer(build, name, device, {"coda.min_rows": 1}, mock.Mock())
+        worker = Trainer(build, name, device, {"coda.min_rows": int(name != "coda-fp8")}, mock.Mock())
         try:
             with recording() as report:
                 samples[name] = worker.first_step()[1]
@@ -165,12 +167,32 @@ def test_busy_times_each_contender_idle_and_held(device, tmp_path, monkeypatch):
     assert f"| {held['coda']['ms'] / idle['coda']['ms']:.3f}x |" in (tmp_path / "busy.md").read_text()
 
 
-def test_finetune_compares_the_losses_of_a_saved_model(tmp_path, monkeypatch):
+@pytest.fixture
+def saved_model(tmp_path):
     words = Tokenizer(WordLevel({word: index for index, word in enumerate(["?", "the", "of", "a"])}, "?"))
     words.pre_tokenizer = Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="?").save_pretrained(tmp_path)
     causal_model("Llama", num_hidden_layers=1).save_pretrained(tmp_path)
-    arguments = ["--device", "cpu", "--model", tmp_path, "--steps", 4, "--batch", 2, "--sequence", 48]
+    return tmp_path
+
+
+def test_fp8_error_is_taken_against_float32(saved_model, monkeypatch, without_codegen):
+    arguments = ["--device", "cpu", "--model", saved_model, "--batches", 2, "--sequence", 48]
+    call_main(monkeypatch, fp8_error, *arguments, "--contenders", "eager", "coda-fp8", "--out", saved_model)
+    (row,) = json.loads((saved_model / "fp8_error.json").read_text())["cases"].values()
+    assert 0 < 3 * max(row["eager"]["errors"]) < min(row["coda-fp8"]["errors"]) < 0.3
+
+
+def test_fp8_kernels_are_checked_and_timed(device, tmp_path, monkeypatch):
+    sizes = ["--sizes", 128, "--tokens", 64, "--seconds", 0.001, "--rounds", 1]
+    call_main(monkeypatch, fp8_kernels, "--device", device, *sizes, "--out", tmp_path)
+    rows = json.loads((tmp_path / "fp8_kernels.json").read_text())["cases"].values()
+    assert len(rows) == 6
+    assert all(entry["ms"] and not entry["mismatch"] for row in rows for entry in row.values())
+
+
+def test_finetune_compares_the_losses_of_a_saved_model(saved_model, tmp_path, monkeypatch):
+    arguments = ["--device", "cpu", "--model", saved_model, "--steps", 4, "--batch", 2, "--sequence", 48]
     call_main(monkeypatch, finetune, *arguments, "--contenders", "float32", "--out", tmp_path)
 
     (row,) = json.loads((tmp_path / "finetune.json").read_text())["cases"].values()
@@ -206,6 +228,14 @@ def test_failing_workers_are_reported_and_hold_up_no_other(monkeypatch):
         assert raising.call("answer") == 42
         assert raising.call("raise_error") is None
         assert "ValueError: no such tile" in raising.failure
+
+
+@pytest.mark.parametrize("name", kernel_rows.ROWS)
+def test_the_timed_launch_writes_every_matrix_of_its_row(name):
+    row = kernel_rows.ROWS[name]
+    inputs = row.draw_inputs(kernel_rows.Size(64, 128, 256, 512), "cpu")
+    (section,) = fuse(row.function, *inputs).program.sections
+    assert len(section.matrix_outputs) == sum(min(x.shape) > 1 for x in row.function(*inputs))
 
 
 def test_swiglu_backward_row_is_the_gradient_of_swiglu():
