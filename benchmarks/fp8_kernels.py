@@ -71,8 +71,8 @@ def _scaled_mm(m: int, n: int, k: int, is_fast: bool, device: str) -> Launch:
     a, b = (torch.randn(rows, k, device=device).to(torch.float8_e4m3fn) for rows in (m, n))
     # The CPU has only one scale for each tensor.
     shapes = ((m, 1), (1, n)) if device == "cuda" else ((), ())
-    scales = [torch.ones(shape, device=device) for shape in shapes]
-    return partial(torch._scaled_mm, a, b.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+    left, right = (torch.ones(shape, device=device) for shape in shapes)
+    return partial(torch._scaled_mm, a, b.T, left, right, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
 
 
 def _bind(contender: str, name: str, size: Size, device: str) -> tuple[Launch, float]:
