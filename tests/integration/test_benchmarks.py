@@ -191,6 +191,15 @@ def test_fp8_kernels_are_checked_and_timed(device, tmp_path, monkeypatch):
     assert all(entry["ms"] and not entry["mismatch"] for row in rows for entry in row.values())
 
 
+def test_fp8_training_compares_final_losses(tmp_path):
+    sizes = ["--seeds", 1, "--steps", 4, "--width", 64, "--layers", 1, "--batch", 2, "--sequence", 32]
+    arguments = ["--device", "cpu", "--contenders", "coda-fp8", "--jobs", 1, "--out", tmp_path]
+    run_without_gpu("-m", "benchmarks.fp8_training", *sizes, *arguments)
+    (row,) = json.loads((tmp_path / "fp8_training.json").read_text())["cases"].values()
+    assert row["coda-fp8"]["losses"] != row["eager"]["losses"]
+    assert row["coda-fp8"]["mismatch"] is False
+
+
 def test_finetune_compares_the_losses_of_a_saved_model(saved_model, tmp_path, monkeypatch):
     arguments = ["--device", "cpu", "--model", saved_model, "--steps", 4, "--batch", 2, "--sequence", 48]
     call_main(monkeypatch, finetune, *arguments, "--contenders", "float32", "--out", tmp_path)

@@ -202,6 +202,20 @@ def test_what_is_not_finite_in_eager_shows(where, value, device):
     assert not any((actual[name].isfinite() & ~eager[name].isfinite()).any() for name in eager)
 
 
+@interpreted
+def test_a_learned_scalar_before_a_norm(device):
+    """The norm nearly undoes the scalar, so its true gradient is far below FP8's rounding."""
+
+    def function(scalar, a, b, c, x):
+        h = scalar * (x @ a) + 0.05 * x
+        return F.silu((h * torch.rsqrt(h.square().mean(-1, True) + 1e-6)) @ b) @ c
+
+    model = Function(function, torch.ones(1), weight(256, 256), weight(256, 512), weight(512, 256))
+    report = check_fp8(model, lambda: torch.randn(256, 256), device=device, draws=32)
+    assert "scale" in rules(report)
+    assert any("learned scalar" in entry.reason for entry in report.declined)
+
+
 def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
     model = Function(lambda a, b, x: F.linear(F.linear(x, a), b), weight(384, 256), weight(256, 384))
     x = torch.randn(512, 256, requires_grad=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,8 @@ def move_statistics(graph: Graph, context: Context) -> None:
         for x in nodes.find(graph, aten.sum.dim_IntList)
         if nodes.is_backward(x) and nodes.reduces_last(x, aten.sum)
     ]
-    sensitive = _sources_of_a_learned_scale(graph)
+    is_fp8 = context.options.precision == "fp8"
+    sensitive = _sources_of_a_learned_scale(graph, nodes.FLOATS if is_fp8 else (torch.float32,))
     for total in totals:
         with context.attempt(total):
             parts = products.factors(arg(total, 0), by_sample=True)
@@ -54,8 +56,8 @@ def move_statistics(graph: Graph, context: Context) -> None:
                 if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):
                     if total in sensitive:
                         raise Decline(
-                            "a learned scalar on the float32 stream would get a noisier gradient; "
-                            "the norm's backward fuses on a bfloat16 stream"
+                            "a learned scalar on the stream would get a noisier gradient; "
+                            "the norm's backward fuses if the stream and the GEMMs are both bfloat16"
                         )
                     # A trained head's gradient lies in a few columns, whose roundings do not average out.
                     if any(tags.ROUNDED_LOGITS in x.gemm.meta for norm in found for x in norm.projections):
@@ -69,18 +71,19 @@ def move_statistics(graph: Graph, context: Context) -> None:
             _move_plain_sum(total, moved, context)
 
 
-def _sources_of_a_learned_scale(graph: Graph) -> set[Node]:
-    """The nodes that flow, through no GEMM, into the gradient of a scalar that multiplies a float32 stream.
+def _sources_of_a_learned_scale(graph: Graph, finer_types: Collection[torch.dtype]) -> set[Node]:
+    """The nodes that flow, through no GEMM, into the gradient of a scalar that multiplies a stream.
 
-    A norm's backward removes the part of the gradient that lies along its input. With this rule, a rounding
-    error stays in that direction. It is small, but such a scalar's gradient consists of that part alone.
+    A norm's backward removes the part of the gradient that lies along its input. With this rule, the GEMM's
+    rounding error stays in that direction, and such a scalar's gradient consists of that part alone. That
+    shows if the stream's type is finer than the GEMM's.
     """
     pending = [
         product
         for total in nodes.find(graph, aten.sum.default, aten.sum.dim_IntList)
         if nodes.is_backward(total) and nodes.same(nodes.numel(total), 1)
         if is_op(product := arg(total, 0), aten.mul)
-        if all(nodes.fake(nodes.origin(x)).dtype == torch.float32 for x in nodes.tensor_inputs(product))
+        if all(nodes.fake(nodes.origin(x)).dtype in finer_types for x in nodes.tensor_inputs(product))
     ]
     sources: set[Node] = set()
     while pending:
