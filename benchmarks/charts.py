@@ -23,6 +23,8 @@ _COLOURS = {
     "coda-low-memory": "#e69f00",
     "scaled-mm": "#999999",
     "scaled-mm-fast": "#000000",
+    "grouped-mm": "#999999",
+    "coda-experts": "#661100",
     "coda-fp8": "#882255",
     "torchao-rowwise": "#117733",
     "torchao-tensorwise": "#44aa99",

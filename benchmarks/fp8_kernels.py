@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import random
-import statistics
 from dataclasses import replace
 from functools import partial
 
@@ -18,15 +16,13 @@ from benchmarks.command import (
     render_stored,
 )
 from benchmarks.kernel_rows import ROWS, Size
-from benchmarks.kernel_runner import TOLERANCE, Launch, relative_error, sustained_ms
+from benchmarks.kernel_runner import Launch
 from benchmarks.kernels import SIZES
+from benchmarks.programs import bind_program, time_in_turns
 from coda_compile.api.standalone import fuse
 from coda_compile.ir import fp8
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sections import Output
-from coda_compile.kernels import reference
-from coda_compile.kernels.target import TARGETS
-from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 CONTENDERS = ("scaled-mm", "scaled-mm-fast", "coda", "coda-fp8")
 _BOTH = ("rows", "transposed")
@@ -51,22 +47,6 @@ def _in_fp8(program: Program, stored: list[tuple[str, ...]]) -> Program:
     return replace(program, sections=sections, scaling="rows", a_major="k", b_major="k")
 
 
-def _ours(program: Program, problem: Problem, device: str) -> tuple[Launch, float]:
-    """The launch, and its largest error against the reference target."""
-    target = TARGETS["sm90" if device == "cuda" else "reference"]
-    tiling = target.choose_tiling(program.sections, problem)
-    assert tiling
-    program = replace(program, tiling=tiling)
-    operands = random_operands(program, problem, device)
-    outputs, expected = (allocate_outputs(program, operands) for _ in range(2))
-    launch = partial(target.launcher(program, target.band(program, problem)), *operands, *outputs)
-    launch()
-    reference.run(program, [*operands, *expected])
-    # Bytes have no distance, but their scales do.
-    pairs = [(x.float(), y.float()) for x, y in zip(outputs, expected) if x.is_floating_point()]
-    return launch, max(relative_error(*pair) for pair in pairs)
-
-
 def _scaled_mm(m: int, n: int, k: int, is_fast: bool, device: str) -> Launch:
     a, b = (torch.randn(rows, k, device=device).to(torch.float8_e4m3fn) for rows in (m, n))
     # The CPU has only one scale for each tensor.
@@ -83,7 +63,7 @@ def _bind(contender: str, name: str, size: Size, device: str) -> tuple[Launch, f
         return _scaled_mm(size.tokens, width, k, contender.endswith("fast"), device), 0.0
     is_fp8 = contender == "coda-fp8"
     problem = Problem(size.tokens, (n,), (k,), is_fp8=is_fp8)
-    return _ours(_in_fp8(program, _STORED[name]) if is_fp8 else program, problem, device)
+    return bind_program(_in_fp8(program, _STORED[name]) if is_fp8 else program, problem, device)
 
 
 def main() -> None:
@@ -102,15 +82,8 @@ def main() -> None:
     cases = {f"{ROWS[row].title} ({x.width}, {x.mlp})": (row, x) for row in arguments.rows for x in sizes}
     with recording("fp8_kernels", arguments, cases) as results:
         for case, (row, size) in cases.items():
-            turns = []
-            for contender, entry in results.runnable(case).items():
-                launch, error = _bind(contender, row, size, arguments.device)
-                entry.update(error=error, mismatch=error > TOLERANCE, times_ms=[])
-                turns.append((entry, launch))
-            for _ in range(arguments.rounds):
-                for entry, launch in random.sample(turns, len(turns)):
-                    entry["times_ms"].append(sustained_ms(launch, arguments.seconds, arguments.device))
-                    entry["ms"] = statistics.median(entry["times_ms"])
+            bind = partial(_bind, name=row, size=size, device=arguments.device)
+            time_in_turns(results.runnable(case), bind, arguments)
             results.save()
 
 

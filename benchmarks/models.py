@@ -60,10 +60,19 @@ _GEMMA = _decoder(1152, 6912, 4, 1, 256, 65536, tied=True) | {"sliding_window": 
 _NO_BERT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 # transformers would fill in the problem type in the first step, and so cause a recompile.
 _IMAGENET = {"num_labels": 1000, "problem_type": "single_label_classification"}
+_QWEN3_MOE = _decoder(2048, 6144, 32, 4, 128, 16384, tied=False) | {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_OLMOE = _decoder(2048, 1024, 16, 16, 128, 16384, tied=False) | {"num_experts": 64, "num_experts_per_tok": 8}
 # Timed only when they are named.
 OTHER_WORKLOADS = {
     # With a small head, so that the layers weigh as they do in the whole model.
     "llama-8b-body": Workload("llama", _decoder(4096, 14336, 32, 8, 128, 16384, tied=False), 4, 4, 4096),
+    "qwen3-moe-3l": Workload("qwen3_moe", _QWEN3_MOE, 3, 8, 2048),
+    "olmoe-4l": Workload("olmoe", _OLMOE, 4, 8, 2048),
     "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),
     "bert-base": Workload("bert", _NO_BERT_DROPOUT, 12, 32, 512, task="MaskedLM"),
     "dit-xl-12l": Workload("dit", {"width": 1152}, 12, 64, 256, task="Diffusion"),
@@ -73,7 +82,7 @@ SETUPS = (
     *("plain", "logits", "dense-mask", "padded", "packed", "autocast", "lora", "checkpointing"),
     *("lora-all", "per-layer", "fsdp2", "trainer", *losses.BY_NAME),
 )
-LIGER_FAMILIES = ("llama", "qwen3")
+LIGER_FAMILIES = ("llama", "qwen3", "qwen3_moe")
 
 _SETUPS_BY_TASK = {
     "MaskedLM": ("plain", "logits", "padded"),

@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
     contenders = ["eager", "inductor", "liger", "coda", "coda-low-memory"]
-    training.add_arguments(parser, contenders, others=["coda-no-masks", "inductor-no-logits", *FP8])
+    others = ["coda-experts", "coda-no-masks", "inductor-no-logits", *FP8]
+    training.add_arguments(parser, contenders, others)
     arguments = parser.parse_args()
     if arguments.render:
         return render_stored(arguments)
@@ -50,6 +51,8 @@ def main() -> None:
         for case, workload in workloads.items():
             if "liger" in results.runnable(case) and workload.family not in LIGER_FAMILIES:
                 results.skip("liger", f"it has no patch for {workload.family}", [case])
+            for entry in results.runnable(case).values() if "num_experts" in workload.config else ():
+                entry["has_router"] = True
             if "liger" in results.runnable(case) and workload.setup == "grpo":
                 results.cases[case]["liger"]["unchecked"] = "its loss has no entropy term"
             if "inductor-no-logits" in results.runnable(case) and workload.setup != "trainer":

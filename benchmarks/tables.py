@@ -170,6 +170,7 @@ def render_table(record: Record) -> str:
     tables = {
         "kernels": _kernel_table,
         "busy": _busy_table,
+        "expert_kernels": _kernel_table,
         "finetune": _loss_table,
         "fp8_error": _error_table,
         "fp8_kernels": _kernel_table,

@@ -30,6 +30,7 @@ _CACHE_VARIABLES = (
 _OUTPUT_TOLERANCE = 0.02
 _GRADIENT_TOLERANCE = 0.1
 _FP8_GRADIENT_TOLERANCE = 0.5  # three bits of mantissa, against seven
+_ROUTED_GRADIENT_TOLERANCE = 0.3  # a rounding can send a token to another expert
 # A key bias has a gradient of zero, since softmax ignores it. Two runs then share no digit of their noise.
 _NOISE_LEVEL = 0.03  # of the median gradient
 
@@ -143,7 +144,8 @@ def check_samples(samples: Mapping[str, Samples], entries: Mapping[str, Entry]) 
         errors = {name: _relative_error(actual[name], values) for name, values in expected.items()}
         output_error = max(errors.pop(name) for name in list(errors) if name.startswith("output "))
         worst = max(errors, key=errors.__getitem__)
-        tolerance = _FP8_GRADIENT_TOLERANCE if contender in FP8 else _GRADIENT_TOLERANCE
+        tolerance = _ROUTED_GRADIENT_TOLERANCE if entry.get("has_router") else _GRADIENT_TOLERANCE
+        tolerance = _FP8_GRADIENT_TOLERANCE if contender in FP8 else tolerance
         entry.update(
             checked_against=reference,
             output_error=output_error,

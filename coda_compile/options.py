@@ -19,6 +19,7 @@ class Options:
     disable: tuple[str, ...] = ()
     precision: str = "model"
     keep_bfloat16: tuple[str, ...] = ()
+    fuse_experts: bool = False
 
 
 def _checks(targets: Collection[str], rules: Collection[str]) -> dict[str, tuple[Callable[[Any], bool], str]]:
@@ -38,6 +39,7 @@ def _checks(targets: Collection[str], rules: Collection[str]) -> dict[str, tuple
         "min_rows": (lambda value: type(value) is int and value >= 0, "an integer, 0 or more"),
         "low_memory_loss": flag,
         "strict": flag,
+        "fuse_experts": flag,
         "disable": (is_rule_list, f"a list of names out of {', '.join(map(repr, rules))}"),
         "precision": (lambda value: value in ("model", "fp8"), "'model' or 'fp8'"),
         "keep_bfloat16": (is_name_list, "a list of module names, such as ['down_proj', 'layers.0']"),

@@ -27,6 +27,7 @@ class Extents(NamedTuple):
     samples: Any  # B, where M = B * S
     blocks: Any  # how many row blocks cover M
     fp8_blocks: Any  # how many blocks of FP8 scales cover M
+    experts: Any
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ INPUT_KINDS = {
     "row": InputKind(lambda e: (e.rows,), spread=lambda x, rows, width: x[:, None]),
     "column": InputKind(lambda e: (e.period,), spread=_repeated),
     "sample": InputKind(lambda e: (e.samples, e.width), spread=_by_sample),
+    # Its user has already picked each row's vector, since that takes the offsets.
+    "expert": InputKind(lambda e: (e.experts, e.width), spread=lambda x, rows, width: x),
     "group": InputKind(
         lambda e: (e.rows, e.groups),
         is_grouped=True,

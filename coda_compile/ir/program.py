@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, TypeVar
 from coda_compile.ir import fp8
 from coda_compile.ir.kinds import ROW_BLOCK, Extents
 from coda_compile.ir.sections import Input, Op, Output, Section
-from coda_compile.ir.sizes import aligned_pitch, ceil_div
+from coda_compile.ir.sizes import aligned_strides, ceil_div
 
 T = TypeVar("T")
 Shape = tuple[Any, ...]
@@ -30,6 +30,7 @@ class Problem:
     depths: tuple[Any, ...]  # K, of each term
     is_fixed: bool = True
     is_fp8: bool = False
+    experts: Any = 0
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Tiling:
 class Argument:
     """One tensor of a launch."""
 
-    role: Literal["left", "weight", "left_scales", "weight_scales", "input", "live", "flag", "output"]
+    role: Literal[
+        "left", "weight", "left_scales", "weight_scales", "input", "live", "flag", "offsets", "output"
+    ]
     dtype: str
     section: int = 0
     index: int = 0  # of a weight's accumulator, or of an input or output within its section
@@ -89,13 +92,15 @@ class Grouped(Generic[T]):
     live: list[T] = dataclasses.field(default_factory=list)
     flags: list[T] = dataclasses.field(default_factory=list)
     left_scales: list[T] = dataclasses.field(default_factory=list)
+    offsets: list[T] = dataclasses.field(default_factory=list)
 
     def list_of(self, argument: Argument) -> list[T]:
         section = self.sections[argument.section]
         if argument.role in ("weight", "weight_scales"):
             return (section.weights if argument.role == "weight" else section.weight_scales)[argument.index]
         shared = {"left": self.lefts, "left_scales": self.left_scales, "live": self.live, "flag": self.flags}
-        return (shared | {"input": section.inputs, "output": section.outputs})[argument.role]
+        own = {"input": section.inputs, "output": section.outputs}
+        return (shared | own | {"offsets": self.offsets})[argument.role]
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,9 @@ class Program:
 
     With a `scaling`, the GEMM's operands are FP8 and K-major. Each weight has scales [K / 128, N / 128], and
     each left operand [K / 128, M] ("rows") or [K / 128, M / 128] ("blocks").
+
+    A GEMM `by_expert` has weights [E, K, N] and offsets [E]. Expert `e` takes the rows up to `offsets[e]`.
+    Those past the last offset have products of zero. Nothing in its epilogue combines different rows.
     """
 
     dtype: str
@@ -123,6 +131,7 @@ class Program:
     is_conditional: bool = False
     skips: Literal["", "rows", "depth"] = ""
     scaling: Literal["", "rows", "blocks"] = ""
+    by_expert: bool = False
 
     @property
     def operand_dtype(self) -> str:
@@ -131,7 +140,8 @@ class Program:
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
         """The one order in which every caller passes a launch's tensors: operands, then outputs."""
-        terms, left_axis, weight_axis = range(self.terms), int(self.a_major == "k"), int(self.b_major == "n")
+        terms, left_axis = range(self.terms), int(self.a_major == "k")
+        weight_axis = self.by_expert + (self.b_major == "n")
         dtype, scaled = self.operand_dtype, terms if self.scaling else ()
         found = [Argument("left", dtype, term=term, contiguous_axis=left_axis) for term in terms]
         found += [Argument("left_scales", "float32", term=term) for term in scaled]
@@ -142,6 +152,8 @@ class Program:
             found += _epilogue_arguments("input", number, section.inputs)
         if self.skips:
             found.append(Argument("live", "bool", spec=Input("row", "bool")))
+        if self.by_expert:
+            found.append(Argument("offsets", "int32"))
         if self.is_conditional:
             found.append(Argument("flag", "bool", spec=Input("scalar" if self.terms else "row", "bool")))
         for number, section in enumerate(self.sections):
@@ -179,9 +191,10 @@ class Program:
         """The sizes, from the operands' shapes."""
         grouped = self.group(shapes)
         if self.terms:
-            widths = tuple(section.weights[0][0][1] for section in grouped.sections)
+            widths = tuple(section.weights[0][0][-1] for section in grouped.sections)
             depths = tuple(left[1] for left in grouped.lefts)
-            return Problem(grouped.lefts[0][0], widths, depths, is_fp8=bool(self.scaling))
+            experts = grouped.offsets[0][0] if self.by_expert else 0
+            return Problem(grouped.lefts[0][0], widths, depths, is_fp8=bool(self.scaling), experts=experts)
         tiles = [
             next(shape for shape, operand in zip(own.inputs, section.inputs) if operand.kind == "tile")
             for own, section in zip(grouped.sections, self.sections)
@@ -202,22 +215,22 @@ class Program:
             return divide(problem.depths[argument.term], fp8.BLOCK), other if is_by_row else divide(
                 other, fp8.BLOCK
             )
+        if argument.role == "offsets":
+            return (problem.experts,)
         if spec is None:
-            depth = problem.depths[argument.term]
-            return (rows, depth) if argument.role == "left" else (depth, width)
+            depth, stack = problem.depths[argument.term], (problem.experts,) * self.by_expert
+            return (rows, depth) if argument.role == "left" else (*stack, depth, width)
         groups, tiles = (
             divide(width, n) for n in (spec.period or 1, self.tile_width(self.sections[argument.section]))
         )
         runs = (divide(rows, n) for n in (_TRIAL_SAMPLE_ROWS, ROW_BLOCK, fp8.BLOCK))
-        return spec.traits.shape(Extents(rows, width, spec.period or width, groups, tiles, *runs))
+        extents = (rows, width, spec.period or width, groups, tiles, *runs, problem.experts)
+        return spec.traits.shape(Extents(*extents))
 
     def layout_of(self, argument: Argument, problem: Problem) -> tuple[Shape, Shape]:
         """The shape and strides with which we allocate an argument."""
         shape, axis = self.shape_of(argument, problem), argument.contiguous_axis
-        if axis is None:
-            return shape, (*shape[1:], 1)
-        pitch = aligned_pitch(shape[axis], argument.dtype)
-        return shape, (pitch, 1) if axis else (1, pitch)
+        return shape, (*shape[1:], 1) if axis is None else aligned_strides(shape, axis, argument.dtype)
 
     def without_gemm(self) -> Program:
         """The same epilogues as a memory pass, with each accumulator as an input. Choose a new tiling."""

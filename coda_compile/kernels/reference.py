@@ -24,8 +24,10 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         if program.scaling:
             _dequantize_operands(given, fp8.FORMS[program.scaling].height)
+        if program.by_expert:
+            _pick_vectors(program, given)
         for section, own, width in zip(program.sections, given.sections, problem.widths):
-            accumulators = [_accumulator(program, given.lefts, x, given.live) for x in own.weights]
+            accumulators = [_accumulator(program, given, weights) for weights in own.weights]
             values = evaluate(section, accumulators, own.inputs, (problem.rows, width))
             for spec, output in zip(section.outputs, own.outputs):
                 results.append(
@@ -59,11 +61,26 @@ def _dequantize_operands(given: Grouped[Tensor], height: int) -> None:
         ]
 
 
-def _accumulator(
-    program: Program, lefts: Sequence[Tensor], weights: Sequence[Tensor], live: Sequence[Tensor]
-) -> Tensor:
+def _pick_vectors(program: Program, given: Grouped[Tensor]) -> None:
+    """Rows past the last offset get the last expert's."""
+    rows = torch.arange(len(given.lefts[0]), device=given.lefts[0].device)
+    experts = torch.bucketize(rows, given.offsets[0][:-1].contiguous(), right=True)
+    for section, own in zip(program.sections, given.sections):
+        own.inputs = [
+            x[experts] if spec.kind == "expert" else x for spec, x in zip(section.inputs, own.inputs)
+        ]
+
+
+def _by_expert(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    *runs, rest = left.tensor_split(offsets.tolist())
+    return torch.cat([*map(torch.mm, runs, weights), rest.new_zeros(len(rest), weights.shape[2])])
+
+
+def _accumulator(program: Program, given: Grouped[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """Leaves out all that a kernel may, so that a wrong flag shows."""
-    terms = [(left.float(), weight.float()) for left, weight in zip(lefts, weights)]
+    terms, live = [(left.float(), weight.float()) for left, weight in zip(given.lefts, weights)], given.live
+    if program.by_expert:
+        return torch.stack([_by_expert(*term, given.offsets[0]) for term in terms]).sum(0)
     if program.skips == "depth":
         if len(terms) > 1:
             raise ValueError("a GEMM that skips blocks of K must have one term")

@@ -24,6 +24,9 @@ def random_operands(program: Program, problem: Problem, device: torch.device | s
         tensor = _empty(program, argument, problem, device)
         if argument.role == "live":
             return tensor.fill_(True)
+        if argument.role == "offsets":
+            chosen = torch.randint(problem.experts, (problem.rows,), generator=generator, device=device)
+            return tensor.copy_(chosen.bincount(minlength=problem.experts).cumsum(0))
         if argument.role == "flag":
             # A GEMM's flag is set, and so are few enough rows of a memory pass that some blocks have none.
             return tensor.bernoulli_(1 if program.terms else 0.05, generator=generator)

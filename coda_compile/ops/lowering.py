@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from coda_compile.ir.program import Program
-from coda_compile.ir.sizes import ALIGNMENT, ITEM_BYTES, aligned_pitch, dtype_name
+from coda_compile.ir.sizes import ALIGNMENT, ITEM_BYTES, aligned_strides, dtype_name, other_axis
 from coda_compile.kernels.target import TARGETS
 from coda_compile.ops.launch import rerun, run
 from coda_compile.ops.sequencing import donated_buffers
@@ -65,6 +65,17 @@ class _Launch(ir.ExternKernel):
         self.results.append(operand)
         return operand if isinstance(operand, ir.TensorBox) else ir.TensorBox(operand)
 
+    def split_last(self, joined: Sequence[int]) -> None:
+        """The kernel gets equal runs of the last result's columns as these outputs."""
+        whole = self.results.pop()
+        (rows, width), layout = whole.get_size(), whole.get_layout()
+        for index in sorted(joined):
+            own = width // len(joined)
+            part = ir.FixedLayout(
+                layout.device, layout.dtype, [rows, own], layout.stride, own * joined.index(index)
+            )
+            self.results.insert(index, ir.ReinterpretView(data=whole, layout=part))
+
     def get_outputs(self) -> list[Any]:
         return [self, *self.written]
 
@@ -91,15 +102,13 @@ def _is_aligned(operand: Any, axis: int) -> bool:
         return False
     layout, sizes = operand.get_layout(), V.graph.sizevars
     grain = ALIGNMENT // ITEM_BYTES[dtype_name(operand.get_dtype())]
+    pitch = layout.stride[other_axis(axis, len(layout.size))]
     return (
         sizes.statically_known_equals(layout.stride[axis], 1)
         # FP8 is always our own. Inductor cannot tell that a dynamic size, rounded up, is no less than itself.
-        and (
-            operand.get_dtype() == torch.uint8
-            or sizes.statically_known_geq(layout.stride[1 - axis], layout.size[axis])
-        )
+        and (operand.get_dtype() == torch.uint8 or sizes.statically_known_geq(pitch, layout.size[axis]))
         and all(
-            sizes.statically_known_multiple_of(x, grain) for x in (layout.stride[1 - axis], layout.offset)
+            sizes.statically_known_multiple_of(x, grain) for x in (*layout.stride[:-2], pitch, layout.offset)
         )
     )
 
@@ -109,8 +118,9 @@ def _realize(operand: Any, axis: int | None) -> Any:
     if axis is None:
         ir.as_storage_and_layout(operand, freeze=True)
     elif not _is_aligned(operand, axis):
-        pitch = aligned_pitch(_expression(operand.get_size()[axis]), dtype_name(operand.get_dtype()))
-        operand = ir.ExternKernel.require_exact_strides(operand, [pitch, 1] if axis else [1, pitch])
+        sizes = list(map(_expression, operand.get_size()))
+        strides = aligned_strides(sizes, axis, dtype_name(operand.get_dtype()))
+        operand = ir.ExternKernel.require_exact_strides(operand, list(strides))
     return operand
 
 
@@ -124,19 +134,27 @@ def _is_donated(operand: Any, layout: Any) -> bool:
 
 @register_lowering(run, type_promotion_kind=None)
 def _lower(
-    operands: list[Any], text: str, target: str, band: int, reusable: Sequence[int], description: str
+    operands: list[Any],
+    text: str,
+    target: str,
+    band: int,
+    reusable: Sequence[int],
+    description: str,
+    joined: Sequence[int] = (),
 ) -> list[Any]:
     launch = _launch(operands, text, target, band, description)
     operands = launch.operands
     fakes = V.graph.current_node.meta["val"]
-    results = []
-    for fake, index in zip(fakes, reusable):
+    results, spare = [], [index for output, index in enumerate(reusable) if output not in joined]
+    for fake, index in zip(fakes, [*spare, -1]):
         sizes, strides = _layout_of(fake)
         layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
         if index >= 0 and _is_donated(operands[index], layout):
             results.append(launch.overwrite(operands[index]))
         else:
             results.append(launch.allocate(layout))
+    if joined:
+        launch.split_last(joined)
     return results
 
 

@@ -17,7 +17,7 @@ from coda_compile.passes.fusion import (
     obstacles,
     skipping,
 )
-from coda_compile.passes.graph import cleanup, gemms, nodes, phases, streams
+from coda_compile.passes.graph import cleanup, gemms, grouped, nodes, phases, streams
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.naming import labels
 from coda_compile.passes.patterns import replacement
@@ -35,6 +35,7 @@ from coda_compile.passes.rules import (
     rounding,
 )
 from coda_compile.passes.rules.attention import block_lists, causal, masks
+from coda_compile.passes.rules.experts import gates, loops, permutations, recomputed, routing_weights
 from coda_compile.passes.rules.fp8 import choice, operands, saved
 from coda_compile.passes.rules.loss import (
     chunked,
@@ -75,6 +76,7 @@ class Pass:
 
 PIPELINE = [
     Pass(Stage.DYNAMO, ddp.warn_of_cuts, needs_gemms=False),
+    Pass(Stage.DYNAMO, loops.warn_of_loops, needs_gemms=False),
     Pass(Stage.DYNAMO, replacement.apply_patterns, needs_gemms=False),
     Pass(Stage.DYNAMO, causal.drop_causal_masks, ("causal",), needs_gemms=False),
     Pass(Stage.DYNAMO, masks.choose_kernels, ("masks",), needs_gemms=False),
@@ -86,6 +88,9 @@ PIPELINE = [
     Pass(Stage.JOINT, merged.split_merged, ("merged",)),
     Pass(Stage.JOINT, biases.separate_biases),
     Pass(Stage.JOINT, labels.label_idioms, needs_gemms=False),
+    Pass(Stage.JOINT, permutations.gather_instead, ("experts",)),
+    Pass(Stage.JOINT, routing_weights.move_routing_weights, ("experts",)),
+    Pass(Stage.JOINT, gates.split_gates, ("merged",)),
     Pass(Stage.JOINT, obstacles.report_returned_logits),
     Pass(Stage.JOINT, transposed.move_classes_last, ("loss",)),
     Pass(Stage.JOINT, sliced.slice_before_heads, ("loss",)),
@@ -108,6 +113,7 @@ PIPELINE = [
     Pass(Stage.JOINT, embedding.sum_by_token, ("embedding",)),
     Pass(Stage.JOINT, logits.tag_stored_logits),
     Pass(Stage.JOINT, cleanup.merge_duplicates),
+    Pass(Stage.JOINT, recomputed.recompute_operands, ("experts",)),
     Pass(Stage.JOINT, recompute.choose_saved_tensors, ("recompute",)),
     Pass(Stage.JOINT, saved.save_in_fp8),
     Pass(Stage.JOINT, disguise.hide_from_inductor),
@@ -126,6 +132,7 @@ PIPELINE = [
     Pass(Stage.FUSION, cleanup.merge_duplicates, ("fuse",)),
     Pass(Stage.FUSION, launches.patch_results_in_place, ("fuse",)),
     Pass(Stage.FUSION, launches.spare_shared_operands, ("fuse",), needs_gemms=False),
+    Pass(Stage.FUSION, launches.write_side_by_side, ("fuse",)),
     Pass(Stage.FUSION, obstacles.report_other_gemms, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, leftovers.report_leftovers, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
@@ -142,7 +149,7 @@ def passes_for(stage: Stage, graph: Graph, context: Context) -> Iterator[Pass]:
         context.phase = "backward" if is_backward else "forward"
     if streams.declines(graph, context, is_reported=stage is Stage.FUSION):
         return
-    has_gemms = bool(gemms.eligible(graph, context))
+    has_gemms = bool(gemms.eligible(graph, context) or grouped.eligible(graph, context))
     for step in PIPELINE:
         if (
             step.stage is stage

@@ -93,9 +93,16 @@ _REMEDIES = (
     ),
     _Remedy(
         reasons.GROUPED,
-        "Grouped GEMMs, as of experts, go to Inductor, with the work around them.",
-        f"There is nothing to change. {_SLOWER}",
+        "Grouped GEMMs, as of experts, run on torch's kernel, so their activations take passes of their own.",
+        'The option {"coda.fuse_experts": True} fuses those. Its kernels have never run on a GPU, so first '
+        "check them with `python -m coda_compile compare`.",
         weight=2,
+    ),
+    _Remedy(
+        reasons.LOOPED_EXPERTS,
+        "Experts run in a Python loop, as they do in a compiled transformers model unless they are bfloat16.",
+        "Load the model with dtype=torch.bfloat16. Autocast does not reach the experts.",
+        weight=8,
     ),
     _Remedy(
         reasons.SCALED,

@@ -218,14 +218,35 @@ def fp8_programs():
     }
 
 
-def problem_for(program, rows, width, depth):
+def by_expert(program):
+    """Its column inputs become one vector for each expert, and it loses its sums over rows."""
+
+    def converted(section):
+        inputs = [
+            dataclasses.replace(x, kind="expert") if x.kind == "column" and not x.period else x
+            for x in section.inputs
+        ]
+        outputs = [x for x in section.outputs if x.kind not in ("column_sum", "block_sum")]
+        return dataclasses.replace(section, inputs=tuple(inputs), outputs=tuple(outputs))
+
+    return dataclasses.replace(program, sections=tuple(map(converted, program.sections)), by_expert=True)
+
+
+EXPERT_CASES = (
+    *(plain, swiglu, geglu_with_row_major_weights, swiglu_backward, norm_backward),
+    *(qk_norm_rope, mixed_types, cross_entropy),
+)
+
+
+def problem_for(program, rows, width, depth, experts=40):
     """Each section gets about this width, as far as its period allows."""
     # An FP8 block may be cut short.
     plain = [
         dataclasses.replace(x, outputs=tuple(set(x.outputs) - set(x.fp8_outputs))) for x in program.sections
     ]
     widths = tuple(width + -width % section.period for section in plain)
-    return Problem(rows, widths, (depth, 40)[: program.terms], is_fp8=bool(program.scaling))
+    depths = (depth, 40)[: program.terms]
+    return Problem(rows, widths, depths, is_fp8=bool(program.scaling), experts=experts * program.by_expert)
 
 
 def tilings_of(program, problem):

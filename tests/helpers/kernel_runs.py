@@ -58,6 +58,18 @@ def skipping_operands(program, problem, live_share, device="cuda"):
     return operands
 
 
+def routed_operands(program, problem, counts, device="cuda"):
+    """`counts` ends with the rows past the last offset. Those rows, and idle experts' weights, are NaN."""
+    operands = random_operands(program, problem, device)
+    given, counts = program.group(operands), torch.tensor(counts[:-1], device=device)
+    given.offsets[0].copy_(counts.cumsum(0))
+    for left in given.lefts:
+        left[counts.sum() :] = math.nan
+    for weights in (x for section in given.sections for terms in section.weights for x in terms):
+        weights[counts == 0] = math.nan
+    return operands
+
+
 def compare(program, problem, band=3, operands=None):
     operands = operands or random_operands(program, problem, "cuda")
     expected = allocate_outputs(program, operands)

@@ -4,6 +4,10 @@ The warps go in lockstep. Shared memory still reports what only that would make 
 writes and another touches with no barrier in between.
 """
 
+import inspect
+import re
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
@@ -34,11 +38,36 @@ def _rounded_bits(x, dtype):
     return Int32(bits.int().numpy() & 0xFFFF)
 
 
+class _Variable:
+    def __init__(self, value):
+        self.set(value)
+
+    def get(self):
+        return self._value
+
+    def set(self, value):
+        self._value = Int32(value)
+
+
+def in_python(module, **names):
+    """A copy of a kernel's module, whose loops and integers are Python's and NumPy's."""
+    source = re.sub(r"with loop\((.*)\) as (\w+):", r"for \2 in loop(\1):", inspect.getsource(module))
+    made = {"__name__": module.__name__}
+    exec(source, made)
+    made.update(
+        loop=lambda *bounds: range(*(Int32(x)[0] for x in bounds)),
+        cutlass=SimpleNamespace(min=np.minimum, max=np.maximum),
+        cute=SimpleNamespace(arch=SimpleNamespace(popc=lambda x: Int32(np.bitwise_count(x.view(np.uint32))))),
+        **{"Int32": Int32, "Int64": Int32, "Variable": _Variable} | names,
+    )
+    return SimpleNamespace(**made)
+
+
 class Machine:
     """Its methods stand in for those of `ptx`."""
 
     def __init__(self, monkeypatch, size):
-        self.memory, self._shared = np.full(size, 255, np.uint8), np.zeros(2**15, np.uint8)
+        self.memory, self.shared = np.full(size, 255, np.uint8), np.zeros(2**15, np.uint8)
         self.meet(8)
         for name in filter(lambda name: hasattr(ptx, name) and name[0] != "_", dir(self)):
             monkeypatch.setattr(ptx, name, getattr(self, name))
@@ -49,9 +78,15 @@ class Machine:
     def select(self, condition, chosen, other):
         return register(np.where(condition, chosen, other), chosen.dtype)
 
-    def shuffle(self, mode, value, distance):
-        assert mode == "bfly"
-        return value[THREADS ^ distance]
+    def shuffle(self, mode, value, lane):
+        return value[{"bfly": THREADS ^ lane, "idx": THREADS & -32 | lane & 31}[mode]]
+
+    def ballot(self, condition):
+        return Int32(np.packbits(condition, bitorder="little").view(np.int32).repeat(32))
+
+    def load_global(self, dtype, address):
+        assert dtype == "int32" and (address >= 0).all()
+        return Int32(self.memory.view(np.int32)[address // 4])
 
     def float_op(self, name, *operands):
         meanings = {"abs": np.abs, "rcp.approx.ftz": np.reciprocal, "fma.rn": lambda x, y, z: x * y + z}
@@ -71,7 +106,7 @@ class Machine:
         return (bits if dtype == "float32" else bits >> 16 * position << 16).view(np.float32)
 
     def meet(self, warps):
-        self._writers, self._readers = (np.zeros(len(self._shared), np.int32) for _ in range(2))
+        self._writers, self._readers = (np.zeros(len(self.shared), np.int32) for _ in range(2))
 
     def _touch(self, address, size, own, *conflicting):
         assert (address % size == 0).all()
@@ -82,10 +117,10 @@ class Machine:
 
     def store_shared(self, size, address, bits):
         places = self._touch(address, size, self._writers, self._writers, self._readers)
-        self._shared[places] = np.asarray(bits)[:, None].view(np.uint8)[:, :size]
+        self.shared[places] = np.asarray(bits)[:, None].view(np.uint8)[:, :size]
 
     def load_shared_words(self, address):
-        words = self._shared[self._touch(Int32(address), 16, self._readers, self._writers)].view(np.int32)
+        words = self.shared[self._touch(Int32(address), 16, self._readers, self._writers)].view(np.int32)
         return list(map(Int32, words.T))
 
     def store_bytes(self, address, words, count):

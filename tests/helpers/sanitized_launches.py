@@ -6,6 +6,8 @@ import itertools
 import torch
 from epilogues import (
     CASES,
+    EXPERT_CASES,
+    by_expert,
     fp8_programs,
     norm_backward,
     problem_for,
@@ -39,6 +41,7 @@ def programs():
         found.append(dataclasses.replace(program, skips=skips))
     for program in fp8_programs().values():
         found.append(variants(program)[0])
+    found += [variants(by_expert(program_of(case)))[0] for case in EXPERT_CASES]
     return list(dict.fromkeys(found))
 
 

@@ -21,7 +21,17 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks import batches, busy, finetune, fp8_error, fp8_kernels, kernel_rows, models, step
+from benchmarks import (
+    batches,
+    busy,
+    expert_kernels,
+    finetune,
+    fp8_error,
+    fp8_kernels,
+    kernel_rows,
+    models,
+    step,
+)
 from benchmarks.profiling import kernel_kind
 from benchmarks.tables import speedup
 from benchmarks.trainer import Trainer
@@ -122,8 +132,13 @@ def one_process(monkeypatch, trainer_state):
         (shrunk("tiny", "kl"), "coda", "loss"),
         (shrunk("dit-xl-12l", "plain", width=128), "coda", "shift"),
         (shrunk("tiny", "plain"), "coda-fp8", "scale"),
+        (
+            shrunk("olmoe-4l", "plain", num_experts=8, num_key_value_heads=2, head_dim=32),
+            "coda-experts",
+            "experts",
+        ),
     ],
-    ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2", "lora", "grpo", "kl", "dit", "fp8"],
+    ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2", "lora", "grpo", "kl", "dit", "fp8", "moe"],
 )
 def test_workloads_agree_with_eager_and_can_be_timed(
     workload, contender, rule, device, without_codegen, one_process
@@ -187,6 +202,16 @@ def test_fp8_kernels_are_checked_and_timed(device, tmp_path, monkeypatch):
     sizes = ["--sizes", 128, "--tokens", 64, "--seconds", 0.001, "--rounds", 1]
     call_main(monkeypatch, fp8_kernels, "--device", device, *sizes, "--out", tmp_path)
     rows = json.loads((tmp_path / "fp8_kernels.json").read_text())["cases"].values()
+    assert len(rows) == 6
+    assert all(entry["ms"] and not entry["mismatch"] for row in rows for entry in row.values())
+
+
+def test_expert_kernels_are_checked_and_timed(device, tmp_path, monkeypatch):
+    monkeypatch.setitem(expert_kernels.SIZES, "olmoe", (5, 128, 64))
+    sizes = ["--sizes", "olmoe", "--tokens", 300, "--seconds", 0.001, "--rounds", 1]
+    arguments = ["--device", device, "--contenders", "grouped-mm", "coda", "--out", tmp_path]
+    call_main(monkeypatch, expert_kernels, *sizes, *arguments)
+    rows = json.loads((tmp_path / "expert_kernels.json").read_text())["cases"].values()
     assert len(rows) == 6
     assert all(entry["ms"] and not entry["mismatch"] for row in rows for entry in row.values())
 

@@ -4,8 +4,8 @@ import dataclasses
 import random
 
 import pytest
-from epilogues import with_fp8_operands, with_fp8_outputs
-from kernel_runs import compare
+from epilogues import by_expert, with_fp8_operands, with_fp8_outputs
+from kernel_runs import compare, routed_operands
 
 from coda_compile.ir import fp8
 from coda_compile.ir.program import Problem, Program
@@ -79,3 +79,21 @@ def test_a_random_fp8_program(seed):
         problem = Problem(pick.randint(1, 12000), widths, depths, pick.random() < 0.5, is_fp8=bool(terms))
         tilings = list(tiling.candidates(program.sections, problem))
     compare(dataclasses.replace(program, tiling=pick.choice(tilings)), problem, band=pick.randint(1, 9))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_program_by_expert(seed):
+    pick = random.Random(seed)
+    terms, sections, count = pick.choice([1, 2, 3]), [], pick.randint(1, 2)
+    while len(sections) < count:
+        section = random_section(pick, terms)
+        sections += [section] * all(operand.kind != "sample" for operand in section.inputs)
+    program = by_expert(Program("bfloat16", terms, tuple(sections), None, "k", pick.choice("kn")))
+    counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 70))] + [9]
+    widths = tuple(64 * pick.randint(1, 20) for _ in sections)
+    depths = tuple(pick.randint(1, 300) for _ in range(terms))
+    problem = Problem(sum(counts), widths, depths, pick.random() < 0.5, experts=len(counts) - 1)
+    program = dataclasses.replace(
+        program, tiling=pick.choice(list(tiling.candidates(program.sections, problem)))
+    )
+    compare(program, problem, pick.randint(1, 9), routed_operands(program, problem, counts))

@@ -29,15 +29,19 @@ def _fake(argument: Argument, shape: tuple[Any, ...]) -> Any:
     item = ITEM_BYTES[argument.dtype]
     if argument.contiguous_axis is None:
         return _tensor(argument.dtype, shape, tuple(cute.sym_int64() for _ in shape), item)
-    pitch = cute.sym_int64(divisibility=ALIGNMENT // item)
-    return _tensor(argument.dtype, shape, (pitch, 1) if argument.contiguous_axis else (1, pitch), ALIGNMENT)
+    strides = tuple(
+        1 if axis == argument.contiguous_axis else cute.sym_int64(divisibility=ALIGNMENT // item)
+        for axis in range(len(shape))
+    )
+    return _tensor(argument.dtype, shape, strides, ALIGNMENT)
 
 
 def _fake_arguments(program: Program) -> list[Any]:
     """Sizes are dynamic; those that must agree share a symbol, which every launch checks."""
     step = 1 if program.tiling.ragged else program.tiling.box
     widths = tuple(cute.sym_int(divisibility=step) for _ in program.sections)
-    problem = Problem(cute.sym_int(), widths, tuple(cute.sym_int() for _ in range(program.terms)))
+    depths = tuple(cute.sym_int() for _ in range(program.terms))
+    problem = Problem(cute.sym_int(), widths, depths, experts=cute.sym_int())
     shapes = [program.shape_of(x, problem, divide=lambda *sizes: cute.sym_int()) for x in program.arguments]
     tensors = list(map(_fake, program.arguments, shapes))
     if column_sum_slots(program):

@@ -67,7 +67,7 @@ class Tile:
         operand = self._section.inputs[slot]
         if operand.traits.is_matrix:
             return self._load_staged(slot)
-        by_kind = {"column": self._load_column, "sample": self._load_sample}
+        by_kind = {"column": self._load_column, "expert": self._load_column, "sample": self._load_sample}
         return by_kind.get(operand.kind, self._load_per_row)(slot)
 
     def is_column(self, index: Value) -> Value:
@@ -105,7 +105,7 @@ class Tile:
             self._registers.update(zip(reads, self._staging.read(range(done, done + len(reads)))))
             origin = self._origin(block, column)
             stores = [
-                (Box(out.dtype, tensor, origin), value)
+                (Box(out.dtype, tensor, origin, self.place.rows), value)
                 for out, value, tensor in outputs
                 if out.traits.is_matrix
             ]
@@ -194,7 +194,10 @@ class Tile:
         """The warp keeps the vector spread over its lanes, and shuffles out each element when it is due."""
         operand, place = self._section.inputs[slot], self.place
         indices = [place.first_column + place.lane + start for start in range(0, place.width, 32)]
-        bits = [self._load_clamped(slot, i % operand.period if operand.period else i) for i in indices]
+        stack = [place.expert] * (operand.kind == "expert")
+        bits = [
+            self._load_clamped(slot, *stack, i % operand.period if operand.period else i) for i in indices
+        ]
 
         @functools.cache
         def held(index: int) -> Float32:

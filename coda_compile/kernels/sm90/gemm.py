@@ -39,10 +39,12 @@ from cutlass import Int32, cute
 from coda_compile.ir.program import Argument, Program
 from coda_compile.kernels.sm90.control import when
 from coda_compile.kernels.sm90.epilogue import Epilogue
+from coda_compile.kernels.sm90.experts import ExpertTiles, Share
 from coda_compile.kernels.sm90.fp8_mainloop import Fp8Mainloop
+from coda_compile.kernels.sm90.k_tiles import all_k_tiles
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.loader import Loader, describe_operand
-from coda_compile.kernels.sm90.mailbox import MAILBOX_BYTES, Mailbox, cluster_rank
+from coda_compile.kernels.sm90.mailbox import MAILBOX_BYTES, Job, Mailbox, cluster_rank
 from coda_compile.kernels.sm90.mainloop import Mainloop
 from coda_compile.kernels.sm90.ring import Stages
 from coda_compile.kernels.sm90.scheduler import Scheduler, cluster_grid
@@ -56,6 +58,11 @@ _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 
 class Gemm(Kernel):
     def __init__(self, program: Program) -> None:
+        form = program.tiling.cluster[0], program.a_major, program.skips, program.scaling
+        if program.by_expert and form != (1, "k", "", ""):
+            raise ValueError(
+                "a GEMM by expert has clusters one tile high, K-major 16-bit rows, and no skipping"
+            )
         self.stages = Stages(program)
         super().__init__(program, self.stages.bytes, _CONSUMER_WARPS)
 
@@ -94,6 +101,12 @@ class Gemm(Kernel):
             self.tiling, self.shared_memory() + (self.barrier_offset + BARRIER_BYTES - MAILBOX_BYTES)
         )
 
+    def _opened(self, job: Job, arguments: Arguments) -> tuple[Job, Share | None]:
+        if not self.program.by_expert:
+            return job, None
+        share = ExpertTiles(self.program, arguments.tensors, arguments.rows).share(job.row, job.k_tiles)
+        return job._replace(k_tiles=share.k_tiles(all_k_tiles(self.program, arguments))), share
+
     def _produce(self, arguments: Arguments, ring: Any, warp: Int32) -> None:
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
         rank = cluster_rank(self.tiling)
@@ -101,10 +114,11 @@ class Gemm(Kernel):
             Scheduler(self, arguments).run(self._mailbox())
         with when(warp == _PRODUCER_WARP):
             loader = Loader(self.program, arguments, ring, self.shared_memory(), rank)
-            with self._mailbox().jobs() as job:
+            with self._mailbox().jobs() as sent:
+                job, share = self._opened(sent, arguments)
                 for index, inside, column_tile in self.sections_at(arguments, job.column):
                     with when(inside):
-                        loader.load_tile(index, job._replace(column=column_tile))
+                        loader.load_tile(index, job._replace(column=column_tile), share)
             loader.finish()
 
     def _consume(self, arguments: Arguments, epilogues: Sequence[Epilogue], ring: Any, warp: Int32) -> None:
@@ -116,10 +130,11 @@ class Gemm(Kernel):
             self.program, arguments, ring, shared, group
         )
         first, step = (group, 2) if self.tiling.schedule == "pingpong" else (0, 1)
-        with self._mailbox().jobs(first, step) as job:
+        with self._mailbox().jobs(first, step) as sent:
+            job, share = self._opened(sent, arguments)
             for index, inside, column_tile in self.sections_at(arguments, job.column):
                 with when(inside):
                     at = (job.row, column_tile, warp & (self.tiling.warps - 1))
-                    tile = self.begin_tile(arguments, index, epilogues[index], at, staging)
+                    tile = self.begin_tile(arguments, index, epilogues[index], at, staging, share)
                     tile.finish(mainloop.run(job, index, tile.place))
         staging.drain()

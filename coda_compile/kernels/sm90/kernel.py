@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from coda_compile.ir.program import Argument, Program
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import tiling
 from coda_compile.kernels.sm90.epilogue import Epilogue, Tile
+from coda_compile.kernels.sm90.experts import Share
 from coda_compile.kernels.sm90.place import Place
 from coda_compile.kernels.sm90.staging import Staging, box_tile
 
@@ -50,7 +51,10 @@ class Kernel:
     def describe(self, argument: Argument, tensor: Any) -> Any:
         if not (argument.spec and argument.spec.traits.is_matrix):
             return tensor
-        return box_tile(argument.dtype, self.program).describe(tensor, store=argument.role == "output")
+        is_output = argument.role == "output"
+        described = box_tile(argument.dtype, self.program).describe(tensor, store=is_output)
+        # A box in which an expert's rows end is stored without TMA.
+        return (*described, tensor) if is_output and self.program.by_expert else described
 
     def launch_options(self, arguments: Arguments, processors: Int32) -> dict[str, Any]:
         raise NotImplementedError
@@ -84,24 +88,27 @@ class Kernel:
         epilogue: Epilogue,
         at: tuple[Int32, Int32, Int32],
         staging: Staging,
+        share: Share | None = None,
     ) -> Tile:
         """`at` is the row tile, the column tile within section `index`, and the warp within the tile."""
         row_tile, column_tile, warp = at
         section = self.program.sections[index]
         own = self.program.group(arguments.tensors).sections[index]
         blocks = self.tiling.rows // (16 * self.tiling.warps)
+        first_row = share.first_row if share else row_tile * self.tiling.rows
         place = Place(
-            rows=arguments.rows,
+            rows=share.end if share else arguments.rows,
             columns=arguments.widths[index],
-            first_row=row_tile * self.tiling.rows + (warp >> 2) * (64 * blocks) + (warp & 3) * 16,
+            first_row=first_row + (warp >> 2) * (64 * blocks) + (warp & 3) * 16,
             blocks=blocks,
             width=self.program.tile_width(section),
             ragged=self.tiling.ragged,
             column_tile=column_tile,
             partial_row=row_tile * self.tiling.warps + warp,
-            in_range=(row_tile < self.row_tiles(arguments))
+            in_range=(Boolean(True) if share else row_tile < self.row_tiles(arguments))
             & (column_tile < self.column_tiles(arguments)[index]),
             warp=warp,
             exchange=self.shared_memory() + self.exchange_offset,
+            expert=share.expert if share else None,
         )
         return Tile(section, epilogue, (own.inputs, own.outputs), place, staging, self.tiling.box)

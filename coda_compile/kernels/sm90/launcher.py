@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from coda_compile.ir.program import Problem, Program
-from coda_compile.ir.sizes import ALIGNMENT, aligned_pitch, ceil_div, dtype_name
+from coda_compile.ir.sizes import ALIGNMENT, aligned_strides, ceil_div, dtype_name
 from coda_compile.ir.target import KernelError
 from coda_compile.kernels import cache
 from coda_compile.kernels.sm90 import counters
@@ -76,11 +76,11 @@ class Launcher:
 
 
 def _aligned(matrix: Tensor, axis: int) -> Tensor:
-    pitch_bytes = matrix.stride(1 - axis) * matrix.element_size()
-    if matrix.stride(axis) == 1 and pitch_bytes % ALIGNMENT == 0 and matrix.data_ptr() % ALIGNMENT == 0:
+    steps = [stride * matrix.element_size() for dim, stride in enumerate(matrix.stride()) if dim != axis]
+    if matrix.stride(axis) == 1 and not any(x % ALIGNMENT for x in (*steps, matrix.data_ptr())):
         return matrix
-    pitch = aligned_pitch(matrix.shape[axis], dtype_name(matrix.dtype))
-    return matrix.new_empty_strided(matrix.shape, (pitch, 1) if axis else (1, pitch)).copy_(matrix.detach())
+    strides = aligned_strides(matrix.shape, axis, dtype_name(matrix.dtype))
+    return matrix.new_empty_strided(matrix.shape, strides).copy_(matrix.detach())
 
 
 def check_kernel(program: Program, device: torch.device) -> None:
@@ -90,7 +90,7 @@ def check_kernel(program: Program, device: torch.device) -> None:
         try:
             with disable_current_modes(), torch.cuda.device(device):
                 widths = tuple(map(program.tile_width, program.sections))
-                one_tile = Problem(program.tiling.rows, widths, (k_tile(program),) * program.terms)
+                one_tile = Problem(program.tiling.rows, widths, (k_tile(program),) * program.terms, experts=2)
                 operands = random_operands(program, one_tile, device)
                 Launcher(program, 1).launch(*operands, *allocate_outputs(program, operands))
         except Exception as error:

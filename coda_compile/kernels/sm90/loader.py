@@ -12,6 +12,7 @@ from coda_compile.ir.program import Argument, Program
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import loop
+from coda_compile.kernels.sm90.experts import Share
 from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles
 from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
@@ -19,11 +20,13 @@ from coda_compile.kernels.sm90.ring import Cursor, Stages
 
 
 def describe_operand(program: Program, argument: Argument, matrix: Any) -> Any:
-    """On the host: the TMA descriptor of a left operand [M, K] or a weight [K, N]."""
+    """On the host: the TMA descriptor of a left operand [M, K] or a weight [K, N] or [E, K, N]."""
     stages, (cluster_rows, cluster_columns) = Stages(program), program.tiling.cluster
     if argument.role == "left":
         return stages.a_tile.describe(matrix, sharers=cluster_columns)
-    transposed = cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
+    transposed = cute.make_tensor(
+        matrix.iterator, cute.select(matrix.layout, [2, 1, 0][1 - program.by_expert :])
+    )
     return stages.b_tile(program.sections[argument.section].accumulators).describe(
         transposed, sharers=cluster_rows
     )
@@ -38,7 +41,7 @@ class Loader:
         # One lap ahead, so that the first lap finds every stage free.
         self._cursor = Cursor(self._stages.count, self._stages.count)
 
-    def load_tile(self, section: int, job: Job) -> None:
+    def load_tile(self, section: int, job: Job, share: Share | None) -> None:
         """Blocks of a cluster that need the same tile each fetch a part of it, and send that to all."""
         program, stages, ring = self._program, self._stages, self._ring
         given = program.group(self._arguments.tensors)
@@ -49,22 +52,21 @@ class Loader:
         same_column = Int32((1 << cluster_rows) - 1) << rank_column * cluster_rows
         a_share = (rank_column, cluster_columns, Int16(same_row))
         b_share = (rank_row, cluster_rows, Int16(same_column))
+        row, stack = (share.first_row, (share.expert,)) if share else (job.row * program.tiling.rows, ())
         for term in range(program.terms):
-            with self._depths(term, job) as k:
+            with self._depths(term, job, share) as k:
                 stage = self._cursor.take()
                 ring.producer_acquire(stage)
                 barrier = ring.producer_get_barrier(stage)
                 a_address = self._shared + stage.index * stages.a_bytes
-                stages.a_tile.load(
-                    given.lefts[term], (job.row * program.tiling.rows, k), a_address, barrier, a_share
-                )
+                stages.a_tile.load(given.lefts[term], (row, k), a_address, barrier, a_share)
                 b_address = self._shared + stages.b_offset + stage.index * stages.b_bytes
                 for index, own in enumerate(weights):
                     address = b_address + index * stages.b_bytes // len(weights)
-                    part.load(own[term], (job.column * part.shape[0], k), address, barrier, b_share)
+                    part.load(own[term], (job.column * part.shape[0], k, *stack), address, barrier, b_share)
 
     @contextmanager
-    def _depths(self, term: int, job: Job) -> Iterator[Int32]:
+    def _depths(self, term: int, job: Job, share: Share | None) -> Iterator[Int32]:
         """Runs the block for the start of each of a term's k-tiles that the job multiplies.
 
         A job with nothing live gets one past the end of K, where TMA reads nothing and writes zeros.
@@ -77,8 +79,10 @@ class Loader:
             with loop(0, job.k_tiles):
                 yield tiles.take() * step
             return
-        if skips == "rows":
-            is_dead = job.k_tiles < all_k_tiles(self._program, self._arguments)
+        if skips == "rows" or share:
+            is_dead = (
+                share.is_unassigned if share else job.k_tiles < all_k_tiles(self._program, self._arguments)
+            )
             past_end = ceil_div(stop, step) * step
             start = ptx.select(is_dead, past_end, start)
             stop = ptx.select(is_dead, past_end + int(term == 0), stop)

@@ -13,7 +13,7 @@ from coda_compile.kernels.sm90 import ptx
 
 @dataclass
 class Place:
-    rows: Int32  # M
+    rows: Int32  # M, or where the tile's rows of its expert end
     columns: Int32  # the section's N
     first_row: Int32  # of this warp's first block; later blocks follow 64 rows apart
     blocks: int
@@ -25,6 +25,7 @@ class Place:
     warp: Int32  # among those of the tile
     exchange: Int32  # the address of the shared memory that those warps have in common
     lane: Int32 = field(default_factory=ptx.lane)
+    expert: Int32 | None = None
 
     @property
     def first_column(self) -> Int32:

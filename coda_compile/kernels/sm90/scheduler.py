@@ -18,13 +18,14 @@ from coda_compile.ir.program import LIVE_BLOCK
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable, loop, repeat_while, when
+from coda_compile.kernels.sm90.experts import ExpertTiles
 from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles, is_live
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.mailbox import Job, Mailbox
 
 
 def cluster_grid(kernel: Kernel, arguments: Arguments) -> tuple[Int32, Int32]:
-    """How many clusters of tiles cover the result, down and across."""
+    """How many clusters of tiles cover the result, down and across. With experts, at least so many."""
     rows, columns = kernel.tiling.cluster
     return ceil_div(kernel.row_tiles(arguments), rows), ceil_div(sum(kernel.column_tiles(arguments)), columns)
 
@@ -36,6 +37,10 @@ class Scheduler:
         self._program, self._arguments = kernel.program, arguments
         self._given = kernel.program.group(arguments.tensors)
         self._down, self._across = cluster_grid(kernel, arguments)
+        self._experts = None
+        if kernel.program.by_expert:
+            self._experts = ExpertTiles(kernel.program, arguments.tensors, arguments.rows)
+            self._down = self._experts.count()
 
     def run(self, mailbox: Mailbox) -> None:
         size, total = math.prod(self._program.tiling.cluster), self._down * self._across
@@ -47,7 +52,11 @@ class Scheduler:
         with repeat_while(lambda: work.get() < total):
             row, column = self._place(work.get())
             own = ptx.select(self._has_live_rows(row), k_tiles, Int32(1)) if self._skips("rows") else k_tiles
-            mailbox.send(turn.get(), Job(row, column, own, position.get()))
+            word = own
+            if self._experts:
+                row, word = self._experts.find(row)
+                own = self._experts.share(row, word).k_tiles(k_tiles)
+            mailbox.send(turn.get(), Job(row, column, word, position.get()))
             position.set(position.get() + own)
             # Drawing any earlier would keep a tile from a cluster that has nothing to do.
             mailbox.wait_until_read(turn.get())

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Int32, Int64, cute
 
 from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ITEM_BYTES
-from coda_compile.kernels.sm90 import ptx, tiling
-from coda_compile.kernels.sm90.control import Variable
+from coda_compile.kernels.sm90 import place, ptx, tiling
+from coda_compile.kernels.sm90.control import Variable, loop, when
 from coda_compile.kernels.sm90.tma import SharedTile, shared_pointer
 from coda_compile.kernels.sm90.values import Value
 
@@ -24,8 +25,9 @@ class Box:
     """Where one box lies in global memory."""
 
     dtype: str
-    descriptor: tuple[Any, Any]
+    descriptor: tuple[Any, ...]  # in a GEMM by expert, an output's ends with the tensor itself
     origin: tuple[Any, Any]
+    end: Any = None  # the first row that a store must leave alone
 
 
 def box_tile(dtype: str, program: Program) -> SharedTile:
@@ -99,10 +101,33 @@ class Staging:
                 self._write_piece(box.dtype, value, address, offset, pairs)
             after_piece(column + offset)
         self._hand_over()
-        for box, _, address in placed:
-            box_tile(box.dtype, self._program).store(box.descriptor, box.origin, address)
+        self._send([(box, address) for box, _, address in placed])
         cute.arch.cp_async_bulk_commit_group()
         self._stored += 1
+
+    def _send(self, boxes: Sequence[tuple[Box, Int32]]) -> None:
+        """TMA stops at a matrix's edge, but would run on into the next expert's rows."""
+        first = boxes[0][0]
+        rows = first.end - first.origin[0] if self._program.by_expert else tiling.BOX_ROWS
+        with when(rows >= tiling.BOX_ROWS):
+            for box, address in boxes:
+                box_tile(box.dtype, self._program).store(box.descriptor, box.origin, address)
+        if self._program.by_expert:
+            with when((rows > 0) & (rows < tiling.BOX_ROWS)):
+                for box, address in boxes:
+                    self.copy_rows(box, address, rows)
+
+    def copy_rows(self, box: Box, address: Int32, rows: Int32) -> None:
+        """The first rows of a box. Each lane moves 16 bytes at a time."""
+        tensor, item, (row, column) = box.descriptor[-1], ITEM_BYTES[box.dtype], box.origin
+        per_row = self._width * item // 16
+        with loop(0, tiling.BOX_ROWS, 32 // per_row) as top:
+            lane = ptx.lane()
+            own_row, byte = top + lane // per_row, lane % per_row * 16
+            words = ptx.load_shared_words(address + self._swizzled(own_row, byte, item))
+            left = cutlass.min(Int32(tensor.shape[1]) - column, self._width) * item - byte
+            target = place.address(tensor, box.dtype, row + own_row, column) + Int64(byte)
+            ptx.store_bytes(target, words, ptx.select(own_row < rows, left, Int32(0)))
 
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""

@@ -45,6 +45,12 @@ _FP8_SHAPES: dict[_Shape, float] = {
     (256, 128, "cooperative", (1, 2)): 1.014,
     (128, 128, "cooperative", (2, 1)): 1.15,
 }
+# Not fitted. A cluster shares its rows, so that an expert's last rows waste one tile's height and not two.
+_EXPERT_SHAPES: dict[_Shape, float] = {
+    (rows, columns, schedule, (1, 2)): slowdown
+    for (rows, columns, schedule, _), slowdown in _SHAPES.items()
+    if rows == 128
+}
 _FP8_PASS_SHAPES: list[_Shape] = [(fp8.BLOCK, columns, "pass", (1, 1)) for columns in (128, 256)]
 PEAKS_BYTES = 128  # in which the warps of a tile exchange their maxima
 
@@ -131,9 +137,13 @@ def _shapes(sections: Sequence[Section], problem: Problem) -> Iterable[_Shape]:
     if not problem.depths:
         return _FP8_PASS_SHAPES if exchange_bytes(sections) else _PASS_SHAPES
     if not problem.is_fp8:
-        return _SHAPES
+        return _slowdowns(problem)
     # Each product lies within one block of a weight's scales.
     return [x for x in _FP8_SHAPES if all(x[1] >= fp8.BLOCK * part.accumulators for part in sections)]
+
+
+def _slowdowns(problem: Problem) -> dict[_Shape, float]:
+    return _EXPERT_SHAPES if problem.experts else _FP8_SHAPES if problem.is_fp8 else _SHAPES
 
 
 def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:
@@ -169,9 +179,7 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
     # The card is power-limited, so a wave that is not full runs at a higher clock.
     waves = 0.6 * math.ceil(waves) + 0.4 * waves
     depth = sum(problem.depths)
-    slowdown = (_FP8_SHAPES if problem.is_fp8 else _SHAPES)[
-        tiling.rows, tiling.columns, tiling.schedule, tiling.cluster
-    ]
+    slowdown = _slowdowns(problem)[tiling.rows, tiling.columns, tiling.schedule, tiling.cluster]
     if tiling.schedule == "cooperative":
         depth += 64 if tiling.box == 64 else 96  # the epilogue, which no mainloop hides
     if tiling.box == 32 and depth < 1000 and any(section.matrix_inputs for section in sections):
@@ -192,6 +200,7 @@ def _registers(section: Section, tiling: Tiling) -> int:
     """Roughly how many a thread needs, apart from addresses and temporaries."""
     blocks, width = tiling.rows // (BOX_ROWS * tiling.warps), tiling.columns // section.accumulators
     held = {"scalar": 1, "row": 2 * blocks, "column": width // 16, "group": 4 * blocks, "sample": 10 * blocks}
+    held["expert"] = held["column"]
     total = blocks * tiling.columns // 2
     total += sum(held.get(x.kind) or ITEM_BYTES[x.dtype] * tiling.box // 8 for x in section.inputs)
     total += sum(tiling.box // 2 for output in section.outputs if output.traits.reduces == "rows")

@@ -61,8 +61,8 @@ class SharedTile:
 
     def load(
         self,
-        descriptor: tuple[Any, Any],
-        origin: tuple[Any, Any],
+        descriptor: tuple[Any, ...],
+        origin: tuple[Any, ...],
         address: Int32,
         barrier: Any,
         share: tuple[Any, int, Any] = (0, 1, None),
@@ -73,13 +73,15 @@ class SharedTile:
         multicast = {"mcast_mask": mask} if sharers > 1 else {}
         cute.copy(descriptor[0], source, shared, tma_bar_ptr=barrier, **multicast)
 
-    def store(self, descriptor: tuple[Any, Any], origin: tuple[Any, Any], address: Int32) -> None:
+    def store(self, descriptor: tuple[Any, ...], origin: tuple[Any, ...], address: Int32) -> None:
         cute.copy(descriptor[0], *self._partition(descriptor, origin, address, 0, 1))
 
     def _partition(
-        self, descriptor: tuple[Any, Any], origin: tuple[Any, Any], address: Int32, rank: Any, sharers: int
+        self, descriptor: tuple[Any, ...], origin: tuple[Any, ...], address: Int32, rank: Any, sharers: int
     ) -> Any:
-        atom, coordinates = descriptor
+        atom, coordinates = descriptor[:2]
+        if len(origin) == 3:  # one matrix of a stack
+            coordinates, origin = coordinates[None, None, origin[2]], origin[:2]
         tile = cute.local_tile(cute.domain_offset(origin, coordinates), self.shape, (0, 0))
         shared, matrix = cute.group_modes(self.at(address), 0, 2), cute.group_modes(tile, 0, 2)
         return cpasync.tma_partition(atom, rank, cute.make_layout(sharers), shared, matrix)

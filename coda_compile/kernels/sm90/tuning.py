@@ -24,8 +24,8 @@ def fastest(program: Program, problem: Problem, device: torch.device) -> Program
     variants: list[Program | None] = [
         dataclasses.replace(program, tiling=option) for option in tiling.candidates(program.sections, problem)
     ]
-    # What skipping saves depends on the batch, so no timing here can justify giving it up.
-    variants += [None] * bool(program.terms and not (program.skips or _has_fp8(program)))
+    # What skipping or experts save depends on the batch, so no timing here can justify giving it up.
+    variants += [None] * bool(program.terms and not (program.skips or program.by_expert or _has_fp8(program)))
     question = repr((program.to_json(), problem, torch.cuda.get_device_name(device)))
     if (stored := cache.recall(question)) is not None:
         return variants[json.loads(stored)]

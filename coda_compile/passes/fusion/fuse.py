@@ -9,14 +9,14 @@ from torch.fx import Graph, Node
 
 from coda_compile import notices
 from coda_compile.ops.quantize import quantize
-from coda_compile.passes.fusion import gemm_groups, memory_passes, speculation, weight_gradients
+from coda_compile.passes.fusion import experts, gemm_groups, memory_passes, speculation, weight_gradients
 from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.fusion.plan import Plan
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
 from coda_compile.passes.fusion.skipping import Skip, Skips
-from coda_compile.passes.graph import frames, gemms, nodes, tags
+from coda_compile.passes.graph import frames, gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.names import idioms_of, module_of
@@ -53,14 +53,19 @@ class _Fuser:
         self._skips.drop_unused()
 
     def _fuse_gemms(self, over_tokens: bool) -> None:
-        everything = filter(is_product, nodes.find(self._graph, gemms.MM, aten.addmm.default))
+        everything = filter(
+            is_product, nodes.find(self._graph, gemms.MM, aten.addmm.default, grouped.GROUPED_MM)
+        )
         for gemm in [x for x in everything if gemms.is_weight_gradient(x) == over_tokens]:
             if gemm not in self._done and not gemm._erased and tags.GLUE not in gemm.meta:
                 with self._context.attempt(gemm), speculation.guessing(gemm):
                     self._fuse_gemm(gemm)
 
     def _fuse_gemm(self, gemm: Node) -> None:
-        context, done = self._context, self._done
+        context = self._context
+        if gemm.target is grouped.GROUPED_MM:
+            experts.check(gemm, context)
+            return self._launch(gemm, is_needed=True)
         is_needed = gemms.needs_our_kernel(gemm) or (
             gemm in self._skips.by_gemm and context.cost.runs_to_skip(*map(nodes.hint, shape(gemm)))
         )
@@ -69,6 +74,11 @@ class _Fuser:
         gemms.check(gemm, context)
         if gemm.target is not gemms.MM:
             raise Decline("addmm has a scale of its own")
+        self._launch(gemm, is_needed)
+
+    def _launch(self, gemm: Node, is_needed: bool) -> None:
+        """With its terms or siblings. Unless it `is_needed`, only if an epilogue or our mainloop gains."""
+        context, done = self._context, self._done
         members = [gemm_groups.as_sum(gemm, context)]
         done.update(members[0].terms)
         schedule = Schedule([members[0].node], self._mutations)
@@ -163,8 +173,9 @@ class _Fuser:
             for x in (*gemm_sum.lefts, *gemm_sum.weights)
         ]
         limit = self._context.target.most_ops
+        offsets = grouped.offsets_of(sections[0][0].terms[0]) if read else None
         while limit:
-            regions = [Region(schedule, read, limit, self._context) for _ in roots]
+            regions = [Region(schedule, read, limit, self._context, offsets) for _ in roots]
             for region, own in zip(regions, roots):
                 region.grow(own)
                 for node, reason in region.refusals.items():

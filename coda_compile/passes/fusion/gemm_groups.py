@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from coda_compile.passes.graph import gemms, nodes, quantized, tags
+from coda_compile.passes.fusion import experts
+from coda_compile.passes.graph import gemms, grouped, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, fake, shape
@@ -35,13 +36,15 @@ def layout(gemm: Node) -> tuple[object, ...]:
     """What two GEMMs must have in common to share a kernel."""
     if scaling := quantized.scaling_of(gemm):
         return (scaling,)
-    return fake(gemm).dtype, gemms.contiguous_axis(arg(gemm, 0)), gemms.contiguous_axis(arg(gemm, 1))
+    axes = (gemms.contiguous_axis(arg(gemm, side)) for side in (0, 1))
+    return fake(gemm).dtype, *axes, grouped.offsets_of(gemm)
 
 
 def _can_share(gemm: Node, other: Node, context: Context) -> bool:
-    if other.target is not gemms.MM or tags.KEEP_APART in other.meta or tags.KEEP_APART in gemm.meta:
+    if other.target is not gemm.target or tags.KEEP_APART in other.meta or tags.KEEP_APART in gemm.meta:
         return False
-    return gemms.is_eligible(other, context) and layout(other) == layout(gemm)
+    is_eligible = gemms.is_eligible if gemm.target is gemms.MM else experts.is_eligible
+    return is_eligible(other, context) and layout(other) == layout(gemm)
 
 
 def as_sum(gemm: Node, context: Context) -> GemmSum:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+
 from torch.fx import Graph
 
+from coda_compile.ir.program import Program
+from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.ops.launch import run
 from coda_compile.ops.short_sum import short_sum
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, aten, hint
+from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
 
 
 def patch_results_in_place(graph: Graph, context: Context) -> None:
@@ -29,6 +33,32 @@ def spare_shared_operands(graph: Graph, context: Context) -> None:
             i >= 0 and nodes.consumers(nodes.without_views(operands[i])) == [launch] for i in reusable
         ]
         launch.update_arg(4, [index if allowed else -1 for index, allowed in zip(reusable, is_private)])
+
+
+def write_side_by_side(graph: Graph, context: Context) -> None:
+    """A grouped GEMM's results of one shape need no copy to be concatenated along their columns."""
+    for cat in nodes.find(graph, aten.cat.default):
+        parts, launch = arg(cat, 0), arg(arg(cat, 0)[0], 0)
+        is_own = all(nodes.is_getitem(x) and arg(x, 0) is launch and len(x.users) == 1 for x in parts)
+        if not is_own or launch.target is not run or arg(launch, 6) or len(set(parts)) < len(parts):
+            continue
+        program, joined = Program.from_json(arg(launch, 1)), [arg(part, 1) for part in parts]
+        is_alike = all(
+            program.outputs[index].kind == "tile"
+            and fake(part).dtype == fake(cat).dtype
+            and nodes.same_shape(shape(cat), (shape(part)[0], shape(part)[1] * len(parts)))
+            and nodes.same(shape(part)[1] * fake(part).element_size() % ALIGNMENT, 0)
+            for index, part in zip(joined, parts)
+        )
+        if program.by_expert and is_alike and fake(cat).is_contiguous():
+            emit = Emitter(launch, parts[0]).as_glue()
+            merged, kept = (
+                emit(run, *launch.args, joined),
+                [i for i in range(len(program.outputs)) if i not in joined],
+            )
+            new = {x: kept.index(arg(x, 1)) for x in launch.users if x not in parts} | {cat: len(kept)}
+            for old, result in {x: emit(operator.getitem, merged, index) for x, index in new.items()}.items():
+                replace(old, result)
 
 
 def keep_short_sums_whole(graph: Graph, context: Context) -> None:

@@ -11,14 +11,13 @@ from coda_compile.report import reasons
 
 _OTHER_KINDS = {
     **dict.fromkeys(("bmm", "baddbmm"), reasons.BATCHED),
-    "_grouped_mm": reasons.GROUPED,
     **dict.fromkeys(
         ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), reasons.SCALED
     ),
     **dict.fromkeys(("_int_mm", "_weight_int8pack_mm", "_weight_int4pack_mm"), reasons.QUANTIZED),
     "convolution": reasons.CONVOLUTION,
 }
-_PRODUCTS = (aten.mm, aten.addmm, *(getattr(aten, name) for name in _OTHER_KINDS))
+_PRODUCTS = (aten.mm, aten.addmm, aten._grouped_mm, *(getattr(aten, name) for name in _OTHER_KINDS))
 _LEAST_WIDENING = 4  # of a GEMM whose result is taken for logits, with no softmax to show it
 
 

@@ -43,6 +43,8 @@ class Operand:
             return emit.full([1], self.node)
         frame, kind = self.frame, self.spec.kind
         node = emit.cast(self.node, getattr(torch, self.spec.dtype))
+        if kind == "expert":
+            return node
         matrix = frames.to_matrix(emit, node, frame)
         if kind in ("column", "table") and self.spec.period:
             matrix = self._repeat_columns(emit, matrix)

@@ -53,6 +53,7 @@ class Plan:
         self.gemm_sums = [gemm_sum for accumulators in gemm_sums for gemm_sum in accumulators]
         self._lefts = self.gemm_sums[0].lefts if self.gemm_sums else []
         self._scaling = quantized.scaling_of(self.gemm_sums[0].terms[0]) if self.gemm_sums else ""
+        self._offsets = [regions[0].offsets] if regions[0].offsets else []
         matrices = [region.tracer.traced[region.roots[0]].frame for region in regions]
         self.problem = Problem(
             hint(matrices[0].rows),
@@ -60,6 +61,7 @@ class Plan:
             tuple(hint(nodes.shape(left)[1]) for left in self._lefts),
             all(static(frame.columns) is not None for frame in matrices),
             bool(self._scaling),
+            sum(hint(nodes.numel(offsets)) for offsets in self._offsets),
         )
         self.program = self._program()
         self._live: list[Node] = []
@@ -95,7 +97,8 @@ class Plan:
         left, weight = self._lefts[0], self.gemm_sums[0].weights[0]
         a_major = "k" if gemms.contiguous_axis(left) else "m"
         b_major = "n" if gemms.contiguous_axis(weight) else "k"
-        return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, a_major, b_major)  # type: ignore[arg-type]
+        settings: tuple[Any, ...] = (len(self._lefts), sections, chosen, a_major, b_major)
+        return replace(Program(dtype_name(fake(left).dtype), *settings), by_expert=bool(self._offsets))
 
     @property
     def removed_bytes(self) -> int:
@@ -122,9 +125,8 @@ class Plan:
         """Emit the launch, hand its results to their users, and drop what it replaces."""
         assert self.program
         weights = [weight for gemm_sum in self.gemm_sums for weight in gemm_sum.weights]
-        self.schedule.hoist(
-            [*self._lefts, *weights, *self._live, *(x.node for part in self._parts for x in part.operands)]
-        )
+        inputs = [operand.node for part in self._parts for operand in part.operands]
+        self.schedule.hoist([*self._lefts, *weights, *self._live, *self._offsets, *inputs])
         emit = Emitter(self.schedule.point, like or self.regions[0].roots[0]).as_glue()
         sections = [
             SectionArguments(
@@ -132,7 +134,7 @@ class Plan:
             )
             for part in self._parts
         ]
-        given = Grouped(self._lefts, sections, self._live)
+        given = Grouped(self._lefts, sections, self._live, offsets=self._offsets)
         operands = self.program.flatten(_in_fp8(emit, given) if self._scaling else given)
         positions = self.program.group(range(len(operands))).sections
         reusable = [

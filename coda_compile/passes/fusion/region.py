@@ -12,12 +12,12 @@ from coda_compile.ir.sections import Output
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.pin import pin
 from coda_compile.ops.quantize import quantize
-from coda_compile.passes.fusion import elementwise, reductions
+from coda_compile.passes.fusion import elementwise, experts, reductions
 from coda_compile.passes.fusion.op_table import Ops
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.fusion.schedule import NEEDS_WHOLE_RESULT, Schedule
 from coda_compile.passes.fusion.tracer import Traced, Tracer, compared_index
-from coda_compile.passes.graph import frames, gemms, nodes, quantized, tags
+from coda_compile.passes.graph import frames, gemms, grouped, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
@@ -43,14 +43,21 @@ class Export:
 
 
 class Region:
-    """`gemm_operands` are those of the launch's GEMMs, and `limit` caps how many nodes are taken in."""
+    """`gemm_operands` are those of the launch's GEMMs, and `limit` caps how many nodes are taken in.
+
+    Grouped GEMMs have `offsets`.
+    """
 
     def __init__(
-        self, schedule: Schedule, gemm_operands: Sequence[Node], limit: int, context: Context
+        self,
+        schedule: Schedule,
+        gemm_operands: Sequence[Node],
+        limit: int,
+        context: Context,
+        offsets: Node | None = None,
     ) -> None:
-        self.tracer = Tracer(
-            context.target, self._is_recomputable, Ops(inductor_config.emulate_precision_casts)
-        )
+        ops = Ops(inductor_config.emulate_precision_casts)
+        self.tracer, self.offsets = Tracer(context.target, self._is_recomputable, ops, offsets), offsets
         self.roots: list[Node] = []
         self.reductions: list[reductions.Reduction] = []
         self.exports: list[Export] = []
@@ -115,9 +122,13 @@ class Region:
         if node.target is quantize:
             if not _is_the_matrix(traced[arg(node, 0)].frame):
                 raise Decline("an FP8 operand has other rows than the GEMM that makes it")
+            if self.offsets:
+                raise Decline("a grouped GEMM's epilogue stores no FP8")
             self._quantized.append(node)
             return
         if found := reductions.find(node, self.tracer, self._schedule):
+            if self.offsets:
+                experts.check_epilogue(output for reduction in found for output in reduction.outputs)
             self.reductions += found
             if found[0].node is not node and not found[0].covers:
                 raise Decline(NEEDS_WHOLE_RESULT)
@@ -199,7 +210,7 @@ class Region:
                 frame.period or is_op(node, *nodes.VIEWS) or _is_odd_group(node, frame)
             ):
                 costs[node] = (inputs, False)
-            elif any(user not in inside and not _can_fuse_inputs(user) for user in nodes.consumers(node)):
+            elif any(user not in inside and self._needs_memory(user) for user in nodes.consumers(node)):
                 costs[node] = (0, True)
             else:
                 own = fake(node).element_size() / (frame.group or 1)
@@ -210,6 +221,10 @@ class Region:
                 stores = node in self.roots or not nodes.is_light(node) or node.target is pin or own < inputs
                 costs[node] = (own, True) if stores else (inputs, False)
         return costs
+
+    def _needs_memory(self, user: Node) -> bool:
+        """A grouped GEMM writes its results straight into a concatenation."""
+        return not _can_fuse_inputs(user) or bool(self.offsets and is_op(user, aten.cat))
 
     def _drop_needless_picks(self) -> bool:
         """Picking from a result that is stored anyway costs less afterwards than in the epilogue."""
@@ -238,6 +253,8 @@ class Region:
             read = [*self._gemm_operands, *(x.node for x in self.operands)]
             read += [ops.operands[slot].node for slot in ops.reads(value)]
             exports = _exports_of_operand(node, Traced(value, own))
+            if self.offsets and any(export.output.traits.fp8_height for export in exports):
+                continue
             candidates = [*self.adopted, *(export.node for export in exports)]
             waits = not nodes.ancestors_after(read, min(candidates)).isdisjoint(candidates)
             if (
@@ -261,7 +278,8 @@ class Region:
 
             made: set[Node] = set()
             for user in nodes.users_through(tile, follows, made):
-                if user.target in (gemms.MM, quantize) and tags.KEEP_APART not in user.meta:
+                is_reader = user.target in (gemms.MM, quantize) or (self.offsets and grouped.offsets_of(user))
+                if is_reader and tags.KEEP_APART not in user.meta:
                     found |= made & set(map(nodes.without_views, user.all_input_nodes))
         return {node for node in found if self._is_recomputable(node)}
 

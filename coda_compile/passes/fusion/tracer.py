@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from coda_compile.ir.target import Target
 from coda_compile.ops.pin import pin
-from coda_compile.passes.fusion import elementwise, operands
+from coda_compile.passes.fusion import elementwise, experts, operands
 from coda_compile.passes.fusion.op_table import Ops
 from coda_compile.passes.graph import frames, nodes
 from coda_compile.passes.graph.context import Decline
@@ -31,8 +31,10 @@ class Traced:
 class Tracer:
     """`recomputes(node)` says whether to compute a pointwise operand from its inputs, or to load it."""
 
-    def __init__(self, target: Target, recomputes: Callable[[Node], bool], ops: Ops) -> None:
-        self._target, self.ops = target, ops
+    def __init__(
+        self, target: Target, recomputes: Callable[[Node], bool], ops: Ops, offsets: Node | None = None
+    ) -> None:
+        self._target, self.ops, self._offsets = target, ops, offsets
         self.traced: dict[Node, Traced] = {}
         self.recomputes = recomputes
         self.odd_samples: dict[Any, Node] = {}  # by frame, for sums over samples
@@ -134,7 +136,8 @@ class Tracer:
     def _load(self, node: Node, own: Frame, user: Frame, is_index: bool = False) -> int:
         if nodes.is_tensor(node) and fake(node).device != self._device:
             raise Decline("an operand is on another device")
-        return self.ops.load(operands.describe(node, own, user, self._target, is_index))
+        operand = operands.describe(node, own, user, self._target, is_index)
+        return self.ops.load(experts.as_input(operand, self._offsets) if self._offsets else operand)
 
     def _aligned(self, source: Traced, frame: Frame) -> int:
         """Move a traced value to the columns of `frame`, as RoPE does with the other half of a head."""

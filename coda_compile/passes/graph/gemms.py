@@ -20,18 +20,19 @@ _THINNESS, _THICKEST = 4, 128
 
 
 def contiguous_axis(operand: Node) -> int:
-    """The axis along which TMA will read a matrix."""
+    """The axis along which TMA will read a matrix, or each one of a stack."""
     value = fake(operand)
-    axis = int(same(value.stride(1), 1) or not same(value.stride(0), 1))
+    *stack, down, across = value.stride()
+    axis = int(same(across, 1) or not same(down, 1))
     source = nodes.without_views(operand)
     # Inductor lays out what it computes as we ask; anything else would have to be copied each step.
     if source.op != "call_function" or is_op(source, MM.overloadpacket) or nodes.is_getitem(source):
-        pitch, start = value.stride(1 - axis), value.storage_offset()
-        if not same(value.stride(axis), 1) or hint(pitch) < hint(value.shape[axis]):
+        (pitch, step), start = (down, across) if axis else (across, down), value.storage_offset()
+        if not same(step, 1) or hint(pitch) < hint(value.shape[axis - 2]):
             raise Decline(
                 f"an operand's strides {value.stride()} are not those of a matrix; make it contiguous"
             )
-        if not all(same(size * value.element_size() % ALIGNMENT, 0) for size in (pitch, start)):
+        if not all(same(size * value.element_size() % ALIGNMENT, 0) for size in (*stack, pitch, start)):
             raise Decline(
                 f"an operand's rows are {pitch} elements apart, "
                 "and TMA needs multiples of 16 bytes; pad that size"
@@ -42,6 +43,13 @@ def contiguous_axis(operand: Node) -> int:
 def check(gemm: Node, context: Context) -> None:
     """Raises `Decline` unless our kernel can run this `mm` or `addmm`."""
     a, b = (arg(gemm, index) for index in (-2, -1))
+    check_operands(gemm, a, b, context)
+    _check_padding(shape(b)[1])
+    contiguous_axis(a), contiguous_axis(b)
+
+
+def check_operands(gemm: Node, a: Node, b: Node, context: Context) -> None:
+    """The device, types and sizes."""
     value, options = fake(gemm), context.options
     if context.target.device_type not in (None, value.device.type):
         raise Decline(f"the GEMM is on {value.device.type}, not on the GPU")
@@ -61,8 +69,6 @@ def check(gemm: Node, context: Context) -> None:
         raise Decline(
             f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
-    _check_padding(shape(b)[1])
-    contiguous_axis(a), contiguous_axis(b)
 
 
 def has_rows(rows: nodes.Size, least: int) -> bool:
@@ -120,7 +126,8 @@ def is_weight_gradient(gemm: Node) -> bool:
 
 def is_thin(gemm: Node) -> bool:
     """Whether one side is far shorter than the other two, as in a low-rank product."""
-    shortest, middle, _ = sorted(map(hint, (*shape(gemm), shape(arg(gemm, -1))[0])))
+    depth = shape(arg(gemm, int(is_op(gemm, aten.addmm))))[-1]
+    shortest, middle, _ = sorted(map(hint, (*shape(gemm), depth)))
     return shortest <= min(middle // _THINNESS, _THICKEST)
 
 

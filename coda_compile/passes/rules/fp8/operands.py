@@ -12,7 +12,7 @@ from coda_compile.ops.quantize import dequantize, quantize
 from coda_compile.passes.fusion import weight_gradients
 from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.fusion.skipping import Skips
-from coda_compile.passes.graph import gemms, nodes, products, quantized, tags
+from coda_compile.passes.graph import gemms, grouped, nodes, products, quantized, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
@@ -40,10 +40,10 @@ def quantize_operands(graph: Graph, context: Context) -> None:
             gemm.update_arg(side, operands.quantized(gemm, side))
             erase_if_dead(old)
         gemm.meta[tags.NEEDS_OUR_KERNEL] = True
+    reasons |= dict.fromkeys(nodes.find(graph, grouped.GROUPED_MM), "grouped GEMMs have no FP8 kernel")
     for gemm, reason in reasons.items():
-        role = (
-            "wgrad" if gemms.is_weight_gradient(gemm) else "dgrad" if nodes.is_backward(gemm) else "forward"
-        )
+        is_wgrad = gemms.is_weight_gradient(gemm) or grouped.is_weight_gradient(gemm)
+        role = "wgrad" if is_wgrad else "dgrad" if nodes.is_backward(gemm) else "forward"
         dtype = dtype_name(fake(gemm).dtype) if reason else "fp8"
         context.record(Precision(*context.locate(gemm), role, dtype, reason))
 

@@ -1,0 +1,89 @@
+"""Time each grouped GEMM with its epilogue, beside the bare ones of `torch._grouped_mm` and QuACK."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.command import (
+    add_contenders,
+    make_parser,
+    positive_float,
+    positive_int,
+    recording,
+    render_stored,
+)
+from benchmarks.kernel_rows import ROWS, Size
+from benchmarks.kernel_runner import Launch
+from benchmarks.programs import bind_program, time_in_turns
+from coda_compile.api.standalone import fuse
+from coda_compile.ir.program import Problem
+
+CONTENDERS = ("grouped-mm", "quack", "coda")
+SIZES = {"qwen3-moe": (128, 2048, 768), "olmoe": (64, 2048, 1024)}  # experts, width, MLP
+_ROWS = ("up", "gate-up", "swiglu-backward")
+_SKEWS = {"even": 0.0, "skewed": 1.0}  # expert `e` gets rows in proportion to `e ** -skew`
+
+
+@dataclass(frozen=True)
+class Case:
+    row: str
+    size: Size
+    experts: int
+    skew: float
+
+    def offsets(self, device: str) -> Tensor:
+        shares = torch.arange(1, self.experts + 1) ** -self.skew
+        chosen = shares.multinomial(self.size.tokens, True, generator=torch.Generator().manual_seed(0))
+        return chosen.bincount(minlength=self.experts).cumsum(0).to(device, torch.int32)
+
+
+def _bind(contender: str, case: Case, device: str) -> tuple[Launch, float]:
+    row, offsets = ROWS[case.row], case.offsets(device)
+    program = fuse(row.function, *row.draw_inputs(case.size, device)).program
+    n, k = row.n_and_k(case.size)
+    if contender == "coda":
+        problem = Problem(case.size.tokens, (n,), (k,), experts=case.experts)
+        return bind_program(replace(program, by_expert=True), problem, device, offsets)
+    draw, n = partial(torch.randn, device=device, dtype=torch.bfloat16), n * program.sections[0].accumulators
+    x = draw(case.size.tokens, k)
+    weights = draw(case.experts, n, k).mT if program.b_major == "k" else draw(case.experts, k, n)
+    if contender == "quack":
+        gemm = importlib.import_module("quack.gemm_interface").gemm
+        return partial(gemm, x, weights, cu_seqlens_m=F.pad(offsets, (1, 0))), 0.0
+    return partial(F.grouped_mm, x, weights, offs=offsets), 0.0
+
+
+def main() -> None:
+    parser = make_parser("expert_kernels", __doc__)
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=_ROWS, default=_ROWS, help="kernels")
+    add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="models whose experts to take")
+    add("--tokens", type=positive_int, default=131072, help="rows of every GEMM, over all experts")
+    add("--seconds", type=positive_float, default=0.1, help="length of a turn's untimed and timed halves")
+    add_contenders(parser, CONTENDERS, default=CONTENDERS)
+    arguments = parser.parse_args()
+    if arguments.render:
+        return render_stored(arguments)
+
+    cases = {}
+    for row, name, routing in itertools.product(arguments.rows, arguments.sizes, _SKEWS):
+        experts, width, mlp = SIZES[name]
+        size = Size(arguments.tokens, width, mlp, width)
+        cases[f"{ROWS[row].title} ({name}, {routing})"] = Case(row, size, experts, _SKEWS[routing])
+    with recording("expert_kernels", arguments, cases) as results:
+        for title, case in cases.items():
+            time_in_turns(
+                results.runnable(title), partial(_bind, case=case, device=arguments.device), arguments
+            )
+            results.save()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The experts rule: what surrounds the grouped GEMMs of a mixture of experts."""

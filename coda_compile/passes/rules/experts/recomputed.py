@@ -1,0 +1,54 @@
+"""Of what feeds an expert, the backward pass keeps only the tokens and the pre-activations.
+
+The gathered rows are `k` copies of each token, and the activation is cheap arithmetic on what is kept anyway.
+"""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from coda_compile.passes.graph import grouped, nodes
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.nodes import arg, is_backward, is_op
+from coda_compile.passes.rules.recompute import advise_saving
+
+
+def recompute_operands(graph: Graph, context: Context) -> None:
+    if not context.enabled("recompute") or not any(map(is_backward, graph.nodes)):
+        return
+    for gemm in grouped.eligible(graph, context):
+        operand = arg(gemm, 0)
+        steps = sorted(nodes.light_ancestors(operand))
+        # The user's checkpointing has the last word.
+        if is_backward(gemm) or "recompute" in operand.meta or "recompute" in gemm.meta:
+            continue
+        kept = {_stored_result(x, steps, context) for x in steps if grouped.is_by_rows(x)}
+        again = {x for x in steps if _repeats_tokens(x, operand)}
+        for step in steps:
+            if step not in kept and not (kept | again).isdisjoint(step.all_input_nodes):
+                again.add(step)
+        for node in kept if _is_read_later(again | kept) else ():
+            advise_saving(node)
+        for node in again:
+            if not is_op(node, *nodes.VIEWS):
+                node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        if _is_read_later(again):
+            what = "activation" if kept else "gathered input"
+            context.rewrote(gemm, "experts", f"the {what} is made again in the backward pass, and not saved")
+
+
+def _is_read_later(values: set[Node]) -> bool:
+    return any(is_backward(user) for value in values for user in value.users)
+
+
+def _repeats_tokens(node: Node, operand: Node) -> bool:
+    lookup = grouped.as_lookup(node)
+    return lookup is not None and nodes.byte_size(lookup[0]) <= nodes.byte_size(operand)
+
+
+def _stored_result(gemm: Node, steps: list[Node], context: Context) -> Node:
+    """Our kernel adds the bias before it stores anything. After torch's, that would be a second copy."""
+    user = nodes.only_user(gemm)
+    has_bias = user in steps and is_op(user, nodes.aten.add) and context.options.fuse_experts
+    return user if user and has_bias else gemm

@@ -1,0 +1,304 @@
+"""The experts rule, on torch's grouped GEMM and under `coda.fuse_experts`."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import (
+    Fp8Matmuls,
+    Function,
+    check,
+    fusions,
+    options_for,
+    planned,
+    recording,
+    results,
+    saved_bytes,
+    trained,
+    weight,
+)
+from experts import (
+    CHOICES,
+    EXPERTS,
+    FAMILIES,
+    HIDDEN,
+    ROUTINGS,
+    WIDTH,
+    Routed,
+    SortedTokens,
+    empty_is_nan,
+    routers,
+    routing,
+    stock_model,
+)
+from language_models import VOCABULARY, Loss, predictable_tokens, tokens, with_outlier_tokens
+
+from coda_compile.api.explaining import explain_without_running
+
+TOKENS = 150
+interpreted = pytest.mark.usefixtures("without_codegen")
+on_both_kernels = pytest.mark.parametrize("fuses", [False, True], ids=["torch", "ours"])
+
+
+def rewrites(report, words):
+    return [x for x in report.rewrites if x.rule == "experts" and words in x.detail]
+
+
+def launches(report, phase, *ops):
+    return [x for x in fusions(report, phase, *ops) if x.program.by_expert]
+
+
+def assert_rewritten(report, fuses, has_gate=True):
+    for words in ("put back by a gather", "routing weight", "gathered input", "activation"):
+        assert rewrites(report, words), words
+    assert [len(launches(report, phase)) for phase in ("forward", "backward")] == [2 * fuses] * 2
+    if fuses and has_gate:
+        assert launches(report, "forward", "exp", "mul") and launches(report, "backward", "mul", "sum")
+    assert not any("index_put" in x.ops and "experts" in x.module and has_gate for x in report.leftovers)
+
+
+def sorted_inputs(count=TOKENS, name="even"):
+    return torch.randn(count, WIDTH, requires_grad=True), routing(name, count)
+
+
+@interpreted
+@pytest.mark.one_torch
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stock_models(family, device):
+    model = Routed(stock_model(family))
+    states = {"trained": trained(model, predictable_tokens, rate=2e-3), "outlier": with_outlier_tokens(model)}
+    for fuses in (False, True):
+        settings = {"min_rows": 1, "draws": 6, "states": states, "fuse_experts": fuses}
+        report = check(copy.deepcopy(model), predictable_tokens, device=device, **settings)
+        assert_rewritten(report, fuses, has_gate=family != "GptOss")
+        assert not report.graph_breaks
+    if family == "GptOss":
+        assert [x.program.sections[0].inputs[0].kind for x in launches(report, "forward")] == ["expert"] * 2
+
+
+@interpreted
+@on_both_kernels
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_any_routing_needs_no_recompile_and_leaks_no_nan(family, fuses, device):
+    model, names = Routed(stock_model(family)), (name for name in ROUTINGS for _ in range(3))
+    inputs = (tokens(2, TOKENS // 2), lambda: routing(next(names), TOKENS))
+    # Each routing is judged on its own. The last goes with the initial weights.
+    states = dict.fromkeys(ROUTINGS[:-1], copy.deepcopy(model.state_dict()))
+    with empty_is_nan():
+        report = check(model, *inputs, device=device, draws=3, states=states, fuse_experts=fuses)
+    assert len(rewrites(report, "routing weight")) == 1
+    assert len(launches(report, "forward")) == 2 * fuses
+
+
+@on_both_kernels
+def test_through_inductor_with_changing_sizes(fuses, device):
+    counts = iter([24, 40, 56])
+    model, settings = Routed(stock_model("Qwen3Moe")), {"compile": {"dynamic": True}, "fuse_experts": fuses}
+    report = check(model, lambda: tokens(3, next(counts)), device=device, draws=3, min_rows=1, **settings)
+    assert_rewritten(report, fuses)
+    assert not any("cat" in x.ops and "experts" in x.module for x in report.leftovers if fuses)
+
+
+@interpreted
+@on_both_kernels
+@pytest.mark.parametrize(
+    ("combine", "autocast"),
+    [pytest.param("scatter_add", False, marks=pytest.mark.quick), ("index_add", True), ("put", False)],
+)
+def test_three_gemms_on_sorted_tokens(combine, autocast, fuses, device):
+    settings = {"autocast": autocast, "fuse_experts": fuses, "min_rows": 1}
+    report = check(SortedTokens(combine), *sorted_inputs(), device=device, draws=3, **settings)
+    assert_rewritten(report, fuses)
+    assert [x.program.terms for x in launches(report, "backward")] == [1, 2] * fuses
+
+
+@interpreted
+def test_weights_that_are_applied_before_the_experts(device):
+    report = check(
+        SortedTokens(weigh_first=True), *sorted_inputs(), device=device, draws=3, fuse_experts=True
+    )
+    assert rewrites(report, "gathered input") and not rewrites(report, "routing weight")
+    assert launches(report, "backward", "mul", "sum")
+
+
+@interpreted
+@on_both_kernels
+def test_only_the_tokens_and_the_pre_activations_are_saved(fuses):
+    model, (x, chosen) = SortedTokens().bfloat16(), sorted_inputs()
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu", fuse_experts=fuses))
+    large = 2 * TOKENS * (WIDTH + 2 * CHOICES * HIDDEN)
+    assert large <= saved_bytes(model, compiled, x.bfloat16(), chosen) <= 1.1 * large
+
+
+@interpreted
+@on_both_kernels
+def test_checkpointing(fuses, device):
+    model = stock_model("Qwen3Moe", num_hidden_layers=2)
+    model.gradient_checkpointing_enable()
+    report = check(Routed(model), tokens, device=device, draws=3, fuse_experts=fuses)
+    assert rewrites(report, "routing weight") and not rewrites(report, "made again")
+    # Only the last layer's down projection runs again, for the last norm.
+    assert len(launches(report, "backward")) == (2 * 3 + 1) * fuses
+
+
+@interpreted
+def test_frozen_experts_cost_no_wgrad(device):
+    model = SortedTokens()
+    for weights in (model.gate, model.up, model.down):
+        weights.requires_grad_(False)
+    report = check(model, *sorted_inputs(), device=device, draws=3, fuse_experts=True)
+    assert rewrites(report, "routing weight")
+    assert not any("wgrad" in entry.reason for entry in report.declined)
+
+
+@interpreted
+def test_prefill(device):
+    model = SortedTokens().requires_grad_(False)
+    with torch.no_grad():
+        report = check(
+            model, torch.randn(TOKENS, WIDTH), routing("even", TOKENS), device=device, fuse_experts=True
+        )
+    assert [len(x.program.outputs) for x in launches(report, "forward")] == [1, 1]
+
+
+@interpreted
+def test_in_fp8_the_experts_stay_in_bfloat16_and_the_report_says_so(device):
+    settings = {"precision": "fp8", "yardstick": Fp8Matmuls(VOCABULARY, EXPERTS), "fuse_experts": True}
+    report = check(Routed(stock_model("Qwen3Moe")), tokens, device=device, draws=4, **settings)
+    assert_rewritten(report, fuses=True)
+    assert [x.dtype for x in report.precisions if "experts" in x.module] == ["bfloat16"] * 7
+
+
+@pytest.mark.one_torch
+def test_no_more_choices_flip_than_under_inductor(device):
+    model, ids = stock_model("Qwen3Moe", num_hidden_layers=2).to(device, torch.bfloat16), tokens(16, 256)
+
+    def choices(model, ids):
+        logits = model(ids, output_router_logits=True).router_logits
+        return torch.stack(logits).float().topk(CHOICES).indices.sort().values
+
+    with torch.no_grad(), recording() as report:
+        exact = choices(copy.deepcopy(model).float(), ids.to(device))
+        ours, inductors = (
+            (torch.compile(choices, **settings)(model, ids.to(device)) != exact).any(-1).sum()
+            for settings in ({"backend": "coda", "options": options_for(device, fuse_experts=True)}, {})
+        )
+    assert len(launches(report, "forward")) == 2 * len(routers(model))
+    # Flips are rare and independent, so their count varies by its square root.
+    assert 0 < ours <= inductors + 2 * inductors**0.5
+
+
+@pytest.mark.gpu
+@on_both_kernels
+def test_a_cuda_graph_replays_with_another_routing(fuses):
+    model = SortedTokens().to("cuda", torch.bfloat16)
+    options = options_for("cuda", fuse_experts=fuses)
+    plain = torch.compile(model, backend="coda", options=options)
+    replayed = torch.compile(model, backend="coda", options=options | {"triton.cudagraphs": True})
+    for name in ROUTINGS[:3] * 2:
+        x, chosen = sorted_inputs(name=name)
+        inputs = [x.to("cuda", torch.bfloat16), chosen.cuda()]
+        expected = results(model, plain, inputs)
+        torch.testing.assert_close(results(model, replayed, inputs), expected, rtol=0, atol=0)
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+def offsets_for(x):
+    return torch.tensor([5, 5, 40, len(x)], dtype=torch.int32, device=x.device)
+
+
+def check_around_a_gemm(function, **settings):
+    """`function` gets the GEMM, the rows, an order of them, and a number for each."""
+
+    def wrapped(w, scores, x, keys):
+        def project(rows, weights=w, offsets=None):
+            return F.grouped_mm(rows, weights.mT, offs=offsets_for(x) if offsets is None else offsets)
+
+        return function(project, w, x, keys.argsort(), scores[:, None])
+
+    model = Function(wrapped, weight(4 * 64, 64).unflatten(0, (4, 64)), torch.randn(64))
+    inputs = torch.randn(64, 64, requires_grad=True), torch.randperm(64)
+    return check(model, *inputs, draws=3, fuse_experts=True, **settings)
+
+
+SCATTERS = {
+    "repeats": lambda y, order: y.index_add(0, order % 16, y),
+    "a part of the rows": lambda y, order: y.index_add(0, order // 2, y),
+    "a part of the order": lambda y, order: y.index_add(0, order[:32], y[:32]),
+    "sorted values": lambda y, order: y.index_add(0, (order // 4).sort().values, y),
+    "rolled": lambda y, order: y[:22].index_add(0, order.roll(1) // 3, y),
+    "one value": lambda y, order: y.index_put((order,), y[0], accumulate=True),
+    "columns": lambda y, order: y.scatter_add(1, order[:, None].expand(-1, 64), y * 0.1),
+    "some columns": lambda y, order: y.scatter_add(0, order[:, None].expand(-1, 32), y[:, :32]),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("name", SCATTERS)
+def test_scatters_that_are_no_permutation_stay(name):
+    report = check_around_a_gemm(lambda project, w, x, order, scores: SCATTERS[name](project(x), order))
+    assert launches(report, "forward") and not rewrites(report, "gather")
+
+
+def detour(value, other):
+    """The value of `other`, with the gradient of `value`."""
+    return other.detach() + (value - value.detach())
+
+
+HALF = (torch.arange(64) % 2 == 0)[:, None]
+PRODUCTS = {
+    "plain": (lambda project, w, x, s: project(x) * s, True),
+    "masked": (lambda project, w, x, s: project(x).masked_fill(HALF, 0) * s, True),
+    "masked later": (lambda project, w, x, s: (project(x) * s).masked_fill(HALF, 0), True),
+    "a sum": (lambda project, w, x, s: (project(x) + project(x * x)) * s, True),
+    "zero weights": (lambda project, w, x, s: project(x) * (s * HALF), True),
+    "filled with ones": (lambda project, w, x, s: project(x).masked_fill(HALF, 1) * s, False),
+    "bent": (lambda project, w, x, s: project(x).tanh() * s, False),
+    "by column": (lambda project, w, x, s: project(x) * s.T, False),
+    "read twice": (lambda project, w, x, s: (y := project(x)) * s + y.sin(), False),
+    "another's value": (lambda project, w, x, s: detour(project(x), project(x, w.mT)) * s, False),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_routing_weights_and_near_misses(name):
+    product, matches = PRODUCTS[name]
+    report = check_around_a_gemm(lambda project, w, x, order, scores: product(project, w, x, scores))
+    assert bool(rewrites(report, "routing weight")) == matches
+
+
+@interpreted
+def test_gemms_with_other_offsets_share_no_launch():
+    def function(project, w, x, order, scores):
+        return project(x).sin() * project(x, w.mT, offsets_for(x).clamp(min=17))
+
+    assert len(launches(check_around_a_gemm(function), "forward")) == 2
+
+
+@interpreted
+def test_sums_over_rows_stay_outside():
+    report = check_around_a_gemm(lambda project, w, x, order, scores: project(x).sin().float().sum(0))
+    assert launches(report, "forward") and not launches(report, "forward", "sum")
+    assert "cannot tell rows by their place" in str(report)
+
+
+@interpreted
+def test_a_bias_that_may_be_another_experts_is_read_row_by_row():
+    def function(project, w, x, order, scores):
+        return project(x) + w[:, 0][(order % 4).sort().values]
+
+    (launch,) = launches(check_around_a_gemm(function), "forward")
+    assert "expert" not in [x.kind for x in launch.program.sections[0].inputs]
+
+
+def test_the_report_names_the_option():
+    report = planned(Loss(stock_model("Qwen3Moe").bfloat16()), tokens())
+    assert "coda.fuse_experts" in report.advice[0].change
+
+
+def test_the_report_says_that_float32_experts_run_in_a_loop():
+    explain = explain_without_running(Loss(stock_model("Qwen3Moe")), options_for("cpu"))
+    with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="load the model in bfloat16"):
+        assert any("dtype=torch.bfloat16" in advice.change for advice in explain(tokens()).advice)
