@@ -3,6 +3,7 @@
 import pytest
 from epilogues import CASES, problem_for, program_of
 
+from coda_compile.ir import fp8
 from coda_compile.ir.kinds import OUTPUT_KINDS
 from coda_compile.ir.primitives import PRIMITIVES
 from coda_compile.ir.program import Program
@@ -26,4 +27,5 @@ def test_every_primitive_and_output_has_sm90_code():
     for name, primitive in PRIMITIVES.items():
         owner = epilogue.Tile if primitive.reads_tile else maps
         assert name == "constant" or hasattr(owner, name) or hasattr(values.Value, f"__{name}__"), name
-    assert reductions.REDUCTIONS.keys() == OUTPUT_KINDS.keys() - {"tile"}
+    quantized = {kind for form in fp8.FORMS.values() for kind in (form.data, form.scales)}
+    assert reductions.REDUCTIONS.keys() == OUTPUT_KINDS.keys() - {"tile"} - quantized

@@ -23,7 +23,7 @@ def test_every_tag_is_defined_in_one_module():
     package = DOCS.parent / "coda_compile"
     sources = [path.read_text() for path in (package / "passes").rglob("*.py") if path.name != "tags.py"]
     assert not [key for text in sources for key in re.findall(r'"coda_\w+"', text)]
-    assert {name for text in sources for name in re.findall(r"\btags\.([A-Z_]+)", text)} == set(
+    assert {name for text in sources for name in re.findall(r"\btags\.([A-Z0-9_]+)", text)} == set(
         filter(str.isupper, dir(tags))
     )
 

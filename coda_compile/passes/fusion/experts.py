@@ -10,7 +10,7 @@ from torch.fx import Node
 from coda_compile.ir.sections import Input, Output
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.graph import frames, gemms, grouped, nodes
-from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.nodes import arg, aten, is_op, prims, shape
 from coda_compile.report import reasons
 
@@ -32,11 +32,7 @@ def check(gemm: Node, context: Context) -> None:
 
 
 def is_eligible(gemm: Node, context: Context) -> bool:
-    try:
-        check(gemm, context)
-    except Decline:
-        return False
-    return True
+    return accepts(check, gemm, context)
 
 
 def check_epilogue(parts: Iterable[Input | Output]) -> None:

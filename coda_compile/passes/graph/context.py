@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,15 @@ from coda_compile.report.entries import Declined, Entry, Rewrite
 
 class Decline(Exception):
     """Something cannot be done exactly, or is not worth doing. The message says why."""
+
+
+def accepts(check: Callable[[Node, Context], None], node: Node, context: Context) -> bool:
+    """Whether a check does not decline a node."""
+    try:
+        check(node, context)
+    except Decline:
+        return False
+    return True
 
 
 @dataclass

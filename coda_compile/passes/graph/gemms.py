@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from coda_compile.ir.sizes import ALIGNMENT, dtype_name
 from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import nodes, tags
-from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, same, shape
 from coda_compile.torch_internals import has_declared_range, inductor_config, saved_tensor_hooks
@@ -106,13 +106,8 @@ def may_copy_saved_tensors() -> bool:
 
 
 def is_eligible(node: Node, context: Context) -> bool:
-    if node.target not in (MM, aten.addmm.default) or tags.GLUE in node.meta:
-        return False
-    try:
-        check(node, context)
-    except Decline:
-        return False
-    return True
+    is_product = node.target in (MM, aten.addmm.default) and tags.GLUE not in node.meta
+    return is_product and accepts(check, node, context)
 
 
 def eligible(graph: Graph, context: Context) -> list[Node]:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import gemms, nodes
-from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
 
 GROUPED_MM = aten._grouped_mm.default
@@ -47,13 +47,7 @@ def check(gemm: Node, context: Context) -> None:
 
 
 def is_eligible(node: Node, context: Context) -> bool:
-    if not is_by_rows(node):
-        return False
-    try:
-        check(node, context)
-    except Decline:
-        return False
-    return True
+    return is_by_rows(node) and accepts(check, node, context)
 
 
 def eligible(graph: Graph, context: Context) -> list[Node]:

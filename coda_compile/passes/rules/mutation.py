@@ -95,7 +95,7 @@ def _copy_inputs(graph: Graph, exempt: frozenset[str] | None) -> None:
 def _may_be_read_again(source: Node) -> bool:
     if nodes.is_tangent(source) or not nodes.is_dense(source):
         return False
-    ends = list(nodes.users_through(source, lambda user: nodes.is_light(user) and not is_backward(user)))
+    ends = list(nodes.users_through(source, _may_run_again))
     # A copy must not come between an input and a view of it that the caller gets.
     return any(map(is_backward, ends)) and all(user.op != "output" for user in nodes.consumers(source))
 
@@ -123,9 +123,13 @@ def _copy_outputs(graph: Graph, exempt: frozenset[int]) -> None:
 
 
 def _may_be_saved(source: Node) -> bool:
-    return any(
-        map(is_backward, nodes.users_through(source, lambda x: nodes.is_light(x) and not is_backward(x)))
-    )
+    return any(map(is_backward, nodes.users_through(source, _may_run_again)))
+
+
+def _may_run_again(node: Node) -> bool:
+    """Whether the backward pass may recompute a forward node, and so read its inputs."""
+    is_repeated_lookup = nodes.is_checkpointed(node) and is_op(node, aten.index, aten.gather)
+    return (nodes.is_light(node) or is_repeated_lookup) and not is_backward(node)
 
 
 def copy_vectors_together(graph: Graph, context: Context) -> None:

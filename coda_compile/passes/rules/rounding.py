@@ -19,7 +19,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op
@@ -188,7 +188,7 @@ def _is_stored_result(node: Node) -> bool:
 
 
 def _follows_our_gemm(node: Node, context: Context, steps: int = 8) -> bool:
-    if gemms.is_eligible(node, context):
+    if gemms.is_eligible(node, context) or grouped.is_eligible(node, context):
         return True
     inputs = _large_inputs(node) if steps and nodes.is_light(node) else []
     return any(_follows_our_gemm(x, context, steps - 1) for x in inputs)

@@ -278,6 +278,39 @@ def test_gemms_with_other_offsets_share_no_launch():
 
 
 @interpreted
+def test_a_result_that_meets_its_maximum_has_one_rounding():
+    def function(project, w, x, order, scores):
+        powers = (project(x) * project(x, w.mT) * 16).softmax(-1)
+        return powers, project(powers)
+
+    report = check_around_a_gemm(function)
+    assert launches(report, "forward", "pin", "amax")
+
+
+@interpreted
+@on_both_kernels
+def test_tokens_and_biases_may_be_overwritten_before_the_backward_pass(fuses):
+    def function(w, bias, scores, x, keys):
+        experts, order = keys.sort()
+        rows = F.grouped_mm(x[order // 2], w.mT, offs=offsets_for(order))
+        return (rows + bias[experts]) * scores[:, None]
+
+    model = Function(function, weight(4 * 64, 64).unflatten(0, (4, 64)), torch.randn(4, 64), torch.randn(64))
+    compiled = torch.compile(model.bfloat16(), backend="coda", options=options_for("cpu", fuse_experts=fuses))
+    inputs = [torch.randn(32, 64).bfloat16().requires_grad_(), torch.randint(4, (64,))]
+
+    def overwriting(x, keys):
+        result = compiled(x, keys)
+        x.data.zero_(), model.weights[1].data.zero_()
+        return result
+
+    with recording() as report:
+        expected = results(model, compiled, inputs)
+    torch.testing.assert_close(results(model, overwriting, inputs), expected, rtol=0, atol=0)
+    assert rewrites(report, "routing weight") and rewrites(report, "gathered input")
+
+
+@interpreted
 def test_sums_over_rows_stay_outside():
     report = check_around_a_gemm(lambda project, w, x, order, scores: project(x).sin().float().sum(0))
     assert launches(report, "forward") and not launches(report, "forward", "sum")

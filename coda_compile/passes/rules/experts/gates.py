@@ -18,10 +18,10 @@ from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
 
 
 def split_gates(graph: Graph, context: Context) -> None:
-    for gemm in grouped.eligible(graph, context) if context.options.fuse_experts else ():
+    for gemm in grouped.eligible(graph, context):
         if nodes.is_backward(gemm):
             _mask_each_part(arg(gemm, 0))
-        else:
+        elif context.options.fuse_experts:
             _split(gemm, context)
 
 
@@ -83,7 +83,7 @@ def _sliced(emit: Emitter, operand: Node, start: int, stop: int) -> Node:
 
 
 def _mask_each_part(gradient: Node) -> None:
-    """`where(mask, 0, cat(parts))` becomes `cat(where(mask, 0, part))`."""
+    """`where(mask, 0, cat(parts))` becomes `cat(where(mask, 0, part))`, which takes no further pass."""
     joined, mask = grouped.as_masked(gradient)
     if mask and is_op(gradient, aten.where) and is_op(joined, aten.cat) and arg(joined, 1, "dim", 0) % 2 == 1:
         emit = Emitter(gradient)

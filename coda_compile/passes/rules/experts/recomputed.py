@@ -8,9 +8,10 @@ from __future__ import annotations
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import grouped, nodes
 from coda_compile.passes.graph.context import Context
-from coda_compile.passes.graph.nodes import arg, is_backward, is_op
+from coda_compile.passes.graph.nodes import arg, is_backward, is_op, shape
 from coda_compile.passes.rules.recompute import advise_saving
 
 
@@ -20,8 +21,10 @@ def recompute_operands(graph: Graph, context: Context) -> None:
     for gemm in grouped.eligible(graph, context):
         operand = arg(gemm, 0)
         steps = sorted(nodes.light_ancestors(operand))
-        # The user's checkpointing has the last word.
+        # The user's checkpointing has the last word, and a pinned value must not be rounded anew.
         if is_backward(gemm) or "recompute" in operand.meta or "recompute" in gemm.meta:
+            continue
+        if any(step.target is pin for step in steps if nodes.same_shape(shape(step)[:1], shape(operand)[:1])):
             continue
         kept = {_stored_result(x, steps, context) for x in steps if grouped.is_by_rows(x)}
         again = {x for x in steps if _repeats_tokens(x, operand)}

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.passes.graph import gemms, grouped, nodes
 from coda_compile.passes.graph.context import Context
@@ -100,6 +101,8 @@ def _rewrite(dgrad: Node, weighted: _Weighted, found: _WeightsGradient, context:
     plain = emit.cast(emit(GROUPED_MM, gradient, arg(dgrad, 1), grouped.offsets_of(dgrad)))
     total = emit.row_sum(emit(aten.mul.Tensor, plain, emit.cast(activation)))
     if found.bias:
+        if grouped.as_lookup(lookup := nodes.origin(found.bias)):
+            lookup.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         of_bias = emit(aten.mul.Tensor, emit.cast(gradient), emit.cast(emit.matrix(found.bias)))
         total = emit(aten.add.Tensor, total, emit.row_sum(of_bias))
     total = emit.like(_masked(emit, total, weighted.mask), found.total)
