@@ -99,7 +99,7 @@ MODELS = {
 }
 
 
-@pytest.fixture(params=[False, True], ids=["bfloat16", "autocast"])
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.one_torch)], ids=["bfloat16", "autocast"])
 def autocast(request):
     return request.param
 

@@ -52,13 +52,14 @@ class Loader:
         same_column = Int32((1 << cluster_rows) - 1) << rank_column * cluster_rows
         a_share = (rank_column, cluster_columns, Int16(same_row))
         b_share = (rank_row, cluster_rows, Int16(same_column))
-        row, stack = (share.first_row, (share.expert,)) if share else (job.row * program.tiling.rows, ())
+        stack = (share.expert,) if share else ()
         for term in range(program.terms):
             with self._depths(term, job, share) as k:
                 stage = self._cursor.take()
                 ring.producer_acquire(stage)
                 barrier = ring.producer_get_barrier(stage)
                 a_address = self._shared + stage.index * stages.a_bytes
+                row = share.first_row if share else job.row * program.tiling.rows
                 stages.a_tile.load(given.lefts[term], (row, k), a_address, barrier, a_share)
                 b_address = self._shared + stages.b_offset + stage.index * stages.b_bytes
                 for index, own in enumerate(weights):

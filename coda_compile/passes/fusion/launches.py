@@ -52,12 +52,11 @@ def write_side_by_side(graph: Graph, context: Context) -> None:
         )
         if program.by_expert and is_alike and fake(cat).is_contiguous():
             emit = Emitter(launch, parts[0]).as_glue()
-            merged, kept = (
-                emit(run, *launch.args, joined),
-                [i for i in range(len(program.outputs)) if i not in joined],
-            )
-            new = {x: kept.index(arg(x, 1)) for x in launch.users if x not in parts} | {cat: len(kept)}
-            for old, result in {x: emit(operator.getitem, merged, index) for x, index in new.items()}.items():
+            merged = emit(run, *launch.args, joined)
+            kept = [index for index in range(len(program.outputs)) if index not in joined]
+            places = {x: kept.index(arg(x, 1)) for x in launch.users if x not in parts} | {cat: len(kept)}
+            results = [emit(operator.getitem, merged, place) for place in places.values()]
+            for old, result in zip(places, results):
                 replace(old, result)
 
 

@@ -80,6 +80,7 @@ def test_stock_models(family, device):
 @interpreted
 @on_both_kernels
 @pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+@pytest.mark.one_torch
 def test_any_routing_needs_no_recompile_and_leaks_no_nan(family, fuses, device):
     model, names = Routed(stock_model(family)), (name for name in ROUTINGS for _ in range(3))
     inputs = (tokens(2, TOKENS // 2), lambda: routing(next(names), TOKENS))
@@ -326,11 +327,13 @@ def test_a_bias_that_may_be_another_experts_is_read_row_by_row():
     assert "expert" not in [x.kind for x in launch.program.sections[0].inputs]
 
 
+@pytest.mark.one_torch
 def test_the_report_names_the_option():
     report = planned(Loss(stock_model("Qwen3Moe").bfloat16()), tokens())
     assert "coda.fuse_experts" in report.advice[0].change
 
 
+@pytest.mark.one_torch
 def test_the_report_says_that_float32_experts_run_in_a_loop():
     explain = explain_without_running(Loss(stock_model("Qwen3Moe")), options_for("cpu"))
     with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="load the model in bfloat16"):
