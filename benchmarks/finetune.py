@@ -13,7 +13,7 @@ import torch
 import coda_compile
 from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
 from benchmarks.compilers import QuickProducts, strict_options
-from benchmarks.text import add_text, read_paragraphs
+from benchmarks.text import add_model_and_text, read_paragraphs
 
 CONTENDERS = ("float32", "eager", "inductor", "coda")
 
@@ -70,9 +70,8 @@ def _losses(contender: str, dataset: Any, arguments: argparse.Namespace) -> list
 
 def main() -> None:
     parser = make_parser("finetune", __doc__)
+    add_model_and_text(parser)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hugging Face Hub, or a folder")
-    add_text(parser)
     add("--steps", type=positive_int, default=100, help="optimizer steps")
     add("--batch", type=positive_int, default=16, help="paragraphs per step")
     add("--sequence", type=positive_int, default=256, help="the length to which each is padded")

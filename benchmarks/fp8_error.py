@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
 from benchmarks.compilers import FP8, QuickProducts, convert_for, strict_options
-from benchmarks.text import add_text, read_paragraphs
+from benchmarks.text import add_model_and_text, read_paragraphs
 
 
 def _gradients(contender: str, batches: torch.Tensor, arguments: argparse.Namespace) -> list[torch.Tensor]:
@@ -44,9 +44,8 @@ def _distance(actual: torch.Tensor, exact: torch.Tensor) -> float:
 
 def main() -> None:
     parser = make_parser("fp8_error", __doc__)
+    add_model_and_text(parser)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hugging Face Hub, or a folder")
-    add_text(parser)
     add("--batches", type=positive_int, default=8, help="each gets a gradient of its own")
     add("--batch", type=positive_int, default=2, help="sequences in each")
     add("--sequence", type=positive_int, default=256, help="their length")

@@ -10,14 +10,12 @@ import torch
 from benchmarks.command import (
     add_contenders,
     make_parser,
-    positive_float,
-    positive_int,
     recording,
     render_stored,
 )
 from benchmarks.kernel_rows import ROWS, Size
 from benchmarks.kernel_runner import Launch
-from benchmarks.kernels import SIZES
+from benchmarks.kernels import add_kernels, case_name, chosen_sizes
 from benchmarks.programs import bind_program, time_in_turns
 from coda_compile.api.standalone import fuse
 from coda_compile.ir import fp8
@@ -68,18 +66,13 @@ def _bind(contender: str, name: str, size: Size, device: str) -> tuple[Launch, f
 
 def main() -> None:
     parser = make_parser("fp8_kernels", __doc__)
-    add = parser.add_argument
-    add("--rows", nargs="+", choices=_STORED, default=list(_STORED), help="kernels")
-    add("--sizes", nargs="+", type=int, choices=SIZES, default=[1024, 2048, 4096], help="model widths")
-    add("--tokens", type=positive_int, default=16384, help="rows of every GEMM")
-    add("--seconds", type=positive_float, default=0.1, help="length of a turn's untimed and timed halves")
+    add_kernels(parser, _STORED, seconds=0.1)
     add_contenders(parser, CONTENDERS, default=CONTENDERS)
     arguments = parser.parse_args()
     if arguments.render:
         return render_stored(arguments)
 
-    sizes = [Size(arguments.tokens, width, *SIZES[width]) for width in arguments.sizes]
-    cases = {f"{ROWS[row].title} ({x.width}, {x.mlp})": (row, x) for row in arguments.rows for x in sizes}
+    cases = {case_name(row, size): (row, size) for row in arguments.rows for size in chosen_sizes(arguments)}
     with recording("fp8_kernels", arguments, cases) as results:
         for case, (row, size) in cases.items():
             bind = partial(_bind, name=row, size=size, device=arguments.device)

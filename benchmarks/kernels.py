@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from benchmarks.command import (
@@ -25,7 +25,7 @@ CONTENDERS = ("cublas", "inductor", "quack", "coda")
 SIZES = {1024: (3072, 32768), 2048: (8192, 32768), 4096: (14336, 32768), 128: (256, 512)}
 
 
-def _case(row: str, size: Size) -> str:
+def case_name(row: str, size: Size) -> str:
     return f"{ROWS[row].title} ({size.width}, {size.mlp})"
 
 
@@ -54,21 +54,31 @@ def _progress(case: str, entries: Mapping[str, Entry]) -> str:
     return f"{case}: {', '.join(figures)}"
 
 
-def main() -> None:
-    parser = make_parser("kernels", __doc__)
+def add_kernels(parser: argparse.ArgumentParser, rows: Collection[str], seconds: float) -> None:
     add = parser.add_argument
-    add("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="kernels")
+    add("--rows", nargs="+", choices=rows, default=list(rows), help="kernels")
     add("--sizes", nargs="+", type=int, choices=SIZES, default=[1024, 2048, 4096], help="model widths")
     add("--tokens", type=positive_int, default=16384, help="rows of every GEMM")
-    add("--seconds", type=positive_float, default=0.3, help="length of a turn's untimed and timed halves")
-    add("--tuning-seconds", type=positive_float, default=0.05, help="the same, to choose QuACK's tile")
+    add("--seconds", type=positive_float, default=seconds, help="length of a turn's untimed and timed halves")
+
+
+def chosen_sizes(arguments: argparse.Namespace) -> list[Size]:
+    return [Size(arguments.tokens, width, *SIZES[width]) for width in dict.fromkeys(arguments.sizes)]
+
+
+def main() -> None:
+    parser = make_parser("kernels", __doc__)
+    add_kernels(parser, ROWS, seconds=0.3)
+    parser.add_argument(
+        "--tuning-seconds", type=positive_float, default=0.05, help="the same, to choose QuACK's tile"
+    )
     add_contenders(parser, CONTENDERS, default=CONTENDERS)
     arguments = parser.parse_args()
     if arguments.render:
         return render_stored(arguments)
 
-    sizes = [Size(arguments.tokens, width, *SIZES[width]) for width in dict.fromkeys(arguments.sizes)]
-    cases = [_case(row, size) for row in arguments.rows for size in sizes]
+    sizes = chosen_sizes(arguments)
+    cases = [case_name(row, size) for row in arguments.rows for size in sizes]
     with (
         recording("kernels", arguments, cases) as results,
         Pool(arguments.time_limit, arguments.turn_limit) as pool,
@@ -84,7 +94,7 @@ def main() -> None:
         call_together(pool.workers, "compile")
         for row, team in teams.items():
             for size in sizes:
-                case = _case(row, size)
+                case = case_name(row, size)
                 _measure(team, size, results.runnable(case), arguments)
                 print(_progress(case, results.cases[case]), flush=True)
                 results.save()

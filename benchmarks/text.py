@@ -10,10 +10,10 @@ from pydoc_data.topics import topics
 _SHORTEST_PARAGRAPH = 120  # characters
 
 
-def add_text(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--text", nargs="+", type=Path, default=[], help="files, instead of Python's language reference"
-    )
+def add_model_and_text(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hugging Face Hub, or a folder")
+    add("--text", nargs="+", type=Path, default=[], help="files, instead of Python's language reference")
 
 
 def read_paragraphs(files: list[Path]) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from coda_compile.ir import fp8
-from coda_compile.ir.sizes import aligned_pitch, ceil_div
+from coda_compile.ir.sizes import aligned_strides, ceil_div
 from coda_compile.kernels.reference import dequantized
 
 _library = torch.library.Library("coda", "FRAGMENT")
@@ -22,8 +22,8 @@ quantize, dequantize = torch.ops.coda.quantize.default, torch.ops.coda.dequantiz
 @torch.library.register_fake("coda::quantize", lib=_library)
 def _empty_form(matrix: Tensor, form: str) -> tuple[Tensor, Tensor]:
     (rows, width), axis = matrix.shape, fp8.FORMS[form].contiguous_axis
-    pitch = aligned_pitch(matrix.shape[axis], fp8.BYTES)
-    data = matrix.new_empty_strided(matrix.shape, (pitch, 1) if axis else (1, pitch), dtype=torch.uint8)
+    strides = aligned_strides(matrix.shape, axis, fp8.BYTES)
+    data = matrix.new_empty_strided(matrix.shape, strides, dtype=torch.uint8)
     counts = ceil_div(width, fp8.BLOCK), ceil_div(rows, fp8.FORMS[form].height)
     return data, matrix.new_empty(counts, dtype=torch.float32)
 

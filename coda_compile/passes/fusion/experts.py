@@ -45,8 +45,7 @@ def check_epilogue(parts: Iterable[Input | Output]) -> None:
 def as_input(operand: Operand, offsets: Node) -> Operand:
     """A bias that is looked up for each row is read from its table, and never written out."""
     check_epilogue([operand.spec])
-    frame = operand.frame
-    is_plain = operand.spec.kind == "tile" and frame.key == frames.of_matrix(frame.rows, frame.columns).key
+    is_plain = operand.spec.kind == "tile" and frames.is_matrix(operand.frame)
     if is_plain and (table := _table_of(operand.node, offsets)):
         return dataclasses.replace(operand, node=table, spec=Input("expert", operand.spec.dtype))
     return operand

@@ -16,7 +16,7 @@ from coda_compile.passes.fusion.plan import Plan
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
 from coda_compile.passes.fusion.skipping import Skip, Skips
-from coda_compile.passes.graph import frames, gemms, grouped, nodes, tags
+from coda_compile.passes.graph import frames, gemms, grouped, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.names import idioms_of, module_of
@@ -142,7 +142,7 @@ class _Fuser:
 
     def _quantize(self, matrix: Node) -> None:
         """A matrix that no epilogue made takes one memory pass for all its forms."""
-        results = [result for user in matrix.users if user.target is quantize for result in user.users]
+        results = [result for user in quantized.quantizers(matrix) for result in user.users]
         schedule, context = Schedule(results, []), self._context
         for recomputes in (True, False):
             region = Region(schedule, [], context.target.most_ops, context)

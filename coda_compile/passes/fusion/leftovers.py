@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from coda_compile.ir.program import Program
 from coda_compile.ops import launch
-from coda_compile.passes.fusion.obstacles import is_product, left_operand
+from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.names import idioms_of
@@ -23,7 +23,7 @@ def note_smallest_activation(graph: Graph, context: Context) -> None:
     """Smaller tensors are not reported: the least that a GEMM over the tokens reads or writes."""
     all_gemms = gemms.eligible(graph, context) or list(filter(is_product, graph.nodes))
     over_tokens = [gemm for gemm in all_gemms if not gemms.is_weight_gradient(gemm)]
-    sides = [x for gemm in over_tokens for x in (gemm, left_operand(gemm))]
+    sides = [x for gemm in over_tokens for x in (gemm, gemms.left_operand(gemm))]
     sizes = [hint(nodes.numel(side)) for side in sides] or [0]
     # An adapter's low rank does not count.
     if all_gemms and context.is_watched:

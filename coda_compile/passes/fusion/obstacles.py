@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
-from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
+from coda_compile.passes.graph.nodes import aten, hint, is_op, shape
 from coda_compile.report import reasons
 
 _OTHER_KINDS = {
@@ -23,11 +23,7 @@ _LEAST_WIDENING = 4  # of a GEMM whose result is taken for logits, with no softm
 
 def is_product(node: Node) -> bool:
     """An outer product, as of RoPE's positions and frequencies, does not count."""
-    return is_op(node, *_PRODUCTS) and hint(shape(left_operand(node))[-1]) > 1
-
-
-def left_operand(product: Node) -> Node:
-    return arg(product, int(is_op(product, aten.addmm, aten.baddbmm)))
+    return is_op(node, *_PRODUCTS) and hint(shape(gemms.left_operand(node))[-1]) > 1
 
 
 def report_other_gemms(graph: Graph, context: Context) -> None:
@@ -59,7 +55,7 @@ def returned_logits(graph: Graph) -> dict[Node, str]:
             users = nodes.users_through(head, lambda x: _is_same_matrix(x, head) and not _is_loss(x))
             if any(map(_is_loss, users)):
                 heads[head] = reasons.LOGITS_RETURNED
-            elif hint(shape(head)[1]) > _LEAST_WIDENING * hint(shape(left_operand(head))[1]):
+            elif hint(shape(head)[1]) > _LEAST_WIDENING * hint(shape(gemms.left_operand(head))[1]):
                 heads[head] = reasons.LOSS_OUTSIDE
     return heads
 

@@ -101,7 +101,7 @@ class Region:
         seed = self.tracer.seed_recomputed if recomputes else self.tracer.seed_tile
         seed(matrix, frames.of_matrix(*shape(matrix)))
         self.roots = [matrix]
-        self.exports = _fp8_exports(_quantizers(matrix), self.tracer.traced[matrix].value)
+        self.exports = _fp8_exports(quantized.quantizers(matrix), self.tracer.traced[matrix].value)
 
     @property
     def outputs(self) -> list[Output]:
@@ -120,7 +120,7 @@ class Region:
         if len(traced) + len(self.reductions) >= self._limit or len(ops.table) >= self._target.most_ops:
             raise Decline("the epilogue is full")
         if node.target is quantize:
-            if not _is_the_matrix(traced[arg(node, 0)].frame):
+            if not frames.is_matrix(traced[arg(node, 0)].frame):
                 raise Decline("an FP8 operand has other rows than the GEMM that makes it")
             if self.offsets:
                 raise Decline("a grouped GEMM's epilogue stores no FP8")
@@ -293,14 +293,6 @@ def _export(node: Node, traced: Traced) -> Export:
         "group" if frame.group else "tile", traced.value, dtype_name(fake(node).dtype), frame.group
     )
     return Export(node, frame, output)
-
-
-def _quantizers(matrix: Node) -> list[Node]:
-    return [user for user in matrix.users if user.target is quantize]
-
-
-def _is_the_matrix(frame: Frame) -> bool:
-    return frame.key == frames.of_matrix(frame.rows, frame.columns).key
 
 
 def _fp8_exports(quantizers: Sequence[Node], value: int) -> list[Export]:

@@ -219,6 +219,11 @@ def from_matrix(emit: Emitter, matrix: Node, frame: Frame) -> Node:
     return emit.permute(emit.reshape(matrix, frame.permute(frame.order).shape), inverse(frame.order))
 
 
+def is_matrix(frame: Frame) -> bool:
+    """Whether a tensor is the result itself, [M, N]."""
+    return frame.key == of_matrix(frame.rows, frame.columns).key
+
+
 def is_row_major(node: Node, frame: Frame) -> bool:
     """Whether `to_matrix` is a view whose columns are adjacent in memory."""
     strides = fake(node).stride()

@@ -119,15 +119,26 @@ def is_weight_gradient(gemm: Node) -> bool:
     return (nodes.is_backward(gemm) or tags.EARLY_WEIGHT_GRADIENT in gemm.meta) and is_transpose(arg(gemm, 0))
 
 
+def left_operand(product: Node) -> Node:
+    return arg(product, int(is_op(product, aten.addmm, aten.baddbmm)))
+
+
 def is_thin(gemm: Node) -> bool:
     """Whether one side is far shorter than the other two, as in a low-rank product."""
-    depth = shape(arg(gemm, int(is_op(gemm, aten.addmm))))[-1]
-    shortest, middle, _ = sorted(map(hint, (*shape(gemm), depth)))
+    shortest, middle, _ = sorted(map(hint, (*shape(gemm), shape(left_operand(gemm))[-1])))
     return shortest <= min(middle // _THINNESS, _THICKEST)
 
 
 def is_transpose(node: Node) -> bool:
     return is_op(node, aten.permute) and [dim % 2 for dim in arg(node, 1)] == [1, 0]
+
+
+def without_transposes(node: Node) -> tuple[Node, bool]:
+    """Strip transposes of a matrix, or of each one of a stack; also return whether their number is odd."""
+    is_transposed = False
+    while is_transpose(node) or (is_op(node, aten.permute) and [x % 3 for x in arg(node, 1)] == [0, 2, 1]):
+        node, is_transposed = arg(node, 0), not is_transposed
+    return node, is_transposed
 
 
 def summands(node: Node, shared: bool = True) -> list[Node]:

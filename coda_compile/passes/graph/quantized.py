@@ -20,16 +20,13 @@ def emit_form(emit: Emitter, matrix: Node, form: str) -> list[Node]:
     return [emit(operator.getitem, both, index) for index in (0, 1)]
 
 
-def _without_transposes(operand: Node) -> tuple[Node, bool]:
-    is_transposed = False
-    while gemms.is_transpose(operand):
-        operand, is_transposed = arg(operand, 0), not is_transposed
-    return operand, is_transposed
+def quantizers(matrix: Node) -> list[Node]:
+    return [user for user in matrix.users if user.target is quantize]
 
 
 def form_of(operand: Node) -> str | None:
     """None unless the operand is FP8."""
-    source, _ = _without_transposes(operand)
+    source, _ = gemms.without_transposes(operand)
     return arg(source, 2) if source.target is dequantize else None
 
 
@@ -41,7 +38,7 @@ def scaling_of(gemm: Node) -> str:
 
 def data_and_scales(emit: Emitter, operand: Node) -> tuple[Node, Node]:
     """As a launch takes them: the bytes in the operand's shape, and the scales with K first."""
-    source, is_transposed = _without_transposes(operand)
+    source, is_transposed = gemms.without_transposes(operand)
     data, scales, form = (arg(source, index) for index in range(3))
     return (
         emit.permute(data, [1, 0]) if is_transposed else data,

@@ -72,16 +72,10 @@ def _is_undone_by(forward: Node, dgrad: Node) -> bool:
     """Whether the two have the same groups, and weights that are each other's transposes."""
     if not grouped.is_by_rows(forward) or grouped.offsets_of(forward) is not grouped.offsets_of(dgrad):
         return False
-    (weight, is_flipped), (other, is_other_flipped) = (_as_flipped(arg(x, 1)) for x in (forward, dgrad))
+    (weight, is_flipped), (other, is_other_flipped) = (
+        gemms.without_transposes(arg(x, 1)) for x in (forward, dgrad)
+    )
     return weight is other and is_flipped != is_other_flipped
-
-
-def _as_flipped(weight: Node) -> tuple[Node, bool]:
-    """Strip transposes of the last two dimensions; also return whether their number is odd."""
-    is_flipped = False
-    while is_op(weight, aten.permute) and [dim % 3 for dim in arg(weight, 1)] == [0, 2, 1]:
-        weight, is_flipped = arg(weight, 0), not is_flipped
-    return weight, is_flipped
 
 
 def _rewrite(dgrad: Node, weighted: _Weighted, found: _WeightsGradient, context: Context) -> None:

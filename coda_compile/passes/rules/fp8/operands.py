@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.centre_rows import centre_rows
-from coda_compile.ops.quantize import dequantize, quantize
+from coda_compile.ops.quantize import dequantize
 from coda_compile.passes.fusion import weight_gradients
 from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.fusion.skipping import Skips
@@ -100,7 +100,7 @@ class _Operands:
         form = ("rows", "blocks")[side] if is_k_major else "transposed"
         matrix = operand if is_row_major else self._transpose(operand, gemm)
         if (matrix, form) not in self._restored:
-            emit = Emitter(min([gemm, *(x for x in matrix.users if x.target is quantize)]), gemm)
+            emit = Emitter(min([gemm, *quantized.quantizers(matrix)]), gemm)
             self._restored[matrix, form] = emit(dequantize, *quantized.emit_form(emit, matrix, form), form)
         restored = self._restored[matrix, form]
         return restored if is_row_major else self._transpose(restored, gemm)
