@@ -3,7 +3,7 @@
 import pytest
 import torch
 from agreement import check, fusions
-from rotations import attention, by_halves, half_split, inputs
+from rotations import attention, by_halves, causal, half_split, inputs
 
 aten = torch.ops.aten
 
@@ -20,7 +20,8 @@ def backward_strides():
         return *laid_out, None, None, q.shape[2], k.shape[2], seed, seed.clone(), None
 
     def backward(gradient, q, k, v, result, statistic, *settings):
-        seen.append({"gradient": gradient.stride(), "q": q.stride(), "result": result.stride()})
+        strides = {"gradient": gradient.stride(), "q": q.stride(), "result": result.stride()}
+        seen.append(strides | {"dropout": str(settings[7])})
         gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             gradient, q, k, v, result, statistic[..., 0], 0.0, True
         )
@@ -41,8 +42,8 @@ def test_a_result_that_the_caller_gets_in_another_layout(backward_strides, dynam
     assert fusions(report, "forward", "cat")
     *_, eager, ours = backward_strides
     assert ours["q"] != eager["q"]
-    assert ours["result"] == ours["q"]
-    assert ours["gradient"] == eager["gradient"]
+    assert ours["result"] == ours["gradient"] == ours["q"]
+    assert (eager["dropout"], ours["dropout"]) == ("0.0", "-0.0")
 
 
 @pytest.mark.gpu
@@ -50,3 +51,18 @@ def test_two_layouts_of_the_same_sizes_in_one_process():
     for rotate in (half_split, by_halves, half_split):
         torch.compiler.reset()  # cuDNN keeps its plans; the repeat would otherwise report nothing.
         assert fusions(check(attention(rotate), *inputs(), device="cuda"), "forward", "cat")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_plan_that_eager_made_for_another_gradient_is_not_ours(is_transposed):
+    """Eager's `by_halves` has a head-major q, and so meets no plan of `half_split`. Ours has not."""
+
+    def transposed(q, k, v):
+        return causal(q, k, v).transpose(1, 2).contiguous()
+
+    earlier, later = (causal, transposed) if is_transposed else (transposed, causal)
+    given = inputs(length=56 + 16 * is_transposed)
+    check(attention(half_split, attend=earlier), *given, device="cuda")
+    torch.compiler.reset()
+    assert fusions(check(attention(by_halves, attend=later), *given, device="cuda"), "forward", "cat")
