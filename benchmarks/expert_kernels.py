@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import kernel_quack
 from benchmarks.command import (
     add_contenders,
     make_parser,
@@ -21,7 +21,7 @@ from benchmarks.command import (
 )
 from benchmarks.kernel_rows import ROWS, Size
 from benchmarks.kernel_runner import Launch
-from benchmarks.programs import bind_program, time_in_turns
+from benchmarks.programs import bind_program, fastest, time_in_turns
 from coda_compile.api.standalone import fuse
 from coda_compile.ir.program import Problem
 
@@ -55,8 +55,7 @@ def _bind(contender: str, case: Case, device: str) -> tuple[Launch, float]:
     x = draw(case.size.tokens, k)
     weights = draw(case.experts, n, k).mT if program.b_major == "k" else draw(case.experts, k, n)
     if contender == "quack":
-        gemm = importlib.import_module("quack.gemm_interface").gemm
-        return partial(gemm, x, weights, cu_seqlens_m=F.pad(offsets, (1, 0))), 0.0
+        return fastest(kernel_quack.varlen_launches(x, weights, offsets), device), 0.0
     return partial(F.grouped_mm, x, weights, offs=offsets), 0.0
 
 

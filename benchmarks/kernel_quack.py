@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -97,3 +98,13 @@ def bind(row: Row, inputs: Tensors, tile: Tile) -> tuple[Callable[[], object], C
             launch = launcher(library.rms_bwd_apply_epi, b, d, grad_residual, **operands)
             return launch, lambda: (d, partials.sum(0, keepdim=True))
     raise ValueError(f"QuACK has no kernel for {row.title}")
+
+
+def varlen_launches(x: Tensor, weights: Tensor, offsets: Tensor) -> list[Callable[[], object]]:
+    """The bare grouped GEMM of [M, K] and [E, K, N], on each tile."""
+    gemm = importlib.import_module("quack.gemm").gemm
+    operands = x, weights.mT, x.new_empty(len(x), weights.shape[2]), None, None
+    starts = torch.cat((offsets.new_zeros(1), offsets))
+    return [
+        partial(gemm, *operands, *tile[:4], pingpong=tile.pingpong, cu_seqlens_m=starts) for tile in TILES
+    ]

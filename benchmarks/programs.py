@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import random
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,8 @@ from coda_compile.ir.program import Problem, Program
 from coda_compile.kernels import reference
 from coda_compile.kernels.target import TARGETS
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
+
+_TUNING_S = 0.03
 
 
 def bind_program(
@@ -37,6 +39,12 @@ def bind_program(
     # Bytes have no distance, but their scales do.
     pairs = [(x.float(), y.float()) for x, y in zip(outputs, expected) if x.is_floating_point()]
     return launch, max(relative_error(*pair) for pair in pairs)
+
+
+def fastest(launches: Sequence[Launch], device: str) -> Launch:
+    for launch in launches:
+        launch()  # compiles it
+    return min(launches, key=lambda launch: sustained_ms(launch, _TUNING_S, device))
 
 
 def time_in_turns(
