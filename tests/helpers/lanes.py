@@ -95,12 +95,19 @@ class Machine:
     def pack(self, dtype, even, odd):
         return _rounded_bits(even, torch.bfloat16) | _rounded_bits(odd, torch.bfloat16) << 16
 
-    def pack_fp8(self, even, odd):
-        low, high = (_rounded_bits(x.clip(-448, 448), torch.float8_e4m3fn) for x in (even, odd))
-        return low | high << 8
+    def pack_fp8(self, numbers):
+        return sum(
+            _rounded_bits(x.clip(-448, 448), torch.float8_e4m3fn) << 8 * i for i, x in enumerate(numbers)
+        )
 
-    def halves(self, which, first, second):
-        return first >> 16 * which & 0xFFFF | (second >> 16 * which) << 16
+    def larger_sizes(self, first, second):
+        low, high = (np.maximum(first >> shift & 0x7FFF, second >> shift & 0x7FFF) for shift in (0, 16))
+        return low | high << 16 | (first ^ second) & -0x7FFF8000
+
+    def permute(self, first, second, selector):
+        both = np.stack([np.asarray(first), np.asarray(second)], 1).view(np.uint8)
+        picks = np.asarray(Int32(selector))[:, None] >> np.arange(0, 16, 4) & 7
+        return Int32(np.take_along_axis(both, picks, 1).view(np.int32)[:, 0])
 
     def decode(self, dtype, bits, position=0):
         return (bits if dtype == "float32" else bits >> 16 * position << 16).view(np.float32)
@@ -115,9 +122,17 @@ class Machine:
         assert not any((other[places] & ~warps).any() for other in conflicting), "a race in shared memory"
         return places
 
-    def store_shared(self, size, address, bits):
-        places = self._touch(address, size, self._writers, self._writers, self._readers)
-        self.shared[places] = np.asarray(bits)[:, None].view(np.uint8)[:, :size]
+    def _store_shared(self, address, data):
+        self.shared[self._touch(address, data.shape[1], self._writers, self._writers, self._readers)] = data
+
+    def store_shared(self, address, bits):
+        self._store_shared(address, np.asarray(bits)[:, None].view(np.uint8))
+
+    def store_matrices(self, address, registers, transposed=False):
+        """A register is one 8 x 8 matrix of each warp, and each lane has the address of one row."""
+        matrices = np.stack([np.asarray(x).view(np.int16).reshape(-1, 8, 8) for x in registers], 1)
+        rows = (matrices.swapaxes(2, 3) if transposed else matrices).reshape(-1, 8)
+        self._store_shared(address, np.ascontiguousarray(rows).view(np.uint8))
 
     def load_shared_words(self, address):
         words = self.shared[self._touch(Int32(address), 16, self._readers, self._writers)].view(np.int32)

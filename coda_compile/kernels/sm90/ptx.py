@@ -9,6 +9,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
+from coda_compile.ir import fp8
 from coda_compile.ir.sizes import ITEM_BYTES
 
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l"}
@@ -63,15 +64,21 @@ def pack(dtype: str, even: Float32, odd: Float32) -> Int32:
     return asm(f"cvt.rn.{_HALF_SUFFIXES[dtype]}x2.f32 $0, $2, $1;", [Int32], even, odd)[0]
 
 
-def pack_fp8(even: Float32, odd: Float32) -> Int32:
-    """Two columns rounded to e4m3, in the low half of a register."""
-    text = "{.reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; cvt.u32.u16 $0, h;}"
-    return asm(text, [Int32], even, odd)[0]
+def pack_fp8(numbers: Sequence[Float32]) -> Int32:
+    """Four numbers rounded to e4m3, with the first at the lowest address."""
+    text = """{.reg .b16 h<2>; cvt.rn.satfinite.e4m3x2.f32 h0, $2, $1; cvt.rn.satfinite.e4m3x2.f32 h1, $4, $3;
+    mov.b32 $0, {h0, h1};}"""
+    return asm(text, [Int32], *numbers)[0]
 
 
-def halves(which: int, first: Int32, second: Int32) -> Int32:
-    """The low (0) or the high (1) halves of two registers, with that of `first` at the lower address."""
-    return asm(f"prmt.b32 $0, $1, $2, {('0x5410', '0x7632')[which]};", [Int32], first, second)[0]
+def larger_sizes(first: Int32, second: Int32) -> Int32:
+    """For each half of two bfloat16 pairs, the larger magnitude or a NaN, with any sign."""
+    return asm("max.NaN.xorsign.abs.bf16x2 $0, $1, $2;", [Int32], first, second)[0]
+
+
+def permute(first: Int32, second: Int32, selector: Any) -> Int32:
+    """Each hex digit of the selector picks one of the eight bytes of two registers."""
+    return asm("prmt.b32 $0, $1, $2, $3;", [Int32], first, second, Int32(selector))[0]
 
 
 def decode(dtype: str, bits: Any, position: int = 0) -> Any:
@@ -84,6 +91,9 @@ def decode(dtype: str, bits: Any, position: int = 0) -> Any:
         return asm(
             f"{{.reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{position};}}", [Float32], bits
         )[0]
+    if dtype == fp8.BYTES:
+        text = "{.reg .b16 h; cvt.u16.u32 h, $1; cvt.rn.f16x2.e4m3x2 $0, h;}"
+        return decode("float16", asm(text, [Int32], bits)[0], position)
     if dtype == "bool":
         return (bits & (255 << 8 * position)) != 0
     if dtype == "int64":
@@ -133,9 +143,8 @@ def store_words(address: Int64, words: Sequence[Int32], enabled: Boolean) -> Non
     asm(text, [], address, Int32(enabled), *words, ordered=True)
 
 
-def store_shared(size: int, address: Int32, bits: Int32) -> None:
-    """The low `size` bytes of a register."""
-    asm(f"st.shared.u{8 * size} [$0], $1;", [], address, bits, ordered=True)
+def store_shared(address: Int32, bits: Int32) -> None:
+    asm("st.shared.u32 [$0], $1;", [], address, bits, ordered=True)
 
 
 def meet(warps: int) -> None:
@@ -168,13 +177,13 @@ def load_matrices(address: Int32) -> list[Int32]:
     return asm(text, [Int32] * 4, address, ordered=True)
 
 
-def store_matrices(address: Int32, registers: Sequence[Int32]) -> None:
-    text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
+def store_matrices(address: Int32, registers: Sequence[Int32], transposed: bool = False) -> None:
+    text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [$0], {{$1, $2, $3, $4}};"
     asm(text, [], address, *registers, ordered=True)
 
 
 def load_shared_pair(dtype: str, address: Int32) -> list[Int32]:
-    """Two adjacent float32 or bool elements."""
+    """Two adjacent float32 or one-byte elements."""
     if dtype == "float32":
         return asm("ld.shared.v2.b32 {$0, $1}, [$2];", [Int32] * 2, address, ordered=True)
     return asm("ld.shared.u16 $0, [$1];", [Int32], address, ordered=True) * 2

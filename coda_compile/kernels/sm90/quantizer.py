@@ -22,7 +22,7 @@ from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.maps import across_row, scalar_maximum
 from coda_compile.kernels.sm90.place import Place, address
 from coda_compile.kernels.sm90.tiling import BOX_ROWS, PEAKS_BYTES
-from coda_compile.kernels.sm90.values import Value
+from coda_compile.kernels.sm90.values import Value, thread_columns
 
 _WARPS = BLOCK // BOX_ROWS
 
@@ -32,21 +32,19 @@ class Quantizer:
 
     def __init__(self, value: Value, outputs: Sequence[tuple[Output, Any]], place: Place) -> None:
         self._value, self._outputs, self._place = value, outputs, place
-        self._peaks: dict[int, Float32] = {}
+        self._peaks: dict[int, Int32] = {}  # of each row's even and odd columns, as a bfloat16 pair
 
     def visit(self, block: int, columns: list[int]) -> None:
-        place = self._place
+        place, evens = self._place, columns[::2]
         for row in (2 * block, 2 * block + 1):
-            sizes = [ptx.float_op("abs", self._value.at(row, column)) for column in columns]
+            pairs = [self._value.packed("bfloat16", row, even) for even in evens]
             if place.ragged:
                 remaining = place.columns - place.thread_column
-                sizes = [ptx.select(remaining > c, x, Float32(0)) for c, x in zip(columns, sizes)]
-            peak = functools.reduce(scalar_maximum, sizes)
+                pairs = [_first_of_pair(pair, remaining - even) for even, pair in zip(evens, pairs)]
+            peak = functools.reduce(ptx.larger_sizes, pairs)
             if not place.ragged:
-                peak = ptx.select(place.columns - place.first_column > columns[0], peak, Float32(0))
-            self._peaks[row] = scalar_maximum(self._peaks[row], peak) if row in self._peaks else peak
-            for even in columns[::2]:
-                self._value.packed("bfloat16", row, even)
+                peak = ptx.select(place.columns - place.first_column > columns[0], peak, Int32(0))
+            self._peaks[row] = ptx.larger_sizes(self._peaks[row], peak) if row in self._peaks else peak
         if columns[-1] % BLOCK >= BLOCK - 8:
             self._finish(block, columns[-1] // BLOCK * BLOCK)
 
@@ -56,7 +54,7 @@ class Quantizer:
     def _finish(self, block: int, start: int) -> None:
         place, rows = self._place, (2 * block, 2 * block + 1)
         place.lane = ptx.lane()
-        peaks = [across_row(scalar_maximum, self._peaks.pop(row)) for row in rows]
+        peaks = [across_row(scalar_maximum, _larger_half(self._peaks.pop(row))) for row in rows]
         if self._tensors("fp8_rows", "row_scales"):
             for row, peak in zip(rows, peaks):
                 scale, inverse = _scale_and_inverse(peak)
@@ -70,7 +68,7 @@ class Quantizer:
         place = self._place
         for distance in (4, 8, 16):
             peak = scalar_maximum(peak, ptx.shuffle("bfly", peak, distance))
-        ptx.store_shared(4, place.exchange + place.warp * 4, peak.bitcast(Int32))
+        ptx.store_shared(place.exchange + place.warp * 4, peak.bitcast(Int32))
         ptx.meet(_WARPS)
         words = [
             word for at in range(0, 4 * _WARPS, 16) for word in ptx.load_shared_words(place.exchange + at)
@@ -93,10 +91,10 @@ class Quantizer:
             target = address(tensor, "float32", first // BLOCK, index)
             ptx.store_global("float32", target, scale, leads & (first < self._place.columns))
 
-    def _pair(self, row: int, even: int, inverse: Float32) -> Int32:
-        """The bytes of two adjacent columns."""
-        packed = self._value.packed("bfloat16", row, even)
-        return ptx.pack_fp8(*(ptx.decode("bfloat16", packed, odd) * inverse for odd in (0, 1)))
+    def _bytes(self, elements: Sequence[tuple[int, int]], inverse: Float32) -> Int32:
+        """Of four elements, each given by its row and column."""
+        pairs = [(self._value.packed("bfloat16", row, column & ~1), column & 1) for row, column in elements]
+        return ptx.pack_fp8([ptx.decode("bfloat16", *pair) * inverse for pair in pairs])
 
     def _store_row(self, tensors: list[Any], row: int, start: int, inverse: Float32) -> None:
         place = self._place
@@ -104,9 +102,8 @@ class Quantizer:
         is_inside = place.in_range & (place.row(row) < place.rows)
         remaining = ptx.select(is_inside, place.columns - first, Int32(0))
         for column in range(start, start + BLOCK, 32) if tensors else ():
-            words = _eight_in_a_row(
-                [self._pair(row, column + x, inverse) for x in (0, 8, 16, 24)], place.lane
-            )
+            fours = [[(row, x) for x in thread_columns(column + half, 16)] for half in (0, 16)]
+            words = _eight_in_a_row([self._bytes(four, inverse) for four in fours], place.lane)
             for tensor in tensors:
                 target = address(tensor, BYTES, place.row(row), first) + column
                 if place.ragged:
@@ -115,15 +112,15 @@ class Quantizer:
                     ptx.store_words(target, words, remaining > column)
 
     def _write_transposed(self, start: int, inverse: Float32) -> None:
-        """Each column becomes 128 bytes, in eight runs of 16 that are swizzled against bank conflicts."""
-        place = self._place
-        for_even = (place.lane & 3) * 2
-        firsts = [self._run(for_even + odd, place.warp) + (place.lane >> 2) for odd in (0, 1)]
-        for eight in range(0, BLOCK, 8):
-            for row in (0, 1):
-                pair = self._pair(row, start + eight, inverse)
-                for first, byte in zip(firsts, (pair, pair >> 8)):
-                    ptx.store_shared(1, first + (eight * BLOCK + 8 * row), byte)
+        """Each column becomes 128 bytes, in eight runs of 16 that are swizzled against bank conflicts.
+
+        `stmatrix` transposes pairs of bytes, so a run holds its rows in the order 0, 8, 1, 9 and so on.
+        """
+        first = self._run(self._place.lane, self._place.warp)
+        for offset in range(0, BLOCK, 32):
+            eights = [thread_columns(start + offset + eight, 8) for eight in range(0, 32, 8)]
+            words = [self._bytes([(row, x) for x in own for row in (0, 1)], inverse) for own in eights]
+            ptx.store_matrices(first + offset * BLOCK, words, transposed=True)
 
     def _store_columns(self, tensor: Any, start: int) -> None:
         place = self._place
@@ -132,29 +129,35 @@ class Quantizer:
         for offset in range(0, BLOCK, 4 * _WARPS):
             column = place.first_column + own + (start + offset)
             count = ptx.select(place.in_range & (column < place.columns), place.rows - row, Int32(0))
-            words = ptx.load_shared_words(self._run(own, run) + offset * BLOCK)
+            mixed = ptx.load_shared_words(self._run(own, run) + offset * BLOCK)
+            words = [ptx.permute(mixed[x], mixed[x + 1], half) for half in (0x6420, 0x7531) for x in (0, 2)]
             ptx.store_bytes(address(tensor, BYTES, row, column), words, count)
 
     def _run(self, column: Int32, number: Int32) -> Int32:
         return self._place.exchange + PEAKS_BYTES + column * BLOCK + (number ^ (column & 7)) * BOX_ROWS
 
 
+def _first_of_pair(pair: Int32, count: Int32) -> Int32:
+    """With zeros in place of all but `count` of its halves."""
+    return ptx.select(count > 1, pair, ptx.select(count > 0, pair & 0xFFFF, Int32(0)))
+
+
+def _larger_half(pair: Int32) -> Float32:
+    return scalar_maximum(*(ptx.float_op("abs", ptx.decode("bfloat16", pair, odd)) for odd in (0, 1)))
+
+
 def _scale_and_inverse(peak: Float32) -> list[Float32]:
-    rounded = ptx.decode("bfloat16", ptx.pack("bfloat16", peak, peak))
-    scale = scalar_maximum(rounded * (1 / LARGEST), Float32(LEAST_SCALE))
+    scale = scalar_maximum(peak * (1 / LARGEST), Float32(LEAST_SCALE))
     # One Newton step rounds it correctly. `rcp.rn` would call a routine for numbers that no scale is.
     rough = ptx.float_op("rcp.approx.ftz", scale)
     return [scale, ptx.float_op("fma.rn", rough, ptx.float_op("fma.rn", -scale, rough, Float32(1)), rough)]
 
 
-def _eight_in_a_row(pairs: Sequence[Int32], lane: Int32) -> list[Int32]:
+def _eight_in_a_row(words: Sequence[Int32], lane: Int32) -> list[Int32]:
     """Each of a row's four threads has two bytes of each of four eights, and gets all of one eight."""
-
-    def traded(distance: int, low: Int32, high: Int32) -> list[Int32]:
-        """The lower of two threads gets both `low`s, and the upper both `high`s."""
-        is_upper = (lane & distance) != 0
-        received = ptx.shuffle("bfly", ptx.select(is_upper, low, high), distance)
-        both = ptx.select(is_upper, received, low), ptx.select(is_upper, high, received)
-        return [ptx.halves(which, *both) for which in (0, 1)]
-
-    return traded(1, *traded(2, ptx.halves(0, *pairs[:2]), ptx.halves(0, *pairs[2:])))
+    # Of two neighbours, the first gets four bytes of eights 0 and 2, and the second of 1 and 3.
+    selector = ptx.select((lane & 1) != 0, Int32(0x3276), Int32(0x5410))
+    low, high = (ptx.permute(word, ptx.shuffle("bfly", word, 1), selector) for word in words)
+    is_upper = (lane & 2) != 0
+    received = ptx.shuffle("bfly", ptx.select(is_upper, low, high), 2)
+    return [ptx.select(is_upper, received, low), ptx.select(is_upper, high, received)]
