@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+from types import SimpleNamespace
 
 import lanes
 import numpy as np
@@ -21,8 +23,13 @@ ROOM = 2**18  # for each output
 
 
 def address(tensor, dtype, *indices):
-    offset = tensor.storage_offset() + sum(index * stride for index, stride in zip(indices, tensor.stride()))
-    return Int32(offset * tensor.element_size())
+    return Int32(tensor.start + tensor.item * sum(map(operator.mul, indices, tensor.stride)))
+
+
+def in_memory(x):
+    return SimpleNamespace(
+        start=x.storage_offset() * x.element_size(), item=x.element_size(), stride=x.stride()
+    )
 
 
 def run_tile(x, outputs, row_tile, column_tile, blocks, ragged):
@@ -34,7 +41,7 @@ def run_tile(x, outputs, row_tile, column_tile, blocks, ragged):
     # An epilogue may compute anything past the edge.
     padded = np.pad(x.numpy(), (0, 768), constant_values=math.nan)
     value = Value(lambda row, column: Float32(padded[place.row(row), place.thread_column + column]))
-    store = quantizer.Quantizer(value, outputs, place)
+    store = quantizer.Quantizer(value, [(output, in_memory(x)) for output, x in outputs], place)
     for start, block, piece in itertools.product((0, 128), range(blocks), range(0, 128, 16)):
         store.visit(block, thread_columns(start + piece, 16))
 

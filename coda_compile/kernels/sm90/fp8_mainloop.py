@@ -5,6 +5,8 @@ product is 64 x 128, and one warpgroup scales its own while the other's is on th
 
     consumer 0   | mma 0 | add 0 | mma 1 | add 1 |
     consumer 1           | mma 0 | add 0 | mma 1 | add 1 |
+
+That leaves a warpgroup hardly any spare cycles, so whatever can be is computed before the loop.
 """
 
 from __future__ import annotations
@@ -26,8 +28,8 @@ from coda_compile.kernels.sm90.control import Variable, loop
 from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles
 from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
-from coda_compile.kernels.sm90.place import Place, address
-from coda_compile.kernels.sm90.ring import Cursor, Stages
+from coda_compile.kernels.sm90.place import Place
+from coda_compile.kernels.sm90.ring import Cursor, DirectBarriers, Stages
 from coda_compile.kernels.sm90.tma import ELEMENT_TYPES
 
 _ROWS, _STEP = 64, 32  # of one WGMMA
@@ -36,13 +38,15 @@ _REGISTERS = fp8.BLOCK // 2  # of a product, in each thread
 
 class Fp8Mainloop:
     def __init__(
-        self, program: Program, arguments: Arguments, ring: Any, shared: Int32, group: Int32
+        self, program: Program, arguments: Arguments, shared: Int32, barrier_offset: int, group: Int32
     ) -> None:
         tiling = program.tiling
         if (tiling.schedule, program.a_major, program.b_major) != ("cooperative", "k", "k"):
             raise ValueError("an FP8 GEMM must be cooperative, with K-major operands")
         self._program, self._arguments, self._stages = program, arguments, Stages(program)
-        self._ring, self._shared, self._group = ring, shared, group
+        # After a shuffle, the assembler cannot work this address out again in every step.
+        self._shared, self._group = cute.arch.make_warp_uniform(shared), group
+        self._ring = DirectBarriers(tiling, self._shared + barrier_offset)
         self._down, self._across = tiling.rows // (2 * _ROWS), tiling.columns // fp8.BLOCK
 
     def run(self, job: Job, section: int, place: Place) -> Any:
@@ -52,10 +56,11 @@ class Fp8Mainloop:
         cursor = Cursor(self._stages.count, job.position)
         for term in range(self._program.terms):
             count, following = self._k_tiles(job, term)
-            ahead = list(map(Variable, self._load_scales(section, term, place, following())))
+            load_scales = self._scale_loader(section, term, place)
+            ahead = list(map(Variable, load_scales(following())))
             with loop(0, count):
                 scales = [ptx.decode("float32", variable.get()) for variable in ahead]
-                load = functools.partial(self._load_scales, section, term, place, following())
+                load = functools.partial(load_scales, following())
                 for variable, bits in zip(ahead, self._add_stage(total, cursor.take(), scales, load)):
                     variable.set(bits)
         return total
@@ -77,8 +82,8 @@ class Fp8Mainloop:
 
         return count, following
 
-    def _load_scales(self, section: int, term: int, place: Place, k: Int32) -> list[Int32]:
-        """Those of the thread's rows, and then those of the tile's blocks of columns."""
+    def _scale_loader(self, section: int, term: int, place: Place) -> Callable[[Int32], list[Int32]]:
+        """For a k-tile, it loads the scales of the thread's rows, and then of the tile's blocks of columns."""
         given = self._program.group(self._arguments.tensors)
         if self._program.scaling == "rows":
             rows = [place.row(row) for row in range(2 * self._down)]
@@ -90,19 +95,24 @@ class Fp8Mainloop:
             for terms in given.sections[section].weight_scales
             for block in range(blocks)
         ]
-        k = cutlass.min(k, ceil_div(self._arguments.depths[term], fp8.BLOCK) - 1)
+        last = ceil_div(self._arguments.depths[term], fp8.BLOCK) - 1
         # Past the edge the operands are zero, and no result is kept.
-        return [
-            ptx.load_global("float32", address(x, "float32", k, cutlass.min(index, Int32(x.shape[1]) - 1)))
-            for x, index in wanted
-        ]
+        starts = [cutlass.min(index, Int32(x.shape[1]) - 1) * Int32(x.stride[1]) for x, index in wanted]
+        # A scale that is the same in all lanes would move to a uniform register, and be waited for, at once.
+        last += ptx.lane() & (last >> 31)
+
+        def load(k: Int32) -> list[Int32]:
+            k = cutlass.min(k, last)
+            return [ptx.load_word(x, k * Int32(x.stride[0]) + at) for (x, _), at in zip(wanted, starts)]
+
+        return load
 
     def _add_stage(
         self, total: Any, stage: Any, held: Sequence[Float32], load: Callable[[], list[Int32]]
     ) -> list[Int32]:
         """`held` are this stage's scales. Returns the next one's, which `load` asks for during a product."""
         rows, columns = held[: -self._across], held[-self._across :]
-        self._ring.consumer_wait(stage)
+        self._ring.wait(stage)
         pieces = list(itertools.product(range(self._down), range(self._across)))
         for number, (down, across) in enumerate(pieces):
             if number:
@@ -113,7 +123,7 @@ class Fp8Mainloop:
                 following = load()
             warpgroup.wait_group(0)
             if number == len(pieces) - 1:
-                self._ring.consumer_release(stage)
+                self._ring.release(stage)
             scales = [rows[(2 * down + half) % len(rows)] * columns[across] for half in (0, 1)]
             for index in range(_REGISTERS):
                 slot = number * _REGISTERS + index

@@ -126,8 +126,10 @@ class Gemm(Kernel):
         group, shared = warp >> 2, self.shared_memory()
         barriers = shared + self.barrier_offset + 16 * self.stages.count
         staging = Staging(self.program, warp, shared + self.stages.bytes, barriers)
-        mainloop = (Fp8Mainloop if self.program.scaling else Mainloop)(
-            self.program, arguments, ring, shared, group
+        mainloop = (
+            Fp8Mainloop(self.program, arguments, shared, self.barrier_offset, group)
+            if self.program.scaling
+            else Mainloop(self.program, ring, shared, group)
         )
         first, step = (group, 2) if self.tiling.schedule == "pingpong" else (0, 1)
         with self._mailbox().jobs(first, step) as sent:

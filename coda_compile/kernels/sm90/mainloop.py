@@ -9,7 +9,6 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from coda_compile.ir.program import Program
 from coda_compile.kernels.sm90.control import Variable, loop, when
-from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
 from coda_compile.kernels.sm90.place import Place
 from coda_compile.kernels.sm90.ring import Cursor, Stages, stage_at
@@ -17,9 +16,7 @@ from coda_compile.kernels.sm90.tma import ELEMENT_TYPES
 
 
 class Mainloop:
-    def __init__(
-        self, program: Program, arguments: Arguments, ring: Any, shared: Int32, group: Int32
-    ) -> None:
+    def __init__(self, program: Program, ring: Any, shared: Int32, group: Int32) -> None:
         self.program, self.tiling, self._stages = program, program.tiling, Stages(program)
         self._ring, self._shared, self._group = ring, shared, group
         self.pingpong = self.tiling.schedule == "pingpong"

@@ -108,6 +108,12 @@ def load_global(dtype: str, address: Int64) -> Any:
     return asm(f"ld.global.u{bits} $0, [$1];", [Int64 if bits == 64 else Int32], address, ordered=True)[0]
 
 
+def load_word(tensor: Any, offset: Int32) -> Int32:
+    """Like `load_global`, for a tensor of 4-byte elements whose offsets fit 32 bits."""
+    text = "{.reg .b64 a; mad.wide.u32 a, $2, 4, $1; ld.global.u32 $0, [a];}"
+    return asm(text, [Int32], Int64(tensor.iterator.toint()), Int32(offset), ordered=True)[0]
+
+
 def is_set(flag: Any) -> Boolean:
     """The value of a bool tensor with one element."""
     return decode("bool", load_global("bool", Int64(flag.iterator.toint())))
@@ -156,6 +162,13 @@ def count_up(counter: Int64, last: Int32) -> Int32:
     """Adds one atomically, or wraps from `last` to zero. Returns the old value."""
     text = "atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;"
     return asm(text, [Int32], counter, Int32(last), ordered=True)[0]
+
+
+def arrive_in_blocks(barrier: Int32, blocks: int) -> None:
+    """One thread of the warp arrives on this barrier in each block of the cluster."""
+    arrive = "mapa.shared::cluster.u32 a, $0, {}; @p mbarrier.arrive.shared::cluster.b64 _, [a];"
+    arrivals = " ".join(map(arrive.format, range(blocks)))
+    asm(f"{{.reg .pred p; .reg .b32 a; elect.sync _|p, -1; {arrivals}}}", [], barrier, ordered=True)
 
 
 def send_to_block(block: Int32, address: Int32, barrier: Int32, words: Sequence[Int32]) -> None:

@@ -126,12 +126,16 @@ class Quantizer:
         place = self._place
         own, run = place.warp * 4 + (place.lane >> 3), place.lane & 7
         row = place.first_row + (run - place.warp) * BOX_ROWS
+        first = place.first_column + own + start
+        target, rows = (
+            address(tensor, BYTES, row, first),
+            ptx.select(place.in_range, place.rows - row, Int32(0)),
+        )
         for offset in range(0, BLOCK, 4 * _WARPS):
-            column = place.first_column + own + (start + offset)
-            count = ptx.select(place.in_range & (column < place.columns), place.rows - row, Int32(0))
+            count = ptx.select(place.columns - first > offset, rows, Int32(0))
             mixed = ptx.load_shared_words(self._run(own, run) + offset * BLOCK)
             words = [ptx.permute(mixed[x], mixed[x + 1], half) for half in (0x6420, 0x7531) for x in (0, 2)]
-            ptx.store_bytes(address(tensor, BYTES, row, column), words, count)
+            ptx.store_bytes(target + offset * tensor.stride[1], words, count)
 
     def _run(self, column: Int32, number: Int32) -> Int32:
         return self._place.exchange + PEAKS_BYTES + column * BLOCK + (number ^ (column & 7)) * BOX_ROWS

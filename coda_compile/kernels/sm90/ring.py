@@ -7,7 +7,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute, pipeline
 
-from coda_compile.ir.program import Program
+from coda_compile.ir.program import Program, Tiling
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable
 from coda_compile.kernels.sm90.tiling import STAGE_ROW_BYTES, k_tile, stage_bytes
@@ -50,6 +50,20 @@ class Stages:
             barrier_storage=shared_pointer(Int64, address, 8),
             cta_layout_vmnk=cute.make_layout((1, *tiling.cluster, 1)),
         )
+
+
+class DirectBarriers:
+    """A consumer's side of `Stages.barriers`, with no branch and no read of a special register."""
+
+    def __init__(self, tiling: Tiling, address: Int32) -> None:
+        self._full, self._empty = address, address + 8 * tiling.stages
+        self._blocks = math.prod(tiling.cluster)
+
+    def wait(self, stage: Any) -> None:
+        cute.arch.mbarrier_wait(shared_pointer(Int64, self._full + 8 * stage.index, 8), stage.phase)
+
+    def release(self, stage: Any) -> None:
+        ptx.arrive_in_blocks(self._empty + 8 * stage.index, self._blocks)
 
 
 class Cursor:
