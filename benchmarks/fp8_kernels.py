@@ -29,7 +29,7 @@ _STORED: dict[str, list[tuple[str, ...]]] = {
     "up": [("",)],
     "o": [("",), ("rows",)],
     "down": [("",), ("rows",)],
-    "gate-up": [("",), ("",), ("rows",)],
+    "gate-up": [("rows",)] * 3,
     "swiglu-backward": [_BOTH, _BOTH, ("transposed",)],
     "norm-backward": [("", *_BOTH)],
 }

@@ -28,7 +28,8 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
             _pick_vectors(program, given)
         for section, own, width in zip(program.sections, given.sections, problem.widths):
             accumulators = [_accumulator(program, given, weights) for weights in own.weights]
-            values = evaluate(section, accumulators, own.inputs, (problem.rows, width))
+            inputs = [_numbers(x) if x.dtype == torch.uint8 else x for x in own.inputs]
+            values = evaluate(section, accumulators, inputs, (problem.rows, width))
             for spec, output in zip(section.outputs, own.outputs):
                 results.append(
                     (
@@ -48,8 +49,11 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
 
 def dequantized(data: Tensor, scales: Tensor, height: int) -> Tensor:
     """The float32 values of FP8 bytes [M, N] with scales [N / 128, M / height]."""
-    values = torch.arange(256, device=data.device).byte().view(torch.float8_e4m3fn).float()
-    return values[data.int()] * fp8.spread(scales, height, *data.shape)
+    return _numbers(data) * fp8.spread(scales, height, *data.shape)
+
+
+def _numbers(data: Tensor) -> Tensor:
+    return torch.arange(256, device=data.device).byte().view(torch.float8_e4m3fn).float()[data.int()]
 
 
 def _dequantize_operands(given: Grouped[Tensor], height: int) -> None:

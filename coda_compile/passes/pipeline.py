@@ -36,7 +36,7 @@ from coda_compile.passes.rules import (
 )
 from coda_compile.passes.rules.attention import block_lists, causal, masks
 from coda_compile.passes.rules.experts import gates, loops, permutations, recomputed, routing_weights
-from coda_compile.passes.rules.fp8 import choice, operands, saved
+from coda_compile.passes.rules.fp8 import choice, operands, preactivations, saved
 from coda_compile.passes.rules.loss import (
     chunked,
     closed_forms,
@@ -116,11 +116,13 @@ PIPELINE = [
     Pass(Stage.JOINT, recomputed.recompute_operands, ("experts",)),
     Pass(Stage.JOINT, recompute.choose_saved_tensors, ("recompute",)),
     Pass(Stage.JOINT, saved.save_in_fp8),
+    Pass(Stage.JOINT, preactivations.save_preactivations),
     Pass(Stage.JOINT, disguise.hide_from_inductor),
     Pass(Stage.PARTITION, disguise.reveal, needs_gemms=False),
     Pass(Stage.PARTITION, block_lists.list_blocks, needs_gemms=False),
     Pass(Stage.PARTITION, mutation.protect_from_writes, needs_gemms=False),
     Pass(Stage.FUSION, attention_layouts.note_layouts, needs_gemms=False),
+    Pass(Stage.FUSION, preactivations.spell_out_reads, needs_gemms=False),
     Pass(Stage.FUSION, leftovers.note_smallest_activation, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, cleanup.simplify, ("fuse",)),
     Pass(Stage.FUSION, cleanup.detach_sizes, ("fuse",)),

@@ -194,6 +194,12 @@ def with_fp8_outputs(program, *forms):
     return dataclasses.replace(program, sections=tuple(sections))
 
 
+def with_fp8_inputs(program):
+    (section,) = program.sections
+    inputs = [dataclasses.replace(x, dtype=fp8.BYTES) if x.kind == "tile" else x for x in section.inputs]
+    return dataclasses.replace(program, sections=(dataclasses.replace(section, inputs=tuple(inputs)),))
+
+
 def with_fp8_operands(program, scaling="rows"):
     return dataclasses.replace(program, scaling=scaling, a_major="k", b_major="k")
 
@@ -203,6 +209,7 @@ def fp8_programs():
     both = "rows", "transposed"
     bare, wgrad = (with_fp8_operands(program_of(plain), scaling) for scaling in ("rows", "blocks"))
     dgrad = with_fp8_outputs(with_fp8_operands(program_of(norm_backward)), *both)
+    gate_gradients = with_fp8_outputs(with_fp8_operands(program_of(swiglu_backward)), *both)
     return {
         "bare": bare,
         "wgrad": wgrad,
@@ -210,7 +217,8 @@ def fp8_programs():
         "skipping-dgrad": dataclasses.replace(dgrad, skips="rows"),
         "residual": with_fp8_outputs(with_fp8_operands(program_of(residual_rms)), "rows"),
         "swiglu": with_fp8_outputs(with_fp8_operands(program_of(swiglu)), "rows"),
-        "swiglu-backward": with_fp8_outputs(with_fp8_operands(program_of(swiglu_backward)), *both),
+        "swiglu-backward": gate_gradients,
+        "saved-swiglu-backward": with_fp8_inputs(gate_gradients),
         "rope": with_fp8_operands(program_of(qk_norm_rope)),
         "bfloat16-gemm": with_fp8_outputs(program_of(plain), *both),
         "pass": with_fp8_outputs(program_of(plain).without_gemm(), *fp8.FORMS),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from coda_compile.ir import fp8
 from coda_compile.ir.sections import Input
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ir.target import Target
@@ -16,7 +17,7 @@ from coda_compile.passes.graph import frames, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import Dim, Frame
-from coda_compile.passes.graph.nodes import aten, fake, hint, same, static
+from coda_compile.passes.graph.nodes import arg, aten, fake, hint, same, static
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,8 @@ class Operand:
         if not nodes.is_tensor(self.node):
             return emit.full([1], self.node)
         frame, kind = self.frame, self.spec.kind
-        node = emit.cast(self.node, getattr(torch, self.spec.dtype))
+        is_fp8 = self.spec.dtype == fp8.BYTES
+        node = arg(self.node, 0) if is_fp8 else emit.cast(self.node, getattr(torch, self.spec.dtype))
         if kind == "expert":
             return node
         matrix = frames.to_matrix(emit, node, frame)
@@ -118,11 +120,18 @@ def describe(node: Node, frame: Frame, user: Frame, target: Target, is_index: bo
     dtype = fake(node).dtype
     if not lines_up(frame, user):
         raise Decline("an operand's rows do not line up with the GEMM's")
+    if kind == "tile" and _views_bytes_as_fp8(node):
+        return Operand(node, frame, row_dims, Input(kind, fp8.BYTES))
     if dtype not in (*nodes.FLOATS, torch.bool) and not is_index:
         if kind == "tile" or dtype.is_complex:
             raise Decline(f"an epilogue cannot read a {dtype_name(dtype)} tensor")
         dtype = torch.float32
     return Operand(node, frame, row_dims, Input(kind, dtype_name(dtype), period))
+
+
+def _views_bytes_as_fp8(node: Node) -> bool:
+    is_view = node.target is aten.view.dtype and fake(node).dtype == torch.float8_e4m3fn
+    return is_view and dtype_name(fake(arg(node, 0)).dtype) == fp8.BYTES
 
 
 def is_per_group(frame: Frame, target: Target) -> bool:

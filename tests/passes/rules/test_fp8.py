@@ -74,14 +74,14 @@ def mlp(width=200, hidden=328):
 
 @interpreted
 def test_epilogues_make_the_operands(device):
-    model = Loss(llama())
+    model = Loss(llama(intermediate_size=384))
     # A high rate saturates attention, and any FP8 rounding then turns a few of its choices over.
     states = {"trained": trained(model, predictable_tokens, rate=2e-3), "outlier": with_outlier_tokens(model)}
     report = check_fp8(model, lambda: predictable_tokens(3, 24), device=device, draws=16, states=states)
     assert_layers_are_fp8(report)
     assert {x.dtype for x in report.precisions if "lm_head" in x.module} == {"bfloat16"}
     for swiglu in fusions(report, "forward", "exp", module="up_proj"):
-        assert [x.kind for x in swiglu.program.outputs] == ["tile", "tile", "fp8_rows", "row_scales"]
+        assert [x.kind for x in swiglu.program.outputs] == ["fp8_rows", "row_scales"] * 3
     for swiglu in fusions(report, "backward", "quantize", module="down_proj"):
         kinds = [x.kind for x in swiglu.program.outputs]
         assert (kinds.count("fp8_rows"), kinds.count("fp8_transposed"), kinds.count("tile")) == (2, 3, 0)
@@ -224,6 +224,31 @@ def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
     assert rules(check_fp8(model, x, device=device)).count("fp8") == 2
     x = x.to(device, torch.bfloat16)
     assert saved_bytes(model, in_fp8(model, device), x) < 0.51 * saved_bytes(model, model, x)
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: x.relu().square()])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.one_torch)])
+def test_what_enters_an_activation_is_saved_in_fp8(activation, dynamic, device):
+    def function(a, b, x):
+        return F.linear(activation(F.linear(x, a)), b)
+
+    model, x = Function(function, weight(1024, 128), weight(128, 1024)), torch.randn(3, 101, 128)
+    report = check_fp8(model, x.requires_grad_(), device=device, compile={"dynamic": dynamic or None})
+    (dgrad,) = fusions(report, "backward", "quantize")
+    assert [x.dtype for x in dgrad.program.sections[0].matrix_inputs] == ["uint8"]
+    x = x.to(device, torch.bfloat16)
+    in_bfloat16 = torch.compile(model, backend="coda", options=options_for(device))
+    assert saved_bytes(model, in_fp8(model, device), x) < 0.6 * saved_bytes(model, in_bfloat16, x)
+
+
+@interpreted
+def test_a_result_that_meets_its_own_statistic_stays_in_bfloat16():
+    def function(a, b, x):
+        return F.linear(F.layer_norm(F.silu(F.linear(x, a)), (256,)), b)
+
+    report = check_fp8(Function(function, weight(256, 128), weight(128, 256)), torch.randn(200, 128))
+    assert len(fp8_modules(report, "forward")) == 2
+    assert not any("its result is saved" in str(rewrite) for rewrite in report.rewrites)
 
 
 def test_without_its_kernels_a_saved_fp8_tensor_is_still_read(monkeypatch):

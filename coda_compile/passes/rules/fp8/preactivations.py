@@ -1,0 +1,83 @@
+"""What enters an activation between two FP8 GEMMs is saved in FP8, with scales for each 1 x 128."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node, map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+from coda_compile.ir import fp8
+from coda_compile.ops.quantize import dequantize
+from coda_compile.passes.graph import gemms, nodes, quantized, tags
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.nodes import arg, aten, is_backward, shape
+from coda_compile.passes.rules.fp8.choice import why_illegal
+
+_FORM = "rows"
+
+
+def save_preactivations(graph: Graph, context: Context) -> None:
+    if context.options.precision != "fp8":
+        return
+    for gemm in nodes.find(graph, gemms.MM):
+        if is_backward(gemm) or not _is_fp8(gemm, context) or (nodes.static(shape(gemm)[1]) or 1) % fp8.BLOCK:
+            continue
+        result = gemms.stored_result(gemm)
+        if tags.ADVISED in result.meta and (steps := _activation_of(result, context)):
+            _read_from_fp8(result, steps)
+            context.rewrote(gemm, "fp8", "its result is saved in FP8")
+
+
+def _is_fp8(gemm: Node, context: Context) -> bool:
+    return (
+        gemm.target is gemms.MM and gemm.meta.get(tags.WHY_NOT_FP8) == "" and not why_illegal(gemm, context)
+    )
+
+
+def _activation_of(result: Node, context: Context) -> set[Node]:
+    """Match `f(result) @ W` in FP8, with an elementwise `f`, as the only forward use; return the steps of `f`.
+
+    No statistic is then taken of the result, so nothing can cancel against another rounding of it.
+    """
+    steps = {result}
+
+    def is_step(node: Node) -> bool:
+        return not is_backward(node) and (nodes.is_pointwise(node) or nodes.is_op(node, *nodes.VIEWS))
+
+    readers = list(nodes.users_through(result, is_step, steps))
+    forward = [x for x in readers if not is_backward(x)]
+    is_operand = all(_is_fp8(x, context) and arg(x, 1) not in steps for x in forward)
+    is_kept = any(tags.ADVISED in x.meta for x in steps - {result})
+    return steps if is_operand and 0 < len(forward) < len(readers) and not is_kept else set()
+
+
+def _read_from_fp8(result: Node, steps: set[Node]) -> None:
+    """The backward pass gets its own copy of the steps."""
+    readers = sorted({user for step in steps for user in step.users if is_backward(user)})
+    del result.meta[tags.ADVISED]
+    for step in steps:
+        step.meta.pop("recompute", None)  # or the partitioner would save the result for it
+    early = Emitter.after(result)
+    stored = quantized.emit_form(early, early.matrix(result), _FORM)
+    late = {"partitioner_tag": "is_backward", "recompute": CheckpointPolicy.MUST_RECOMPUTE}
+    emit = Emitter(readers[0], result, **late)
+    copies = {result: emit.like(emit(dequantize, *stored, _FORM), result)}
+    for step in sorted(steps.intersection(nodes.ancestors_after(readers, result)) - {result}):
+        args, kwargs = map_arg((step.args, step.kwargs), lambda x: copies.get(x, x))
+        copies[step] = Emitter(readers[0], step, **late)(step.target, *args, **kwargs)
+    for reader in readers:
+        for step in steps.intersection(reader.all_input_nodes):
+            reader.replace_input_with(step, copies[step])
+
+
+def spell_out_reads(graph: Graph, context: Context) -> None:
+    """`dequantize(data, scales)` as `float(data) * scales`, which an epilogue or Inductor can compute."""
+    for node in nodes.find(graph, dequantize):
+        data, scales, form = (arg(node, index) for index in range(3))
+        if form == _FORM:
+            emit, (rows, width) = Emitter(node), shape(node)
+            numbers = emit.cast(emit(aten.view.dtype, data, torch.float8_e4m3fn))
+            blocks = emit.reshape(numbers, [rows, width // fp8.BLOCK, fp8.BLOCK])
+            factors = emit(aten.unsqueeze.default, emit.permute(scales, [1, 0]), 2)
+            replace(node, emit.like(emit(aten.mul.Tensor, blocks, factors), node))
