@@ -10,8 +10,8 @@ from collections.abc import Collection
 import torch
 
 HOPPER = (9, 0)
-_DSL_SERIES = "4.8."
-_INSTALL = "pip install 'nvidia-cutlass-dsl>=4.8,<4.9' apache-tvm-ffi"
+_DSL_SERIES = ("4.8.", "4.9.")
+_INSTALL = "pip install 'nvidia-cutlass-dsl>=4.8,<4.10' apache-tvm-ffi"
 
 
 def why_no_hopper(devices: Collection[torch.device] = ()) -> str | None:
