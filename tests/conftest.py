@@ -11,9 +11,13 @@ from interpreting import interpret
 from coda_compile import backend
 from coda_compile.kernels.sm90.machine import why_no_hopper
 
+# Inductor's scalar C++ builds in half the time, and the tests' tensors are small.
+torch._inductor.config.cpp.simdlen = 1
+
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or every full collection walks through torch and transformers
+    gc.set_threshold(100_000)
     if obstacle := why_no_hopper():
         for item in items:
             if item.get_closest_marker("gpu"):
