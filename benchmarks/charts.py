@@ -25,6 +25,7 @@ _COLOURS = {
     "scaled-mm-fast": "#000000",
     "grouped-mm": "#999999",
     "coda-experts": "#661100",
+    "coda-gather": "#661100",
     "coda-fp8": "#882255",
     "torchao-rowwise": "#117733",
     "torchao-tensorwise": "#44aa99",

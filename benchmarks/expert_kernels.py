@@ -25,9 +25,9 @@ from benchmarks.programs import bind_program, fastest, time_in_turns
 from coda_compile.api.standalone import fuse
 from coda_compile.ir.program import Problem
 
-CONTENDERS = ("grouped-mm", "quack", "coda")
+CONTENDERS = ("grouped-mm", "quack", "coda", "coda-gather")
 SIZES = {"qwen3-moe": (128, 2048, 768), "olmoe": (64, 2048, 1024)}  # experts, width, MLP
-_ROWS = ("up", "gate-up", "swiglu-backward")
+_ROWS = {name: ROWS[name].title for name in ("up", "gate-up", "swiglu-backward")} | {"wgrad": "gate/up wgrad"}
 _SKEWS = {"even": 0.0, "skewed": 1.0}  # expert `e` gets rows in proportion to `e ** -skew`
 
 
@@ -45,24 +45,33 @@ class Case:
 
 
 def _bind(contender: str, case: Case, device: str) -> tuple[Launch, float]:
-    row, offsets = ROWS[case.row], case.offsets(device)
-    program = fuse(row.function, *row.draw_inputs(case.size, device)).program
+    is_wgrad, tokens, offsets = case.row == "wgrad", case.size.tokens, case.offsets(device)
+    row = ROWS["up" if is_wgrad else case.row]
+    program = replace(fuse(row.function, *row.draw_inputs(case.size, device)).program, by_expert="rows")
     n, k = row.n_and_k(case.size)
-    if contender == "coda":
-        problem = Problem(case.size.tokens, (n,), (k,), experts=case.experts)
-        return bind_program(replace(program, by_expert=True), problem, device, offsets)
-    draw, n = partial(torch.randn, device=device, dtype=torch.bfloat16), n * program.sections[0].accumulators
-    x = draw(case.size.tokens, k)
-    weights = draw(case.experts, n, k).mT if program.b_major == "k" else draw(case.experts, k, n)
+    problem = Problem(tokens, (n,), (k,), experts=case.experts)
+    if is_wgrad:
+        program = replace(program, a_major="m", b_major="n", by_expert="depth")
+        problem = Problem(case.experts * 2 * n, (k,), (tokens,), experts=case.experts, is_wgrad=True)
+    if contender == "coda-gather":
+        program = replace(program, gathers="weight" if is_wgrad else "left")
+    if contender.startswith("coda"):
+        return bind_program(program, problem, device, offsets)
+    draw = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    if is_wgrad:
+        left, right = draw(tokens, 2 * n).T, draw(tokens, k)
+    else:
+        left, n = draw(tokens, k), n * program.sections[0].accumulators
+        right = draw(case.experts, n, k).mT if program.b_major == "k" else draw(case.experts, k, n)
     if contender == "quack":
-        return fastest(kernel_quack.varlen_launches(x, weights, offsets), device), 0.0
-    return partial(F.grouped_mm, x, weights, offs=offsets), 0.0
+        return fastest(kernel_quack.varlen_launches(left, right, offsets), device), 0.0
+    return partial(F.grouped_mm, left, right, offs=offsets), 0.0
 
 
 def main() -> None:
     parser = make_parser("expert_kernels", __doc__)
     add = parser.add_argument
-    add("--rows", nargs="+", choices=_ROWS, default=_ROWS, help="kernels")
+    add("--rows", nargs="+", choices=_ROWS, default=list(_ROWS), help="kernels")
     add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="models whose experts to take")
     add("--tokens", type=positive_int, default=131072, help="rows of every GEMM, over all experts")
     add("--seconds", type=positive_float, default=0.1, help="length of a turn's untimed and timed halves")
@@ -75,7 +84,7 @@ def main() -> None:
     for row, name, routing in itertools.product(arguments.rows, arguments.sizes, _SKEWS):
         experts, width, mlp = SIZES[name]
         size = Size(arguments.tokens, width, mlp, width)
-        cases[f"{ROWS[row].title} ({name}, {routing})"] = Case(row, size, experts, _SKEWS[routing])
+        cases[f"{_ROWS[row]} ({name}, {routing})"] = Case(row, size, experts, _SKEWS[routing])
     with recording("expert_kernels", arguments, cases) as results:
         for title, case in cases.items():
             time_in_turns(

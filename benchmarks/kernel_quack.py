@@ -100,11 +100,10 @@ def bind(row: Row, inputs: Tensors, tile: Tile) -> tuple[Callable[[], object], C
     raise ValueError(f"QuACK has no kernel for {row.title}")
 
 
-def varlen_launches(x: Tensor, weights: Tensor, offsets: Tensor) -> list[Callable[[], object]]:
-    """The bare grouped GEMM of [M, K] and [E, K, N], on each tile."""
-    gemm = importlib.import_module("quack.gemm").gemm
-    operands = x, weights.mT, x.new_empty(len(x), weights.shape[2]), None, None
-    starts = torch.cat((offsets.new_zeros(1), offsets))
-    return [
-        partial(gemm, *operands, *tile[:4], pingpong=tile.pingpong, cu_seqlens_m=starts) for tile in TILES
-    ]
+def varlen_launches(left: Tensor, right: Tensor, offsets: Tensor) -> list[Callable[[], object]]:
+    """What `F.grouped_mm` computes, on each tile."""
+    gemm, is_wgrad = importlib.import_module("quack.gemm").gemm, right.dim() == 2
+    result = left.new_empty(*[len(offsets)] * is_wgrad, len(left), right.shape[-1])
+    starts = {"cu_seqlens_k" if is_wgrad else "cu_seqlens_m": torch.cat((offsets.new_zeros(1), offsets))}
+    operands = left, right.mT, result, None, None
+    return [partial(gemm, *operands, *tile[:4], pingpong=tile.pingpong, **starts) for tile in TILES]

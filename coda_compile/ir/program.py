@@ -18,7 +18,8 @@ from coda_compile.ir.sizes import aligned_strides, ceil_div
 T = TypeVar("T")
 Shape = tuple[Any, ...]
 LIVE_BLOCK = 64  # the rows, or the steps of K, that share one live flag
-_TRIAL_SAMPLE_ROWS = 40  # for operands that we make up; real ones bring their own number of samples
+# For operands that we make up. Real ones bring their own number of samples, and of a table's tokens.
+_TRIAL_SAMPLE_ROWS, _TRIAL_CHOICES = 40, 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Problem:
     is_fixed: bool = True
     is_fp8: bool = False
     experts: Any = 0
+    is_wgrad: bool = False  # the experts share out K, and not M
+
+    @property
+    def tokens(self) -> Any:
+        return self.depths[0] if self.is_wgrad else self.rows
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,16 @@ class Argument:
     """One tensor of a launch."""
 
     role: Literal[
-        "left", "weight", "left_scales", "weight_scales", "input", "live", "flag", "offsets", "output"
+        "left",
+        "weight",
+        "left_scales",
+        "weight_scales",
+        "input",
+        "live",
+        "flag",
+        "offsets",
+        "indices",
+        "output",
     ]
     dtype: str
     section: int = 0
@@ -93,6 +108,7 @@ class Grouped(Generic[T]):
     flags: list[T] = dataclasses.field(default_factory=list)
     left_scales: list[T] = dataclasses.field(default_factory=list)
     offsets: list[T] = dataclasses.field(default_factory=list)
+    indices: list[T] = dataclasses.field(default_factory=list)
 
     def list_of(self, argument: Argument) -> list[T]:
         section = self.sections[argument.section]
@@ -100,7 +116,7 @@ class Grouped(Generic[T]):
             return (section.weights if argument.role == "weight" else section.weight_scales)[argument.index]
         shared = {"left": self.lefts, "left_scales": self.left_scales, "live": self.live, "flag": self.flags}
         own = {"input": section.inputs, "output": section.outputs}
-        return (shared | own | {"offsets": self.offsets})[argument.role]
+        return (shared | own | {"offsets": self.offsets, "indices": self.indices})[argument.role]
 
 
 @dataclass(frozen=True)
@@ -118,8 +134,13 @@ class Program:
     With a `scaling`, the GEMM's operands are FP8 and K-major. Each weight has scales [K / 128, N / 128], and
     each left operand [K / 128, M] ("rows") or [K / 128, M / 128] ("blocks").
 
-    A GEMM `by_expert` has weights [E, K, N] and offsets [E]. Expert `e` takes the rows up to `offsets[e]`.
-    Those past the last offset have products of zero. Nothing in its epilogue combines different rows.
+    A GEMM `by_expert` has offsets [E], and expert `e` takes the tokens up to `offsets[e]`. Where those are
+    its "rows", weights are [E, K, N], and rows past the last offset have products of zero. Where they are its
+    "depth", it has one term, whose left operand is [M / E, K], and the experts' results lie one under the
+    other. Nothing in its epilogue combines different rows.
+
+    If it `gathers` an operand, it has one term, and a table stands in that operand's place. Token `i` is the
+    table's token `indices[i]`, or zeros if there is no such one. The table's width is a multiple of 8.
     """
 
     dtype: str
@@ -131,7 +152,8 @@ class Program:
     is_conditional: bool = False
     skips: Literal["", "rows", "depth"] = ""
     scaling: Literal["", "rows", "blocks"] = ""
-    by_expert: bool = False
+    by_expert: Literal["", "rows", "depth"] = ""
+    gathers: Literal["", "left", "weight"] = ""
 
     @property
     def operand_dtype(self) -> str:
@@ -141,7 +163,7 @@ class Program:
     def arguments(self) -> tuple[Argument, ...]:
         """The one order in which every caller passes a launch's tensors: operands, then outputs."""
         terms, left_axis = range(self.terms), int(self.a_major == "k")
-        weight_axis = self.by_expert + (self.b_major == "n")
+        weight_axis = (self.by_expert == "rows") + (self.b_major == "n")
         dtype, scaled = self.operand_dtype, terms if self.scaling else ()
         found = [Argument("left", dtype, term=term, contiguous_axis=left_axis) for term in terms]
         found += [Argument("left_scales", "float32", term=term) for term in scaled]
@@ -154,6 +176,8 @@ class Program:
             found.append(Argument("live", "bool", spec=Input("row", "bool")))
         if self.by_expert:
             found.append(Argument("offsets", "int32"))
+        if self.gathers:
+            found.append(Argument("indices", "int32"))
         if self.is_conditional:
             found.append(Argument("flag", "bool", spec=Input("scalar" if self.terms else "row", "bool")))
         for number, section in enumerate(self.sections):
@@ -193,8 +217,12 @@ class Program:
         if self.terms:
             widths = tuple(section.weights[0][0][-1] for section in grouped.sections)
             depths = tuple(left[1] for left in grouped.lefts)
-            experts = grouped.offsets[0][0] if self.by_expert else 0
-            return Problem(grouped.lefts[0][0], widths, depths, is_fp8=bool(self.scaling), experts=experts)
+            rows, experts = grouped.lefts[0][0], grouped.offsets[0][0] if self.by_expert else 0
+            if self.by_expert == "depth":
+                depths = (grouped.indices[0][0],) if self.gathers else depths
+                return Problem(rows * experts, widths, depths, experts=experts, is_wgrad=True)
+            rows = grouped.indices[0][0] if self.gathers else rows
+            return Problem(rows, widths, depths, is_fp8=bool(self.scaling), experts=experts)
         tiles = [
             next(shape for shape, operand in zip(own.inputs, section.inputs) if operand.kind == "tile")
             for own, section in zip(grouped.sections, self.sections)
@@ -217,15 +245,26 @@ class Program:
             )
         if argument.role == "offsets":
             return (problem.experts,)
+        if argument.role == "indices":
+            return (problem.tokens,)
         if spec is None:
-            depth, stack = problem.depths[argument.term], (problem.experts,) * self.by_expert
-            return (rows, depth) if argument.role == "left" else (*stack, depth, width)
+            return self._shape_of_operand(argument, problem, divide)
         groups, tiles = (
             divide(width, n) for n in (spec.period or 1, self.tile_width(self.sections[argument.section]))
         )
         runs = (divide(rows, n) for n in (_TRIAL_SAMPLE_ROWS, ROW_BLOCK, fp8.BLOCK))
         extents = (rows, width, spec.period or width, groups, tiles, *runs, problem.experts)
         return spec.traits.shape(Extents(*extents))
+
+    def _shape_of_operand(self, argument: Argument, problem: Problem, divide: Callable[..., Any]) -> Shape:
+        rows, depth = problem.rows, problem.depths[argument.term]
+        tokens = divide(problem.tokens, _TRIAL_CHOICES) if self.gathers == argument.role else problem.tokens
+        if self.by_expert == "rows":
+            rows = tokens
+        elif self.by_expert == "depth":
+            rows, depth = divide(rows, problem.experts), tokens
+        stack = (problem.experts,) * (self.by_expert == "rows")
+        return (rows, depth) if argument.role == "left" else (*stack, depth, problem.widths[argument.section])
 
     def layout_of(self, argument: Argument, problem: Problem) -> tuple[Shape, Shape]:
         """The shape and strides with which we allocate an argument."""

@@ -24,8 +24,10 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         if program.scaling:
             _dequantize_operands(given, fp8.FORMS[program.scaling].height)
-        if program.by_expert:
+        if program.by_expert == "rows":
             _pick_vectors(program, given)
+        if program.gathers:
+            _gather(program, given)
         for section, own, width in zip(program.sections, given.sections, problem.widths):
             accumulators = [_accumulator(program, given, weights) for weights in own.weights]
             inputs = [_numbers(x) if x.dtype == torch.uint8 else x for x in own.inputs]
@@ -67,7 +69,7 @@ def _dequantize_operands(given: Grouped[Tensor], height: int) -> None:
 
 def _pick_vectors(program: Program, given: Grouped[Tensor]) -> None:
     """Rows past the last offset get the last expert's."""
-    rows = torch.arange(len(given.lefts[0]), device=given.lefts[0].device)
+    rows = torch.arange(len((given.indices or given.lefts)[0]), device=given.lefts[0].device)
     experts = torch.bucketize(rows, given.offsets[0][:-1].contiguous(), right=True)
     for section, own in zip(program.sections, given.sections):
         own.inputs = [
@@ -75,7 +77,20 @@ def _pick_vectors(program: Program, given: Grouped[Tensor]) -> None:
         ]
 
 
-def _by_expert(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+def _gather(program: Program, given: Grouped[Tensor]) -> None:
+    owner = given.lefts if program.gathers == "left" else given.sections[0].weights[0]
+    axis, (indices,) = int(program.gathers == "left" and program.by_expert == "depth"), given.indices
+    is_outside = (indices < 0) | (indices >= owner[0].shape[axis])
+    picked = owner[0].index_select(axis, indices.masked_fill(is_outside, 0))
+    owner[0] = picked.masked_fill(is_outside.unsqueeze(1 - axis), 0)
+
+
+def _depth_by_expert(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    ends = offsets.tolist()
+    return torch.cat([*map(torch.mm, left.tensor_split(ends, 1)[:-1], right.tensor_split(ends))])
+
+
+def _rows_by_expert(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     *runs, rest = left.tensor_split(offsets.tolist())
     return torch.cat([*map(torch.mm, runs, weights), rest.new_zeros(len(rest), weights.shape[2])])
 
@@ -84,7 +99,8 @@ def _accumulator(program: Program, given: Grouped[Tensor], weights: Sequence[Ten
     """Leaves out all that a kernel may, so that a wrong flag shows."""
     terms, live = [(left.float(), weight.float()) for left, weight in zip(given.lefts, weights)], given.live
     if program.by_expert:
-        return torch.stack([_by_expert(*term, given.offsets[0]) for term in terms]).sum(0)
+        product = _rows_by_expert if program.by_expert == "rows" else _depth_by_expert
+        return torch.stack([product(*term, given.offsets[0]) for term in terms]).sum(0)
     if program.skips == "depth":
         if len(terms) > 1:
             raise ValueError("a GEMM that skips blocks of K must have one term")

@@ -25,8 +25,12 @@ def random_operands(program: Program, problem: Problem, device: torch.device | s
         if argument.role == "live":
             return tensor.fill_(True)
         if argument.role == "offsets":
-            chosen = torch.randint(problem.experts, (problem.rows,), generator=generator, device=device)
+            chosen = torch.randint(problem.experts, (problem.tokens,), generator=generator, device=device)
             return tensor.copy_(chosen.bincount(minlength=problem.experts).cumsum(0))
+        if argument.role == "indices":
+            table = next(x for x in program.operands if x.role == program.gathers)
+            count = program.shape_of(table, problem)[1 - (table.contiguous_axis or 0)]
+            return tensor.random_(-1, count + 1, generator=generator)
         if argument.role == "flag":
             # A GEMM's flag is set, and so are few enough rows of a memory pass that some blocks have none.
             return tensor.bernoulli_(1 if program.terms else 0.05, generator=generator)

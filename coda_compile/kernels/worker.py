@@ -1,5 +1,6 @@
 """The compile worker: `python -m coda_compile.kernels.worker FOLDER`."""
 
+import gc
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ def _exit_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.disable()  # one build is too short to need it
     # tvm_ffi imports torch if it can, which would double the time of a build.
     sys.modules["torch"] = None  # type: ignore[assignment]
     from coda_compile.kernels.sm90.build import build

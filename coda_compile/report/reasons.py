@@ -2,7 +2,6 @@
 
 BATCHED = "the GEMM is batched, and the kernels take two-dimensional ones"
 GROUPED = "the GEMM is grouped, and coda.fuse_experts is off"
-GROUPED_WGRAD = "a grouped wgrad has no epilogue, and stays with torch's kernel"
 LOOPED_EXPERTS = "the experts run in a Python loop inside an operator, which waits for the host"
 SCALED = "the GEMM is scaled, as in FP8 training, and the kernels take bfloat16 or float16"
 QUANTIZED = "the GEMM has integer operands, and the kernels take bfloat16 or float16"

@@ -226,7 +226,7 @@ def fp8_programs():
     }
 
 
-def by_expert(program):
+def by_expert(program, gathers=""):
     """Its column inputs become one vector for each expert, and it loses its sums over rows."""
 
     def converted(section):
@@ -237,7 +237,13 @@ def by_expert(program):
         outputs = [x for x in section.outputs if x.kind not in ("column_sum", "block_sum")]
         return dataclasses.replace(section, inputs=tuple(inputs), outputs=tuple(outputs))
 
-    return dataclasses.replace(program, sections=tuple(map(converted, program.sections)), by_expert=True)
+    return dataclasses.replace(
+        program, sections=tuple(map(converted, program.sections)), by_expert="rows", gathers=gathers
+    )
+
+
+def expert_wgrad(gathers="", case=plain):
+    return dataclasses.replace(program_of(case), a_major="m", b_major="n", by_expert="depth", gathers=gathers)
 
 
 EXPERT_CASES = (
@@ -253,8 +259,11 @@ def problem_for(program, rows, width, depth, experts=40):
         dataclasses.replace(x, outputs=tuple(set(x.outputs) - set(x.fp8_outputs))) for x in program.sections
     ]
     widths = tuple(width + -width % section.period for section in plain)
-    depths = (depth, 40)[: program.terms]
-    return Problem(rows, widths, depths, is_fp8=bool(program.scaling), experts=experts * program.by_expert)
+    depths, experts = (depth, 40)[: program.terms], experts * bool(program.by_expert)
+    if program.by_expert == "depth":
+        # The rows are its tokens, and the depth is each expert's share of the result.
+        return Problem(experts * depth, widths, (rows,), experts=experts, is_wgrad=True)
+    return Problem(rows, widths, depths, is_fp8=bool(program.scaling), experts=experts)
 
 
 def tilings_of(program, problem):

@@ -8,8 +8,10 @@ from epilogues import (
     CASES,
     EXPERT_CASES,
     by_expert,
+    expert_wgrad,
     fp8_programs,
     norm_backward,
+    plain,
     problem_for,
     program_of,
     qk_norm_rope,
@@ -42,6 +44,8 @@ def programs():
     for program in fp8_programs().values():
         found.append(variants(program)[0])
     found += [variants(by_expert(program_of(case)))[0] for case in EXPERT_CASES]
+    found.append(variants(by_expert(program_of(plain), "left"))[0])
+    found += [variants(expert_wgrad(side))[0] for side in ("", "left", "weight")]
     return list(dict.fromkeys(found))
 
 
@@ -51,7 +55,8 @@ def main():
         cache.request(program)
     with carved_out(torch.cuda.get_device_properties().multi_processor_count - PROCESSORS):
         for program, size in itertools.product(chosen, SIZES):
-            problem = problem_for(program, *size)
+            rows, width, depth = size
+            problem = problem_for(program, rows, width + -width % 8 * bool(program.gathers), depth)
             if program.skips:
                 operands = skipping_operands(program, problem, 0.1)
             else:

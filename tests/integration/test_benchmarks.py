@@ -209,10 +209,10 @@ def test_fp8_kernels_are_checked_and_timed(device, tmp_path, monkeypatch):
 def test_expert_kernels_are_checked_and_timed(device, tmp_path, monkeypatch):
     monkeypatch.setitem(expert_kernels.SIZES, "olmoe", (5, 128, 64))
     sizes = ["--sizes", "olmoe", "--tokens", 300, "--seconds", 0.001, "--rounds", 1]
-    arguments = ["--device", device, "--contenders", "grouped-mm", "coda", "--out", tmp_path]
+    arguments = ["--device", device, "--contenders", "grouped-mm", "coda", "coda-gather", "--out", tmp_path]
     call_main(monkeypatch, expert_kernels, *sizes, *arguments)
     rows = json.loads((tmp_path / "expert_kernels.json").read_text())["cases"].values()
-    assert len(rows) == 6
+    assert len(rows) == 8
     assert all(entry["ms"] and not entry["mismatch"] for row in rows for entry in row.values())
 
 

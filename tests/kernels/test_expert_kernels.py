@@ -7,7 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from epilogues import EXPERT_CASES, by_expert, plain, problem_for, program_of, swiglu, tilings_of
+from epilogues import (
+    EXPERT_CASES,
+    by_expert,
+    expert_wgrad,
+    plain,
+    problem_for,
+    program_of,
+    swiglu,
+    tilings_of,
+)
 from kernel_runs import compare, routed_operands
 from lanes import Int32, Machine, in_python
 
@@ -25,6 +34,13 @@ COUNTS = {
     "32 experts": [*range(32), 5],
     "several warps of experts": [*(37 * expert % 300 for expert in range(100)), 200],
 }
+FORMS = {
+    "forward": by_expert(program_of(plain)),
+    "gathered forward": by_expert(program_of(swiglu), "left"),
+    "wgrad": expert_wgrad(),
+    "wgrad of gathered inputs": expert_wgrad("weight"),
+    "wgrad of gathered gradients": expert_wgrad("left"),
+}
 
 
 def with_default_tiling(program, problem):
@@ -32,11 +48,12 @@ def with_default_tiling(program, problem):
 
 
 @pytest.mark.one_torch
-@pytest.mark.parametrize("case", [plain, swiglu])
-def test_it_builds_without_spills(case):
-    program = by_expert(program_of(case))
+@pytest.mark.parametrize("name", FORMS)
+def test_it_builds_without_spills(name):
+    program = FORMS[name]
     built = binary.inspect(with_default_tiling(program, problem_for(program, 131072, 768, 2048)))
     assert "cp.async.bulk.tensor.3d" in built.ptx and "st.global.v4" in built.ptx
+    assert ("cp.async.cg" in built.ptx) == bool(program.gathers)
     assert built.spilled_bytes == 0
 
 
@@ -53,13 +70,28 @@ def test_the_reference_gives_each_run_of_rows_its_weight(name):
     assert not result[offsets[-1] :].any()
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("side", ["", "left", "weight"])
+def test_the_reference_sums_each_experts_tokens(side):
+    program, counts = expert_wgrad(side), COUNTS["mostly unassigned"]
+    operands = routed_operands(program, problem_for(program, sum(counts), 16, 24, 2), counts, "cpu")
+    (result,), given = allocate_outputs(program, operands), program.group(operands)
+    reference.run(program, [*operands, result])
+    tokens = {"left": operands[0].T.float(), "weight": operands[1].float()}
+    for indices in given.indices:
+        tokens[side] = torch.nn.functional.pad(tokens[side], (0, 0, 0, 1))[indices]
+    expected = torch.nn.functional.grouped_mm(tokens["left"].T, tokens["weight"], offs=given.offsets[0])
+    torch.testing.assert_close(result, expected.flatten(0, 1).bfloat16())
+
+
 def tiles_of(offsets, rows, monkeypatch):
-    """Each tile's expert, first row, end, and whether it has no weights."""
+    """Each tile's expert, first row, end, and k-tiles."""
     machine, program = Machine(monkeypatch, 4 * len(offsets)), by_expert(program_of(plain))
     machine.memory[:] = np.array(offsets, np.int32).view(np.uint8)
     program = with_default_tiling(program, problem_for(program, rows, 64, 64))
     module = in_python(experts, address=lambda tensor, dtype, index: 4 * index)
-    tiles = module.ExpertTiles(program, [None, None, SimpleNamespace(shape=[len(offsets)])], Int32(rows))
+    tensors = [None, None, SimpleNamespace(shape=[len(offsets)])]
+    tiles = module.RowTiles(program, SimpleNamespace(tensors=tensors, rows=Int32(rows), depths=[640]))
     found = [tiles.share(*tiles.find(Int32(tile))) for tile in range(tiles.count()[0])]
     assert all((field == field[0]).all() for share in found for field in share)
     return [tuple(field[0] for field in share) for share in found]
@@ -70,7 +102,7 @@ def tiles_of(offsets, rows, monkeypatch):
 def test_tiles_cover_each_experts_rows_once(name, monkeypatch):
     *offsets, rows = ends = list(itertools.accumulate(COUNTS[name]))
     assert tiles_of(offsets, rows, monkeypatch) == [
-        (expert, first, min(first + 128, end), expert == len(offsets))
+        (expert, first, min(first + 128, end), 1 if expert == len(offsets) else 10)
         for expert, (start, end) in enumerate(itertools.pairwise([0, *ends]))
         for first in range(start, end, 128)
     ]
@@ -113,4 +145,15 @@ def test_it_agrees_with_the_reference(case):
         cache.request(variant)
     for variant, counts, depth in itertools.product(variants, COUNTS.values(), (8, 200)):
         problem = problem_for(program, sum(counts), 520, depth, len(counts) - 1)
+        compare(variant, problem, operands=routed_operands(variant, problem, counts))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", list(FORMS)[1:])
+def test_wgrads_and_gathers_agree_with_the_reference(name):
+    variants = tilings_of(FORMS[name], problem_for(FORMS[name], 4096, 520, 200))[::2]
+    for variant in variants:
+        cache.request(variant)
+    for variant, counts, depth in itertools.product(variants, COUNTS.values(), (8, 328)):
+        problem = problem_for(variant, sum(counts), 520, depth, len(counts) - 1)
         compare(variant, problem, operands=routed_operands(variant, problem, counts))

@@ -84,16 +84,37 @@ def test_a_random_fp8_program(seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_a_random_program_by_expert(seed):
     pick = random.Random(seed)
-    terms, sections, count = pick.choice([1, 2, 3]), [], pick.randint(1, 2)
+    terms, sections, count = pick.choice([1, 1, 2, 3]), [], pick.randint(1, 2)
     while len(sections) < count:
         section = random_section(pick, terms)
         sections += [section] * all(operand.kind != "sample" for operand in section.inputs)
-    program = by_expert(Program("bfloat16", terms, tuple(sections), None, "k", pick.choice("kn")))
+    gathers = pick.choice(["", "left", "left"]) if terms == 1 else ""
+    program = by_expert(Program("bfloat16", terms, tuple(sections), None, "k", pick.choice("kn")), gathers)
     counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 70))] + [9]
     widths = tuple(64 * pick.randint(1, 20) for _ in sections)
-    depths = tuple(pick.randint(1, 300) for _ in range(terms))
+    depths = tuple(8 * pick.randint(1, 37) if gathers else pick.randint(1, 300) for _ in range(terms))
     problem = Problem(sum(counts), widths, depths, pick.random() < 0.5, experts=len(counts) - 1)
     program = dataclasses.replace(
         program, tiling=pick.choice(list(tiling.candidates(program.sections, problem)))
+    )
+    compare(program, problem, pick.randint(1, 9), routed_operands(program, problem, counts))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_wgrad_by_expert(seed):
+    pick = random.Random(seed)
+    section = random_section(pick, 1)
+    while section.accumulators > 1 or any(x.kind == "sample" for x in section.inputs):
+        section = random_section(pick, 1)
+    outputs = [x for x in section.outputs if x.kind not in ("column_sum", "block_sum")]
+    sections = (dataclasses.replace(section, outputs=tuple(outputs)),)
+    counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 70))] + [9]
+    experts, width = len(counts) - 1, 64 * pick.randint(1, 20)
+    problem = Problem(
+        experts * 8 * pick.randint(1, 50), (width,), (sum(counts),), experts=experts, is_wgrad=True
+    )
+    form = {"by_expert": "depth", "gathers": ["", "left", "weight"][seed % 3]}
+    program = Program(
+        "bfloat16", 1, sections, pick.choice(list(tiling.candidates(sections, problem))), "m", "n", **form
     )
     compare(program, problem, pick.randint(1, 9), routed_operands(program, problem, counts))

@@ -41,7 +41,9 @@ def _fake_arguments(program: Program) -> list[Any]:
     step = 1 if program.tiling.ragged else program.tiling.box
     widths = tuple(cute.sym_int(divisibility=step) for _ in program.sections)
     depths = tuple(cute.sym_int() for _ in range(program.terms))
-    problem = Problem(cute.sym_int(), widths, depths, experts=cute.sym_int())
+    problem = Problem(
+        cute.sym_int(), widths, depths, experts=cute.sym_int(), is_wgrad=program.by_expert == "depth"
+    )
     shapes = [program.shape_of(x, problem, divide=lambda *sizes: cute.sym_int()) for x in program.arguments]
     tensors = list(map(_fake, program.arguments, shapes))
     if column_sum_slots(program):

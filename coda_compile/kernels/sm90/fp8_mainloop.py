@@ -83,7 +83,7 @@ class Fp8Mainloop:
         return count, following
 
     def _scale_loader(self, section: int, term: int, place: Place) -> Callable[[Int32], list[Int32]]:
-        """For a k-tile, it loads the scales of the thread's rows, and then of the tile's blocks of columns."""
+        """It loads a k-tile's scales: those of the thread's rows, then of the tile's blocks of columns."""
         given = self._program.group(self._arguments.tensors)
         if self._program.scaling == "rows":
             rows = [place.row(row) for row in range(2 * self._down)]

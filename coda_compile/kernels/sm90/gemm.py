@@ -5,12 +5,12 @@ Warps    Role        Registers  Code
 4-7      consumer 1  240        the same
 8        producer    24         `loader`
 9        scheduler   24         `scheduler`, in the cluster's first block
-10-11    idle        24
+10-11    gatherers   24         `gatherer`, if an operand is gathered
 
 Barrier             Signalled by                    Awaited by
 sent, each job      the scheduler (see `mailbox`)   the producer and the job's consumers, in both blocks
 read                those warps                     the scheduler, before it draws another tile
-full, each stage    TMA, when A and B have landed   the consumers of this block
+full, each stage    TMA and gatherers, when landed  the consumers of this block
 empty, each stage   the cluster's consumer warps    the producer
 turn 1, turn 2      one consumer, after a mainloop  the other, before its own (ping-pong only)
 box, each slot      TMA, when an input has landed   the warp that owns the slot (see `staging`)
@@ -39,9 +39,9 @@ from cutlass import Int32, cute
 from coda_compile.ir.program import Argument, Program
 from coda_compile.kernels.sm90.control import when
 from coda_compile.kernels.sm90.epilogue import Epilogue
-from coda_compile.kernels.sm90.experts import ExpertTiles, Share
+from coda_compile.kernels.sm90.experts import Share, tiles_of
 from coda_compile.kernels.sm90.fp8_mainloop import Fp8Mainloop
-from coda_compile.kernels.sm90.k_tiles import all_k_tiles
+from coda_compile.kernels.sm90.gatherer import Gatherer
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.loader import Loader, describe_operand
 from coda_compile.kernels.sm90.mailbox import MAILBOX_BYTES, Job, Mailbox, cluster_rank
@@ -49,22 +49,24 @@ from coda_compile.kernels.sm90.mainloop import Mainloop
 from coda_compile.kernels.sm90.ring import Stages
 from coda_compile.kernels.sm90.scheduler import Scheduler, cluster_grid
 from coda_compile.kernels.sm90.staging import Staging
-from coda_compile.kernels.sm90.tiling import BARRIER_BYTES
+from coda_compile.kernels.sm90.tiling import BARRIER_BYTES, GATHERING_WARPS
 
 _CONSUMER_WARPS = 8
-_PRODUCER_WARP, _SCHEDULER_WARP = 8, 9
+_PRODUCER_WARP, _SCHEDULER_WARP, _FIRST_GATHERER = 8, 9, 10
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 
 
 class Gemm(Kernel):
     def __init__(self, program: Program) -> None:
-        form = program.tiling.cluster[0], program.a_major, program.skips, program.scaling
-        if program.by_expert and form != (1, "k", "", ""):
-            raise ValueError(
-                "a GEMM by expert has clusters one tile high, K-major 16-bit rows, and no skipping"
-            )
+        if program.by_expert:
+            _check_experts(program)
         self.stages = Stages(program)
         super().__init__(program, self.stages.bytes, _CONSUMER_WARPS)
+
+    def row_tiles(self, arguments: Arguments) -> Int32:
+        if self.program.by_expert == "depth":
+            return tiles_of(self.program, arguments).count()
+        return super().row_tiles(arguments)
 
     def describe(self, argument: Argument, tensor: Any) -> Any:
         if argument.role in ("left", "weight"):
@@ -97,15 +99,14 @@ class Gemm(Kernel):
         )
 
     def _mailbox(self) -> Mailbox:
-        return Mailbox(
-            self.tiling, self.shared_memory() + (self.barrier_offset + BARRIER_BYTES - MAILBOX_BYTES)
-        )
+        address = self.shared_memory() + (self.barrier_offset + BARRIER_BYTES - MAILBOX_BYTES)
+        return Mailbox(self.tiling, address, producers=1 + GATHERING_WARPS * bool(self.program.gathers))
 
     def _opened(self, job: Job, arguments: Arguments) -> tuple[Job, Share | None]:
         if not self.program.by_expert:
             return job, None
-        share = ExpertTiles(self.program, arguments.tensors, arguments.rows).share(job.row, job.k_tiles)
-        return job._replace(k_tiles=share.k_tiles(all_k_tiles(self.program, arguments))), share
+        share = tiles_of(self.program, arguments).share(job.row, job.k_tiles)
+        return job._replace(k_tiles=share.k_tiles), share
 
     def _produce(self, arguments: Arguments, ring: Any, warp: Int32) -> None:
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
@@ -120,6 +121,15 @@ class Gemm(Kernel):
                     with when(inside):
                         loader.load_tile(index, job._replace(column=column_tile), share)
             loader.finish()
+        if self.program.gathers:
+            with when(warp >= _FIRST_GATHERER):
+                self._gather(arguments, warp - _FIRST_GATHERER)
+
+    def _gather(self, arguments: Arguments, warp: Int32) -> None:
+        gatherer = Gatherer(self.program, arguments, self.shared_memory(), self.barrier_offset, warp)
+        with self._mailbox().jobs() as job:
+            gatherer.load_tile(job, tiles_of(self.program, arguments).share(job.row, job.k_tiles))
+        gatherer.finish()
 
     def _consume(self, arguments: Arguments, epilogues: Sequence[Epilogue], ring: Any, warp: Int32) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
@@ -140,3 +150,19 @@ class Gemm(Kernel):
                     tile = self.begin_tile(arguments, index, epilogues[index], at, staging, share)
                     tile.finish(mainloop.run(job, index, tile.place))
         staging.drain()
+
+
+def _check_experts(program: Program) -> None:
+    if (program.tiling.cluster[0], program.skips, program.scaling) != (1, "", ""):
+        raise ValueError("a GEMM by expert has clusters one tile high, 16-bit operands, and no skipping")
+    if program.by_expert == "rows" and (program.a_major != "k" or program.gathers == "weight"):
+        raise ValueError("the tokens of a forward GEMM by expert are the rows of a K-major left operand")
+    has_one_product = [section.accumulators for section in program.sections] == [program.terms] == [1]
+    if program.by_expert == "depth" and (program.a_major, program.b_major, has_one_product) != (
+        "m",
+        "n",
+        True,
+    ):
+        raise ValueError("a wgrad by expert is one product, and each of its tokens lies in one piece")
+    if program.gathers and program.terms > 1:
+        raise ValueError("a GEMM that gathers has one term")

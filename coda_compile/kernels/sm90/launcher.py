@@ -90,7 +90,8 @@ def check_kernel(program: Program, device: torch.device) -> None:
         try:
             with disable_current_modes(), torch.cuda.device(device):
                 widths = tuple(map(program.tile_width, program.sections))
-                one_tile = Problem(program.tiling.rows, widths, (k_tile(program),) * program.terms, experts=2)
+                depths, is_wgrad = (k_tile(program),) * program.terms, program.by_expert == "depth"
+                one_tile = Problem(program.tiling.rows, widths, depths, experts=2, is_wgrad=is_wgrad)
                 operands = random_operands(program, one_tile, device)
                 Launcher(program, 1).launch(*operands, *allocate_outputs(program, operands))
         except Exception as error:

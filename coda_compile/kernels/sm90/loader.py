@@ -12,7 +12,7 @@ from coda_compile.ir.program import Argument, Program
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import loop
-from coda_compile.kernels.sm90.experts import Share
+from coda_compile.kernels.sm90.experts import DepthTiles, RowTiles, Share
 from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles
 from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
@@ -20,16 +20,22 @@ from coda_compile.kernels.sm90.ring import Cursor, Stages
 
 
 def describe_operand(program: Program, argument: Argument, matrix: Any) -> Any:
-    """On the host: the TMA descriptor of a left operand [M, K] or a weight [K, N] or [E, K, N]."""
+    """On the host: the TMA descriptor of a left operand [M, K] or a weight [K, N] or [E, K, N].
+
+    In a GEMM by expert, it ends with the matrix itself. One that is gathered has nothing else.
+    """
+    if program.gathers == argument.role:
+        return (matrix,)
     stages, (cluster_rows, cluster_columns) = Stages(program), program.tiling.cluster
-    if argument.role == "left":
-        return stages.a_tile.describe(matrix, sharers=cluster_columns)
-    transposed = cute.make_tensor(
-        matrix.iterator, cute.select(matrix.layout, [2, 1, 0][1 - program.by_expert :])
-    )
-    return stages.b_tile(program.sections[argument.section].accumulators).describe(
-        transposed, sharers=cluster_rows
-    )
+    layout, tile, sharers = matrix.layout, stages.a_tile, cluster_columns
+    if argument.role == "weight":
+        layout = cute.select(layout, [2, 1, 0] if program.by_expert == "rows" else [1, 0])
+        tile, sharers = stages.b_tile(program.sections[argument.section].accumulators), cluster_rows
+    if program.by_expert == "depth":
+        # Element (i, k, start) is that of token `start + k`, and TMA writes zeros where k is negative.
+        layout = cute.make_layout((*layout.shape, layout.shape[1]), stride=(*layout.stride, layout.stride[1]))
+    described = tile.describe(cute.make_tensor(matrix.iterator, layout), sharers=sharers)
+    return (*described, matrix) if program.by_expert else described
 
 
 class Loader:
@@ -52,25 +58,36 @@ class Loader:
         same_column = Int32((1 << cluster_rows) - 1) << rank_column * cluster_rows
         a_share = (rank_column, cluster_columns, Int16(same_row))
         b_share = (rank_row, cluster_rows, Int16(same_column))
-        stack = (share.expert,) if share else ()
+        row, left_stack, stack, tokens = self._origins(job, share)
         for term in range(program.terms):
-            with self._depths(term, job, share) as k:
+            with self._depths(term, job, share, tokens) as k:
                 stage = self._cursor.take()
                 ring.producer_acquire(stage)
                 barrier = ring.producer_get_barrier(stage)
                 a_address = self._shared + stage.index * stages.a_bytes
-                row = share.first_row if share else job.row * program.tiling.rows
-                stages.a_tile.load(given.lefts[term], (row, k), a_address, barrier, a_share)
+                if program.gathers != "left":
+                    stages.a_tile.load(given.lefts[term], (row, k, *left_stack), a_address, barrier, a_share)
                 b_address = self._shared + stages.b_offset + stage.index * stages.b_bytes
-                for index, own in enumerate(weights):
+                for index, own in enumerate(weights if program.gathers != "weight" else ()):
                     address = b_address + index * stages.b_bytes // len(weights)
                     part.load(own[term], (job.column * part.shape[0], k, *stack), address, barrier, b_share)
 
+    def _origins(self, job: Job, share: Share | None) -> tuple[Int32, list[Int32], list[Int32], Int32 | None]:
+        """The left operand's row, each operand's third coordinate if it has one, and a wgrad's tokens."""
+        if share is None:
+            return job.row * self._program.tiling.rows, [], [], None
+        if self._program.by_expert == "rows":
+            return share.first_row, [], [share.expert], None
+        tiles = DepthTiles(self._program, self._arguments)
+        start, end = tiles.tokens_of(share.expert)
+        return tiles.left_row(share), [start], [start], end - start
+
     @contextmanager
-    def _depths(self, term: int, job: Job, share: Share | None) -> Iterator[Int32]:
+    def _depths(self, term: int, job: Job, share: Share | None, tokens: Any) -> Iterator[Int32]:
         """Runs the block for the start of each of a term's k-tiles that the job multiplies.
 
-        A job with nothing live gets one past the end of K, where TMA reads nothing and writes zeros.
+        A job with nothing live gets one past the end of K, where TMA reads nothing and writes zeros. The
+        k-tiles of an expert's wgrad end with its `tokens`, so that only the first is cut short.
         """
         start, stop, skips = Int32(0), self._arguments.depths[term], self._program.skips
         step = self._stages.depth
@@ -80,9 +97,13 @@ class Loader:
             with loop(0, job.k_tiles):
                 yield tiles.take() * step
             return
-        if skips == "rows" or share:
+        if tokens is not None:
+            start, stop = tokens - job.k_tiles * step, tokens
+        elif skips == "rows" or share:
             is_dead = (
-                share.is_unassigned if share else job.k_tiles < all_k_tiles(self._program, self._arguments)
+                RowTiles(self._program, self._arguments).is_unassigned(share)
+                if share
+                else job.k_tiles < all_k_tiles(self._program, self._arguments)
             )
             past_end = ceil_div(stop, step) * step
             start = ptx.select(is_dead, past_end, start)

@@ -38,8 +38,9 @@ def cluster_rank(tiling: Tiling) -> tuple[Int32, Int32]:
 class Mailbox:
     """Two slots, a "sent" barrier for each, and the "read" barrier, from `address` in shared memory."""
 
-    def __init__(self, tiling: Tiling, address: Int32) -> None:
+    def __init__(self, tiling: Tiling, address: Int32, producers: int) -> None:
         self._tiling, self._address, self._blocks = tiling, address, math.prod(tiling.cluster)
+        self._readers = (tiling.warps + producers) * self._blocks
         self._read = _barrier(address + 2 * _JOB_BYTES + 16)
 
     def _slot(self, turn: Any) -> Int32:
@@ -53,7 +54,7 @@ class Mailbox:
         with cute.arch.elect_one():
             for turn in range(2):
                 cute.arch.mbarrier_init(_barrier(self._sent(turn)), 1)
-            cute.arch.mbarrier_init(self._read, (self._tiling.warps + 1) * self._blocks)
+            cute.arch.mbarrier_init(self._read, self._readers)
 
     def send(self, turn: Int32, job: Job) -> None:
         """`job` counts rows and columns in clusters."""

@@ -114,6 +114,27 @@ def load_word(tensor: Any, offset: Int32) -> Int32:
     return asm(text, [Int32], Int64(tensor.iterator.toint()), Int32(offset), ordered=True)[0]
 
 
+def load_word_or(tensor: Any, offset: Int32, is_wanted: Any, otherwise: int) -> Int32:
+    text = f"""{{.reg .pred p; .reg .b64 a; setp.ne.b32 p, $3, 0; mad.wide.s32 a, $2, 4, $1;
+    mov.b32 $0, {otherwise}; @p ld.global.u32 $0, [a];}}"""
+    return asm(text, [Int32], Int64(tensor.iterator.toint()), offset, Int32(is_wanted), ordered=True)[0]
+
+
+def copy_or_clear(target: Int32, source: Int64, is_wanted: Boolean) -> None:
+    """Starts to copy 16 bytes to shared memory. Those that are not wanted are not read, and become zeros."""
+    text = "{.reg .pred p; setp.eq.b32 p, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, p;}"
+    asm(text, [], target, source, Int32(is_wanted), ordered=True)
+
+
+def arrive_after_copies(barrier: Int32) -> None:
+    """The thread arrives once its earlier copies have landed."""
+    asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [], barrier, ordered=True)
+
+
+def wait_for_copies() -> None:
+    asm("cp.async.wait_all;", [], ordered=True)
+
+
 def is_set(flag: Any) -> Boolean:
     """The value of a bool tensor with one element."""
     return decode("bool", load_global("bool", Int64(flag.iterator.toint())))

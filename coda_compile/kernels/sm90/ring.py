@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, cute, pipeline
 from coda_compile.ir.program import Program, Tiling
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable
-from coda_compile.kernels.sm90.tiling import STAGE_ROW_BYTES, k_tile, stage_bytes
+from coda_compile.kernels.sm90.tiling import GATHERING_WARPS, STAGE_ROW_BYTES, k_tile, stage_bytes
 from coda_compile.kernels.sm90.tma import SharedTile, shared_pointer
 
 
@@ -41,19 +41,21 @@ class Stages:
     def barriers(self, address: Int32) -> Any:
         """Sets up a "full" and an "empty" barrier for each stage, and waits for the whole cluster."""
         tiling = self._program.tiling
+        gatherers = GATHERING_WARPS * bool(self._program.gathers)
+        gathered = {"": 0, "left": self.a_bytes, "weight": self.b_bytes}[self._program.gathers]
         releases = tiling.warps * (sum(tiling.cluster) - 1)
         return pipeline.PipelineTmaAsync.create(
             num_stages=self.count,
-            producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread),
+            producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, 1 + 32 * gatherers),
             consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, releases),
-            tx_count=stage_bytes(tiling),
+            tx_count=stage_bytes(tiling) - gathered,
             barrier_storage=shared_pointer(Int64, address, 8),
             cta_layout_vmnk=cute.make_layout((1, *tiling.cluster, 1)),
         )
 
 
 class DirectBarriers:
-    """A consumer's side of `Stages.barriers`, with no branch and no read of a special register."""
+    """The barriers of `Stages.barriers`, with no branch and no read of a special register."""
 
     def __init__(self, tiling: Tiling, address: Int32) -> None:
         self._full, self._empty = address, address + 8 * tiling.stages
@@ -64,6 +66,12 @@ class DirectBarriers:
 
     def release(self, stage: Any) -> None:
         ptx.arrive_in_blocks(self._empty + 8 * stage.index, self._blocks)
+
+    def wait_until_free(self, stage: Any) -> None:
+        cute.arch.mbarrier_wait(shared_pointer(Int64, self._empty + 8 * stage.index, 8), stage.phase)
+
+    def arrive_after_copies(self, stage: Any) -> None:
+        ptx.arrive_after_copies(self._full + 8 * stage.index)
 
 
 class Cursor:

@@ -16,9 +16,8 @@ from cutlass import Int32, cute
 
 from coda_compile.ir.program import LIVE_BLOCK
 from coda_compile.ir.sizes import ceil_div
-from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90 import experts, ptx
 from coda_compile.kernels.sm90.control import Variable, loop, repeat_while, when
-from coda_compile.kernels.sm90.experts import ExpertTiles
 from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles, is_live
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.mailbox import Job, Mailbox
@@ -37,9 +36,8 @@ class Scheduler:
         self._program, self._arguments = kernel.program, arguments
         self._given = kernel.program.group(arguments.tensors)
         self._down, self._across = cluster_grid(kernel, arguments)
-        self._experts = None
-        if kernel.program.by_expert:
-            self._experts = ExpertTiles(kernel.program, arguments.tensors, arguments.rows)
+        self._experts = experts.tiles_of(kernel.program, arguments) if kernel.program.by_expert else None
+        if self._experts:
             self._down = self._experts.count()
 
     def run(self, mailbox: Mailbox) -> None:
@@ -55,7 +53,7 @@ class Scheduler:
             word = own
             if self._experts:
                 row, word = self._experts.find(row)
-                own = self._experts.share(row, word).k_tiles(k_tiles)
+                own = self._experts.share(row, word).k_tiles
             mailbox.send(turn.get(), Job(row, column, word, position.get()))
             position.set(position.get() + own)
             # Drawing any earlier would keep a tile from a cluster that has nothing to do.

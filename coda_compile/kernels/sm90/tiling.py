@@ -18,6 +18,7 @@ BOXES = (64, 32)  # the widths in which an epilogue moves its matrices
 SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 1024
 MAX_LOAD_SLOTS = 12
+GATHERING_WARPS = 2
 _PASS_SHARED_BYTES = 56 * 1024  # four blocks per multiprocessor
 _WIDE_GROUP = 128  # a pass that sums so many columns has registers for only two blocks
 _WIDE_GROUP_SHARED_BYTES = 80 * 1024
@@ -50,6 +51,11 @@ _EXPERT_SHAPES: dict[_Shape, float] = {
     (rows, columns, schedule, (1, 2)): slowdown
     for (rows, columns, schedule, _), slowdown in _SHAPES.items()
     if rows == 128
+}
+_EXPERT_WGRAD_SHAPES: dict[_Shape, float] = {
+    (rows, columns, schedule, (1, 2)): slowdown
+    for (rows, columns, schedule, _), slowdown in _SHAPES.items()
+    if columns % 64 == 0
 }
 _FP8_PASS_SHAPES: list[_Shape] = [(fp8.BLOCK, columns, "pass", (1, 1)) for columns in (128, 256)]
 PEAKS_BYTES = 128  # in which the warps of a tile exchange their maxima
@@ -143,7 +149,9 @@ def _shapes(sections: Sequence[Section], problem: Problem) -> Iterable[_Shape]:
 
 
 def _slowdowns(problem: Problem) -> dict[_Shape, float]:
-    return _EXPERT_SHAPES if problem.experts else _FP8_SHAPES if problem.is_fp8 else _SHAPES
+    if problem.experts:
+        return _EXPERT_WGRAD_SHAPES if problem.is_wgrad else _EXPERT_SHAPES
+    return _FP8_SHAPES if problem.is_fp8 else _SHAPES
 
 
 def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:
@@ -174,11 +182,13 @@ def _cost(sections: Sequence[Section], tiling: Tiling, problem: Problem) -> floa
         ceil_div(n * section.accumulators, tiling.columns) for n, section in zip(problem.widths, sections)
     )
     cluster_rows, cluster_columns = tiling.cluster
-    clusters = ceil_div(problem.rows, tiling.rows * cluster_rows) * ceil_div(across, cluster_columns)
+    parts = problem.experts if problem.is_wgrad else 1
+    down = parts * ceil_div(problem.rows // parts, tiling.rows * cluster_rows)
+    clusters = down * ceil_div(across, cluster_columns)
     waves = clusters / (MULTIPROCESSORS // (cluster_rows * cluster_columns))
     # The card is power-limited, so a wave that is not full runs at a higher clock.
     waves = 0.6 * math.ceil(waves) + 0.4 * waves
-    depth = sum(problem.depths)
+    depth = ceil_div(sum(problem.depths), parts)
     slowdown = _slowdowns(problem)[tiling.rows, tiling.columns, tiling.schedule, tiling.cluster]
     if tiling.schedule == "cooperative":
         depth += 64 if tiling.box == 64 else 96  # the epilogue, which no mainloop hides

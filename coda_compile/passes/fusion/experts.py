@@ -19,16 +19,17 @@ _ACROSS_ROWS = ("column_sum", "block_sum", "sample")
 
 def check(gemm: Node, context: Context) -> None:
     """Raises `Decline` unless our kernel should run this grouped GEMM."""
-    if not grouped.is_by_rows(gemm):
-        raise Decline(reasons.GROUPED_WGRAD if grouped.is_weight_gradient(gemm) else reasons.BATCHED)
+    is_wgrad = grouped.is_weight_gradient(gemm)
+    if not (is_wgrad or grouped.is_by_rows(gemm)):
+        raise Decline(reasons.BATCHED)
     grouped.check(gemm, context)
     if not context.options.fuse_experts:
         raise Decline(reasons.GROUPED)
-    if gemms.contiguous_axis(arg(gemm, 0)) != 1:
+    left, right = (gemms.contiguous_axis(arg(gemm, side)) for side in (0, 1))
+    if (left, right) != (0, 1) if is_wgrad else left != 1:
         raise Decline(
             "an expert's rows may start anywhere, so TMA needs each in one piece; make them contiguous"
         )
-    gemms.contiguous_axis(arg(gemm, 1))
 
 
 def is_eligible(gemm: Node, context: Context) -> bool:
@@ -42,11 +43,11 @@ def check_epilogue(parts: Iterable[Input | Output]) -> None:
         )
 
 
-def as_input(operand: Operand, offsets: Node) -> Operand:
+def as_input(operand: Operand, gemm: Node) -> Operand:
     """A bias that is looked up for each row is read from its table, and never written out."""
     check_epilogue([operand.spec])
-    is_plain = operand.spec.kind == "tile" and frames.is_matrix(operand.frame)
-    if is_plain and (table := _table_of(operand.node, offsets)):
+    is_plain = operand.spec.kind == "tile" and frames.is_matrix(operand.frame) and grouped.is_by_rows(gemm)
+    if is_plain and (table := _table_of(operand.node, arg(gemm, 2, "offs"))):
         return dataclasses.replace(operand, node=table, spec=Input("expert", operand.spec.dtype))
     return operand
 

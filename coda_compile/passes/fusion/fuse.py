@@ -9,7 +9,14 @@ from torch.fx import Graph, Node
 
 from coda_compile import notices
 from coda_compile.ops.quantize import quantize
-from coda_compile.passes.fusion import experts, gemm_groups, memory_passes, speculation, weight_gradients
+from coda_compile.passes.fusion import (
+    experts,
+    gathers,
+    gemm_groups,
+    memory_passes,
+    speculation,
+    weight_gradients,
+)
 from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.fusion.plan import Plan
@@ -89,7 +96,7 @@ class _Fuser:
             schedule = Schedule([member.node for member in members], self._mutations)
         sections = gemm_groups.in_sections(members)
         roots = [
-            [(x.node, frames.of_matrix(*shape(x.node))) for x in accumulators] for accumulators in sections
+            [(x.node, frames.of_stack(shape(x.node))) for x in accumulators] for accumulators in sections
         ]
         plan = self._plan(schedule, roots, sections)
         names, idioms = _taken_over(plan)
@@ -107,6 +114,9 @@ class _Fuser:
             plan.skip(skip.axis, self._skips.flags(skip))
             what = "rows" if skip.axis == "rows" else "tokens"
             context.rewrote(gemm, "skip", f"blocks of unlabelled or padded {what} are left out")
+        if gather := self._gather(members, schedule):
+            plan.gather(gather)
+            context.rewrote(gemm, "experts", "its tokens are gathered as they are loaded")
         assert plan.program
         modules = tuple(module_of(term) for member in members for term in member.terms)
         main = min(members[0].terms, key=gemms.is_thin)
@@ -121,6 +131,12 @@ class _Fuser:
         if not skip or (skip.axis == "depth" and len(members[0].terms) > 1):
             return None
         return skip if schedule.is_ready(skip.live_rows) else None
+
+    def _gather(self, members: Sequence[GemmSum], schedule: Schedule) -> gathers.Gather | None:
+        gemm, *others = members[0].terms
+        found = gathers.find(gemm, self._context) if grouped.offsets_of(gemm) and not others else None
+        is_changed = found and any(found.table < mutation < schedule.point for mutation in self._mutations)
+        return None if is_changed else found
 
     def _fuse_memory_pass(self, roots: Roots) -> None:
         # A memory pass has no place of its own: it goes where the first node that it replaces is.
@@ -173,9 +189,10 @@ class _Fuser:
             for x in (*gemm_sum.lefts, *gemm_sum.weights)
         ]
         limit = self._context.target.most_ops
-        offsets = grouped.offsets_of(sections[0][0].terms[0]) if read else None
+        first = sections[0][0].terms[0] if read else None
+        grouped_gemm = first if first and grouped.offsets_of(first) else None
         while limit:
-            regions = [Region(schedule, read, limit, self._context, offsets) for _ in roots]
+            regions = [Region(schedule, read, limit, self._context, grouped_gemm) for _ in roots]
             for region, own in zip(regions, roots):
                 region.grow(own)
                 for node, reason in region.refusals.items():

@@ -43,6 +43,8 @@ def layout(gemm: Node) -> tuple[object, ...]:
 def _can_share(gemm: Node, other: Node, context: Context) -> bool:
     if other.target is not gemm.target or tags.KEEP_APART in other.meta or tags.KEEP_APART in gemm.meta:
         return False
+    if grouped.is_weight_gradient(gemm):
+        return False
     is_eligible = gemms.is_eligible if gemm.target is gemms.MM else experts.is_eligible
     return is_eligible(other, context) and layout(other) == layout(gemm)
 

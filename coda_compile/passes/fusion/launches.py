@@ -50,7 +50,7 @@ def write_side_by_side(graph: Graph, context: Context) -> None:
             and nodes.same(shape(part)[1] * fake(part).element_size() % ALIGNMENT, 0)
             for index, part in zip(joined, parts)
         )
-        if program.by_expert and is_alike and fake(cat).is_contiguous():
+        if program.by_expert == "rows" and is_alike and fake(cat).is_contiguous():
             emit = Emitter(launch, parts[0]).as_glue()
             merged = emit(run, *launch.args, joined)
             kept = [index for index in range(len(program.outputs)) if index not in joined]

@@ -15,12 +15,13 @@ from coda_compile.ir.sizes import dtype_name
 from coda_compile.ir.target import Target
 from coda_compile.ops.launch import run
 from coda_compile.ops.sequencing import donate
+from coda_compile.passes.fusion.gathers import Gather
 from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.fusion.reductions import Reduction
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
-from coda_compile.passes.graph import frames, gemms, nodes, quantized
+from coda_compile.passes.graph import frames, gemms, grouped, nodes, quantized
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, refresh_views
 from coda_compile.passes.graph.nodes import fake, hint, static
@@ -53,7 +54,8 @@ class Plan:
         self.gemm_sums = [gemm_sum for accumulators in gemm_sums for gemm_sum in accumulators]
         self._lefts = self.gemm_sums[0].lefts if self.gemm_sums else []
         self._scaling = quantized.scaling_of(self.gemm_sums[0].terms[0]) if self.gemm_sums else ""
-        self._offsets = [regions[0].offsets] if regions[0].offsets else []
+        offsets = grouped.offsets_of(self.gemm_sums[0].terms[0]) if self.gemm_sums else None
+        self._offsets = [offsets] if offsets else []
         matrices = [region.tracer.traced[region.roots[0]].frame for region in regions]
         self.problem = Problem(
             hint(matrices[0].rows),
@@ -61,10 +63,12 @@ class Plan:
             tuple(hint(nodes.shape(left)[1]) for left in self._lefts),
             all(static(frame.columns) is not None for frame in matrices),
             bool(self._scaling),
-            sum(hint(nodes.numel(offsets)) for offsets in self._offsets),
+            hint(nodes.numel(offsets)) if offsets else 0,
+            bool(offsets) and grouped.is_weight_gradient(self.gemm_sums[0].terms[0]),
         )
         self.program = self._program()
         self._live: list[Node] = []
+        self._gather: Gather | None = None
 
     def _key(self, output: Output, view: Node | None) -> Any:
         """Results that the caller gets must not come to share memory."""
@@ -98,7 +102,12 @@ class Plan:
         a_major = "k" if gemms.contiguous_axis(left) else "m"
         b_major = "n" if gemms.contiguous_axis(weight) else "k"
         settings: tuple[Any, ...] = (len(self._lefts), sections, chosen, a_major, b_major)
-        return replace(Program(dtype_name(fake(left).dtype), *settings), by_expert=bool(self._offsets))
+        program = Program(dtype_name(fake(left).dtype), *settings)
+        return (
+            replace(program, by_expert="depth" if self.problem.is_wgrad else "rows")
+            if self._offsets
+            else program
+        )
 
     @property
     def removed_bytes(self) -> int:
@@ -121,6 +130,10 @@ class Plan:
         assert self.program
         self.program, self._live = replace(self.program, skips=axis), [flags]
 
+    def gather(self, gather: Gather) -> None:
+        assert self.program
+        self.program, self._gather = replace(self.program, gathers=gather.side), gather
+
     def apply(self, description: str = "", like: Node | None = None) -> Node:
         """Emit the launch, hand its results to their users, and drop what it replaces."""
         assert self.program
@@ -135,6 +148,10 @@ class Plan:
             for part in self._parts
         ]
         given = Grouped(self._lefts, sections, self._live, offsets=self._offsets)
+        if gather := self._gather:
+            table, given.indices = [gather.operand(emit, self.problem.is_wgrad)], [gather.indices(emit)]
+            given.lefts = table if gather.side == "left" else given.lefts
+            sections[0].weights = [table] if gather.side == "weight" else sections[0].weights
         operands = self.program.flatten(_in_fp8(emit, given) if self._scaling else given)
         positions = self.program.group(range(len(operands))).sections
         reusable = [

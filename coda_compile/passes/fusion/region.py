@@ -43,10 +43,7 @@ class Export:
 
 
 class Region:
-    """`gemm_operands` are those of the launch's GEMMs, and `limit` caps how many nodes are taken in.
-
-    Grouped GEMMs have `offsets`.
-    """
+    """`gemm_operands` are those of the launch's GEMMs, and `limit` caps how many nodes are taken in."""
 
     def __init__(
         self,
@@ -54,10 +51,11 @@ class Region:
         gemm_operands: Sequence[Node],
         limit: int,
         context: Context,
-        offsets: Node | None = None,
+        grouped_gemm: Node | None = None,
     ) -> None:
         ops = Ops(inductor_config.emulate_precision_casts)
-        self.tracer, self.offsets = Tracer(context.target, self._is_recomputable, ops, offsets), offsets
+        self.tracer = Tracer(context.target, self._is_recomputable, ops, grouped_gemm)
+        self._is_grouped = grouped_gemm is not None
         self.roots: list[Node] = []
         self.reductions: list[reductions.Reduction] = []
         self.exports: list[Export] = []
@@ -122,12 +120,12 @@ class Region:
         if node.target is quantize:
             if not frames.is_matrix(traced[arg(node, 0)].frame):
                 raise Decline("an FP8 operand has other rows than the GEMM that makes it")
-            if self.offsets:
+            if self._is_grouped:
                 raise Decline("a grouped GEMM's epilogue stores no FP8")
             self._quantized.append(node)
             return
         if found := reductions.find(node, self.tracer, self._schedule):
-            if self.offsets:
+            if self._is_grouped:
                 experts.check_epilogue(output for reduction in found for output in reduction.outputs)
             self.reductions += found
             if found[0].node is not node and not found[0].covers:
@@ -224,7 +222,7 @@ class Region:
 
     def _needs_memory(self, user: Node) -> bool:
         """A grouped GEMM writes its results straight into a concatenation."""
-        return not _can_fuse_inputs(user) or bool(self.offsets and is_op(user, aten.cat))
+        return not _can_fuse_inputs(user) or (self._is_grouped and is_op(user, aten.cat))
 
     def _drop_needless_picks(self) -> bool:
         """Picking from a result that is stored anyway costs less afterwards than in the epilogue."""
@@ -253,7 +251,7 @@ class Region:
             read = [*self._gemm_operands, *(x.node for x in self.operands)]
             read += [ops.operands[slot].node for slot in ops.reads(value)]
             exports = _exports_of_operand(node, Traced(value, own))
-            if self.offsets and any(export.output.traits.fp8_height for export in exports):
+            if self._is_grouped and any(export.output.traits.fp8_height for export in exports):
                 continue
             candidates = [*self.adopted, *(export.node for export in exports)]
             waits = not nodes.ancestors_after(read, min(candidates)).isdisjoint(candidates)
@@ -278,7 +276,9 @@ class Region:
 
             made: set[Node] = set()
             for user in nodes.users_through(tile, follows, made):
-                is_reader = user.target in (gemms.MM, quantize) or (self.offsets and grouped.offsets_of(user))
+                is_reader = user.target in (gemms.MM, quantize) or (
+                    self._is_grouped and grouped.offsets_of(user)
+                )
                 if is_reader and tags.KEEP_APART not in user.meta:
                     found |= made & set(map(nodes.without_views, user.all_input_nodes))
         return {node for node in found if self._is_recomputable(node)}

@@ -32,9 +32,9 @@ class Tracer:
     """`recomputes(node)` says whether to compute a pointwise operand from its inputs, or to load it."""
 
     def __init__(
-        self, target: Target, recomputes: Callable[[Node], bool], ops: Ops, offsets: Node | None = None
+        self, target: Target, recomputes: Callable[[Node], bool], ops: Ops, grouped_gemm: Node | None = None
     ) -> None:
-        self._target, self.ops, self._offsets = target, ops, offsets
+        self._target, self.ops, self._grouped_gemm = target, ops, grouped_gemm
         self.traced: dict[Node, Traced] = {}
         self.recomputes = recomputes
         self.odd_samples: dict[Any, Node] = {}  # by frame, for sums over samples
@@ -137,7 +137,7 @@ class Tracer:
         if nodes.is_tensor(node) and fake(node).device != self._device:
             raise Decline("an operand is on another device")
         operand = operands.describe(node, own, user, self._target, is_index)
-        return self.ops.load(experts.as_input(operand, self._offsets) if self._offsets else operand)
+        return self.ops.load(experts.as_input(operand, self._grouped_gemm) if self._grouped_gemm else operand)
 
     def _aligned(self, source: Traced, frame: Frame) -> int:
         """Move a traced value to the columns of `frame`, as RoPE does with the other half of a head."""

@@ -159,6 +159,11 @@ def of_matrix(rows: Size, columns: Size) -> Frame:
     return Frame((dim_of("row", 1, rows), dim_of("column", 1, columns)), rows, columns)
 
 
+def of_stack(sizes: Sequence[Size]) -> Frame:
+    """Of a matrix, or of several that lie one under the other."""
+    return of_matrix(math.prod(sizes[:-1]), sizes[-1]).reshape(sizes)
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=lambda index: order[index] % len(order))
 

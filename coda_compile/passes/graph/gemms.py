@@ -48,8 +48,8 @@ def check(gemm: Node, context: Context) -> None:
     contiguous_axis(a), contiguous_axis(b)
 
 
-def check_operands(gemm: Node, a: Node, b: Node, context: Context) -> None:
-    """The device, types and sizes."""
+def check_operands(gemm: Node, a: Node, b: Node, context: Context, token_axis: int = 0) -> None:
+    """The device, types and sizes. `coda.min_rows` applies to that axis of `a`."""
     value, options = fake(gemm), context.options
     if context.target.device_type not in (None, value.device.type):
         raise Decline(f"the GEMM is on {value.device.type}, not on the GPU")
@@ -65,9 +65,9 @@ def check_operands(gemm: Node, a: Node, b: Node, context: Context) -> None:
         raise Decline("the GEMM's size depends on tensor values; pad it to a fixed size")
     if min(map(hint, (*shape(a), *shape(b)))) < 2:
         raise Decline("the GEMM has a side of length 0 or 1")
-    if not has_rows(shape(a)[0], options.min_rows):
+    if not has_rows(rows := shape(a)[token_axis], options.min_rows):
         raise Decline(
-            f"{hint(shape(a)[0])} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
+            f"{hint(rows)} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
 
 
@@ -125,7 +125,7 @@ def left_operand(product: Node) -> Node:
 
 def is_thin(gemm: Node) -> bool:
     """Whether one side is far shorter than the other two, as in a low-rank product."""
-    shortest, middle, _ = sorted(map(hint, (*shape(gemm), shape(left_operand(gemm))[-1])))
+    shortest, middle, _ = sorted(map(hint, (*shape(gemm)[-2:], shape(left_operand(gemm))[-1])))
     return shortest <= min(middle // _THINNESS, _THICKEST)
 
 

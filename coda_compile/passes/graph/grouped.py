@@ -34,15 +34,16 @@ def is_by_rows(node: Node) -> bool:
 
 
 def is_weight_gradient(node: Node) -> bool:
+    """`x.T [K, M] @ g [M, N]` over each expert's rows, as [E, K, N]."""
     return _ranks(node) == (2, 2)
 
 
 def check(gemm: Node, context: Context) -> None:
-    """Raises `Decline` unless the experts rule and our kernel can take a GEMM that `is_by_rows`."""
-    gemms.check_operands(gemm, arg(gemm, 0), arg(gemm, 1), context)
+    """Raises `Decline` unless the experts rule and our kernel can take a forward GEMM, a dgrad or a wgrad."""
+    gemms.check_operands(gemm, arg(gemm, 0), arg(gemm, 1), context, token_axis=int(is_weight_gradient(gemm)))
     if fake(gemm).dtype != torch.bfloat16:
         raise Decline("the experts are not bfloat16; use bfloat16")
-    if (nodes.static(shape(gemm)[1]) or 1) % 8:
+    if (nodes.static(shape(gemm)[-1]) or 1) % 8:
         raise Decline("the experts' width is not a fixed multiple of 8")
 
 

@@ -45,15 +45,22 @@ def rewrites(report, words):
     return [x for x in report.rewrites if x.rule == "experts" and words in x.detail]
 
 
-def launches(report, phase, *ops):
-    return [x for x in fusions(report, phase, *ops) if x.program.by_expert]
+def launches(report, phase, *ops, by_expert="rows"):
+    return [x for x in fusions(report, phase, *ops) if x.program.by_expert == by_expert]
+
+
+def wgrads(report):
+    return launches(report, "backward", by_expert="depth")
 
 
 def assert_rewritten(report, fuses, has_gate=True):
     for words in ("put back by a gather", "routing weight", "gathered input", "activation"):
         assert rewrites(report, words), words
     assert [len(launches(report, phase)) for phase in ("forward", "backward")] == [2 * fuses] * 2
+    assert len(wgrads(report)) in ((2, 3) if fuses else (0,))
+    assert [x.program.gathers for x in launches(report, "forward")] == ["left", ""] * fuses
     if fuses and has_gate:
+        assert all(x.program.gathers for x in (launches(report, "backward")[0], *wgrads(report)))
         assert launches(report, "forward", "exp", "mul") and launches(report, "backward", "mul", "sum")
     assert not any("index_put" in x.ops and "experts" in x.module and has_gate for x in report.leftovers)
 
@@ -150,7 +157,7 @@ def test_frozen_experts_cost_no_wgrad(device):
         weights.requires_grad_(False)
     report = check(model, *sorted_inputs(), device=device, draws=3, fuse_experts=True)
     assert rewrites(report, "routing weight")
-    assert not any("wgrad" in entry.reason for entry in report.declined)
+    assert launches(report, "backward") and not wgrads(report)
 
 
 @interpreted
@@ -268,6 +275,35 @@ def test_routing_weights_and_near_misses(name):
     product, matches = PRODUCTS[name]
     report = check_around_a_gemm(lambda project, w, x, order, scores: product(project, w, x, scores))
     assert bool(rewrites(report, "routing weight")) == matches
+
+
+LOOKUPS = {
+    "from the end": (lambda project, x, order: project(x[order - 64]), True),
+    "masked": (lambda project, x, order: project(x[order].masked_fill(HALF, 0)), True),
+    "copies": (lambda project, x, order: project(x[:16].repeat_interleave(4, 0)[order]), True),
+    "copies of the whole": (lambda project, x, order: project(x[:16].repeat(4, 1)[order]), True),
+    "filled with ones": (lambda project, x, order: project(x[order].masked_fill(HALF, 1)), False),
+    "read twice": (lambda project, x, order: project(rows := x[order]) + rows, False),
+    "transposed": (lambda project, x, order: project(x[order].T.contiguous()), False),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_gathers_and_near_misses(name):
+    function, matches = LOOKUPS[name]
+    report = check_around_a_gemm(lambda project, w, x, order, scores: function(project, x, order))
+    assert [bool(x.program.gathers) for x in launches(report, "forward")] == [matches]
+
+
+def test_a_gathered_token_outside_its_table_raises():
+    def function(w, x, rows):
+        return F.grouped_mm(x[rows], w.mT, offs=offsets_for(rows))
+
+    compiled = torch.compile(function, backend="coda", options=options_for("cpu", fuse_experts=True))
+    with recording() as report, pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(torch.randn(4, 64, 64).bfloat16(), torch.randn(32, 64).bfloat16(), torch.arange(48))
+    assert [x.program.gathers for x in launches(report, "forward")] == ["left"]
 
 
 @interpreted

@@ -36,7 +36,7 @@ def _is_fp8(gemm: Node, context: Context) -> bool:
 
 
 def _activation_of(result: Node, context: Context) -> set[Node]:
-    """Match `f(result) @ W` in FP8, with an elementwise `f`, as the only forward use; return the steps of `f`.
+    """Match `f(result) @ W` in FP8 as the only forward use; return the steps of the elementwise `f`.
 
     No statistic is then taken of the result, so nothing can cancel against another rounding of it.
     """

@@ -1,0 +1,93 @@
+"""Tokens that a grouped GEMM reads straight from their table, so that they are never gathered in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch.fx import Node
+
+from coda_compile.passes.fusion import experts
+from coda_compile.passes.graph import gemms, grouped, nodes
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
+
+Side = Literal["left", "weight"]
+_SIDES: tuple[Side, ...] = ("left", "weight")
+
+
+@dataclass(frozen=True)
+class Gather:
+    """`where(mask, 0, table.repeat_interleave(copies, 0)[rows].bfloat16())`."""
+
+    side: Side
+    table: Node
+    copies: int
+    rows: Node
+    mask: Node | None
+
+    def operand(self, emit: Emitter, is_wgrad: bool) -> Node:
+        table = emit.cast(emit.matrix(self.table), torch.bfloat16)
+        return emit.permute(table, [1, 0]) if is_wgrad and self.side == "left" else table
+
+    def indices(self, emit: Emitter) -> Node:
+        """A lookup of the table's row numbers, so that Inductor wraps and checks them as before."""
+        count = nodes.numel(self.table) // shape(self.table)[-1] * self.copies
+        picked = emit(aten.index.Tensor, emit.arange(count), [emit.reshape(self.rows, [-1])])
+        picked = emit(aten.div.Tensor_mode, picked, self.copies, rounding_mode="floor")
+        if self.mask:
+            nothing = emit.full([], -1, torch.int64)
+            picked = emit(aten.where.self, emit.reshape(self.mask, shape(picked)), nothing, picked)
+        return emit.cast(picked, torch.int32)
+
+
+def find(gemm: Node, context: Context) -> Gather | None:
+    """Match an operand that is a lookup, and that only our grouped GEMMs read."""
+    found = _own(gemm)
+    if not found or not context.enabled("experts"):
+        return None
+    tokens = _tokens(gemm, found.side)
+    for reader in nodes.consumers(tokens):
+        theirs = _own(reader) if experts.is_eligible(reader, context) else None
+        if not theirs or _tokens(reader, theirs.side) is not tokens:
+            return None
+    return found
+
+
+def _tokens(gemm: Node, side: Side) -> Node:
+    return gemms.without_transposes(arg(gemm, _SIDES.index(side)))[0]
+
+
+def _own(gemm: Node) -> Gather | None:
+    """A wgrad prefers its right operand, since a cluster shares the loads of its left."""
+    is_wgrad = grouped.is_weight_gradient(gemm)
+    for side in _SIDES[::-1] if is_wgrad else _SIDES[:1]:
+        tokens, is_transposed = gemms.without_transposes(arg(gemm, _SIDES.index(side)))
+        if is_transposed == (is_wgrad and side == "left") and (found := _as_gather(tokens, side)):
+            return found
+    return None
+
+
+def _as_gather(tokens: Node, side: Side) -> Gather | None:
+    picked, mask = grouped.as_masked(tokens) if is_op(tokens, aten.where) else (tokens, None)
+    steps = [picked, arg(picked, 0)] if nodes.is_float_cast(picked) else [picked]
+    lookup, is_shared = grouped.as_lookup(steps[-1]), any(len(x.users) > 1 for x in steps if x is not tokens)
+    if not lookup or is_shared or (nodes.static(shape(tokens)[1]) or 1) % 8:
+        return None
+    table, copies = _without_repeats(lookup[0])
+    is_readable = fake(table).is_contiguous() and same(fake(table).storage_offset() % 8, 0)
+    return Gather(side, table, copies, lookup[1], mask) if is_readable else None
+
+
+def _without_repeats(table: Node) -> tuple[Node, int]:
+    """Match `x [T, 1, N].expand(T, k, N).reshape(T * k, N)`; return `(x, k)`, or else `(table, 1)`."""
+    source = table
+    while is_op(source, *nodes.RESHAPES, aten.clone) and same(shape(arg(source, 0))[-1], shape(table)[-1]):
+        source = arg(source, 0)
+    if is_op(source, aten.expand) and len(shape(source)) == 3 and (copies := nodes.static(shape(source)[1])):
+        tokens, _, width = shape(source)
+        if nodes.same_shape(shape(arg(source, 0)), (tokens, 1, width)):
+            return arg(source, 0), copies
+    return table, 1
