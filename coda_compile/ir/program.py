@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -135,12 +136,12 @@ class Program:
     each left operand [K / 128, M] ("rows") or [K / 128, M / 128] ("blocks").
 
     A GEMM `by_expert` has offsets [E], and expert `e` takes the tokens up to `offsets[e]`. Where those are
-    its "rows", weights are [E, K, N], and rows past the last offset have products of zero. Where they are its
-    "depth", it has one term, whose left operand is [M / E, K], and the experts' results lie one under the
-    other. Nothing in its epilogue combines different rows.
+    its "rows", weights and their scales are stacks of E, and rows past the last offset have products of zero.
+    Where they are its "depth", it has one term, whose left operand is [M / E, K], and the experts' results
+    lie one under the other. Nothing in its epilogue combines different rows.
 
     If it `gathers` an operand, it has one term, and a table stands in that operand's place. Token `i` is the
-    table's token `indices[i]`, or zeros if there is no such one. The table's width is a multiple of 8.
+    table's token `indices[i]`, or zeros if there is no such one. Its tokens take a multiple of 16 bytes.
     """
 
     dtype: str
@@ -238,11 +239,10 @@ class Program:
         if argument.role == "live":
             return (divide(rows if self.skips == "rows" else problem.depths[0], LIVE_BLOCK),)
         if argument.role in ("left_scales", "weight_scales"):
-            other = rows if argument.role == "left_scales" else width
-            is_by_row = argument.role == "left_scales" and self.scaling == "rows"
-            return divide(problem.depths[argument.term], fp8.BLOCK), other if is_by_row else divide(
-                other, fp8.BLOCK
-            )
+            steps = divide(problem.depths[argument.term], fp8.BLOCK)
+            if argument.role == "weight_scales":
+                return *self._stack(problem), steps, divide(width, fp8.BLOCK)
+            return steps, rows if self.scaling == "rows" else divide(rows, fp8.BLOCK)
         if argument.role == "offsets":
             return (problem.experts,)
         if argument.role == "indices":
@@ -263,13 +263,17 @@ class Program:
             rows = tokens
         elif self.by_expert == "depth":
             rows, depth = divide(rows, problem.experts), tokens
-        stack = (problem.experts,) * (self.by_expert == "rows")
-        return (rows, depth) if argument.role == "left" else (*stack, depth, problem.widths[argument.section])
+        width = problem.widths[argument.section]
+        return (rows, depth) if argument.role == "left" else (*self._stack(problem), depth, width)
+
+    def _stack(self, problem: Problem) -> Shape:
+        return (problem.experts,) * (self.by_expert == "rows")
 
     def layout_of(self, argument: Argument, problem: Problem) -> tuple[Shape, Shape]:
         """The shape and strides with which we allocate an argument."""
         shape, axis = self.shape_of(argument, problem), argument.contiguous_axis
-        return shape, (*shape[1:], 1) if axis is None else aligned_strides(shape, axis, argument.dtype)
+        dense = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return shape, dense if axis is None else aligned_strides(shape, axis, argument.dtype)
 
     def without_gemm(self) -> Program:
         """The same epilogues as a memory pass, with each accumulator as an input. Choose a new tiling."""

@@ -22,12 +22,12 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
         return
     results = []
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        if program.scaling:
-            _dequantize_operands(given, fp8.FORMS[program.scaling].height)
         if program.by_expert == "rows":
             _pick_vectors(program, given)
         if program.gathers:
             _gather(program, given)
+        if program.scaling:
+            _dequantize_operands(given, fp8.FORMS[program.scaling].height)
         for section, own, width in zip(program.sections, given.sections, problem.widths):
             accumulators = [_accumulator(program, given, weights) for weights in own.weights]
             inputs = [_numbers(x) if x.dtype == torch.uint8 else x for x in own.inputs]
@@ -54,6 +54,12 @@ def dequantized(data: Tensor, scales: Tensor, height: int) -> Tensor:
     return _numbers(data) * fp8.spread(scales, height, *data.shape)
 
 
+def dequantized_weights(data: Tensor, scales: Tensor) -> Tensor:
+    """Likewise of [K, N] with scales [K / 128, N / 128], or of a stack of them."""
+    spread = scales.repeat_interleave(fp8.BLOCK, -2).repeat_interleave(fp8.BLOCK, -1)
+    return _numbers(data) * spread[..., : data.shape[-2], : data.shape[-1]]
+
+
 def _numbers(data: Tensor) -> Tensor:
     return torch.arange(256, device=data.device).byte().view(torch.float8_e4m3fn).float()[data.int()]
 
@@ -62,8 +68,7 @@ def _dequantize_operands(given: Grouped[Tensor], height: int) -> None:
     given.lefts = [dequantized(*pair, height) for pair in zip(given.lefts, given.left_scales)]
     for own in given.sections:
         own.weights = [
-            [dequantized(data.T, scales, fp8.BLOCK).T for data, scales in zip(*terms)]
-            for terms in zip(own.weights, own.weight_scales)
+            list(map(dequantized_weights, *terms)) for terms in zip(own.weights, own.weight_scales)
         ]
 
 

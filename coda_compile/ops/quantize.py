@@ -11,12 +11,13 @@ from torch import Tensor
 
 from coda_compile.ir import fp8
 from coda_compile.ir.sizes import aligned_strides, ceil_div
-from coda_compile.kernels.reference import dequantized
+from coda_compile.kernels.reference import dequantized, dequantized_weights
 
 _library = torch.library.Library("coda", "FRAGMENT")
 _library.define("quantize(Tensor matrix, str form) -> (Tensor, Tensor)")
 _library.define("dequantize(Tensor data, Tensor scales, str form) -> Tensor")
 quantize, dequantize = torch.ops.coda.quantize.default, torch.ops.coda.dequantize.default
+STACK = "stack"  # one more form to read: the experts' weights [E, K, N], with scales [E, K / 128, N / 128]
 
 
 @torch.library.register_fake("coda::quantize", lib=_library)
@@ -39,6 +40,8 @@ def _quantize(matrix: Tensor, form: str) -> tuple[Tensor, Tensor]:
 
 
 def _dequantize(data: Tensor, scales: Tensor, form: str) -> Tensor:
+    if form == STACK:
+        return _empty_matrix(data, scales, form).copy_(dequantized_weights(data, scales))
     return _empty_matrix(data, scales, form).copy_(dequantized(data, scales, fp8.FORMS[form].height))
 
 

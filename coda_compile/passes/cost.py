@@ -77,6 +77,10 @@ class CostModel:
         """For the projections of one input, which together are so wide."""
         return self.allows_extra_passes or min(depth, width) >= _LEAST_FP8_SIDE
 
+    def gains_from_fp8_experts(self, tokens: int) -> bool:
+        """With so many tokens for each expert, whose weights take a pass before each GEMM."""
+        return self.allows_extra_passes or tokens >= _LEAST_FP8_SIDE
+
     def joins_fp8_weight_gradients(self, inputs: int, outputs: Sequence[int]) -> bool:
         """For those of one input, of which some cannot fill the GPU."""
         return (

@@ -130,6 +130,14 @@ class Fp8Matmuls(QuickMatmuls):
             *bias, left, right = args
             if left.dtype == torch.bfloat16 and self._spared.isdisjoint([*left.shape, *right.shape]):
                 args = *bias, self._rounded(left, 1), self._rounded(right, 0)
+        if (
+            op is torch.ops.aten._grouped_mm.default
+            and args[1].dim() == 3
+            and args[0].dtype == torch.bfloat16
+        ):
+            left, right, *rest = args
+            if self._spared.isdisjoint(right.shape[1:]):
+                args = self._rounded(left, 1), torch.empty_like(right).copy_(self._rounded(right, 1)), *rest
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     @staticmethod

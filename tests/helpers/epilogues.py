@@ -246,6 +246,10 @@ def expert_wgrad(gathers="", case=plain):
     return dataclasses.replace(program_of(case), a_major="m", b_major="n", by_expert="depth", gathers=gathers)
 
 
+def fp8_by_expert(gathers=""):
+    return by_expert(with_fp8_outputs(with_fp8_operands(program_of(swiglu)), "rows"), gathers)
+
+
 EXPERT_CASES = (
     *(plain, swiglu, geglu_with_row_major_weights, swiglu_backward, norm_backward),
     *(qk_norm_rope, mixed_types, cross_entropy),
@@ -263,6 +267,8 @@ def problem_for(program, rows, width, depth, experts=40):
     if program.by_expert == "depth":
         # The rows are its tokens, and the depth is each expert's share of the result.
         return Problem(experts * depth, widths, (rows,), experts=experts, is_wgrad=True)
+    if program.gathers and program.scaling:
+        depths = (depth + -depth % 16,)
     return Problem(rows, widths, depths, is_fp8=bool(program.scaling), experts=experts)
 
 

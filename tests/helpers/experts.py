@@ -85,11 +85,11 @@ def empty_is_nan():
 class SortedTokens(nn.Module):
     """Three grouped GEMMs on sorted tokens, as torchtitan has them."""
 
-    def __init__(self, combine="scatter_add", weigh_first=False):
+    def __init__(self, combine="scatter_add", weigh_first=False, hidden=HIDDEN):
         super().__init__()
         self.combine, self.weigh_first = combine, weigh_first
         self.router = nn.Parameter(weight(EXPERTS, WIDTH))
-        sizes = (HIDDEN, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN)
+        sizes = (hidden, WIDTH), (hidden, WIDTH), (WIDTH, hidden)
         self.gate, self.up, self.down = (
             nn.Parameter(weight(EXPERTS * rows, columns).unflatten(0, (EXPERTS, rows)))
             for rows, columns in sizes

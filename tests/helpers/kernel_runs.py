@@ -63,11 +63,14 @@ def routed_operands(program, problem, counts, device="cuda"):
     operands = random_operands(program, problem, device)
     given, counts = program.group(operands), torch.tensor(counts[:-1], device=device)
     given.offsets[0].copy_(counts.cumsum(0))
+    poison = 0x7F if program.scaling else math.nan
     for left in given.lefts if program.gathers != "left" else ():
-        (left.T if problem.is_wgrad else left)[counts.sum() :] = math.nan
+        (left.T if problem.is_wgrad else left)[counts.sum() :] = poison
+    for scales in given.left_scales:
+        scales[:, counts.sum() :] = math.nan
     for weights in (x for section in given.sections for terms in section.weights for x in terms):
         if program.gathers != "weight":
-            weights[slice(counts.sum(), None) if problem.is_wgrad else counts == 0] = math.nan
+            weights[slice(counts.sum(), None) if problem.is_wgrad else counts == 0] = poison
     return operands
 
 

@@ -9,6 +9,7 @@ from epilogues import (
     EXPERT_CASES,
     by_expert,
     expert_wgrad,
+    fp8_by_expert,
     fp8_programs,
     norm_backward,
     plain,
@@ -46,6 +47,7 @@ def programs():
     found += [variants(by_expert(program_of(case)))[0] for case in EXPERT_CASES]
     found.append(variants(by_expert(program_of(plain), "left"))[0])
     found += [variants(expert_wgrad(side))[0] for side in ("", "left", "weight")]
+    found += [variants(fp8_by_expert(side))[0] for side in ("", "left")]
     return list(dict.fromkeys(found))
 
 

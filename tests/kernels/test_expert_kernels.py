@@ -11,6 +11,7 @@ from epilogues import (
     EXPERT_CASES,
     by_expert,
     expert_wgrad,
+    fp8_by_expert,
     plain,
     problem_for,
     program_of,
@@ -40,6 +41,8 @@ FORMS = {
     "wgrad": expert_wgrad(),
     "wgrad of gathered inputs": expert_wgrad("weight"),
     "wgrad of gathered gradients": expert_wgrad("left"),
+    "FP8": fp8_by_expert(),
+    "gathered FP8": fp8_by_expert("left"),
 }
 
 
@@ -52,7 +55,8 @@ def with_default_tiling(program, problem):
 def test_it_builds_without_spills(name):
     program = FORMS[name]
     built = binary.inspect(with_default_tiling(program, problem_for(program, 131072, 768, 2048)))
-    assert "cp.async.bulk.tensor.3d" in built.ptx and "st.global.v4" in built.ptx
+    assert "cp.async.bulk.tensor.3d" in built.ptx
+    assert ("st.global.v4" in built.ptx) == bool(program.sections[0].matrix_outputs)
     assert ("cp.async.cg" in built.ptx) == bool(program.gathers)
     assert built.spilled_bytes == 0
 
@@ -150,7 +154,7 @@ def test_it_agrees_with_the_reference(case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", list(FORMS)[1:])
-def test_wgrads_and_gathers_agree_with_the_reference(name):
+def test_the_other_forms_agree_with_the_reference(name):
     variants = tilings_of(FORMS[name], problem_for(FORMS[name], 4096, 520, 200))[::2]
     for variant in variants:
         cache.request(variant)

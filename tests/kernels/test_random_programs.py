@@ -90,10 +90,13 @@ def test_a_random_program_by_expert(seed):
         sections += [section] * all(operand.kind != "sample" for operand in section.inputs)
     gathers = pick.choice(["", "left", "left"]) if terms == 1 else ""
     program = by_expert(Program("bfloat16", terms, tuple(sections), None, "k", pick.choice("kn")), gathers)
+    program = with_fp8_operands(program) if seed % 4 == 3 else program
     counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 70))] + [9]
     widths = tuple(64 * pick.randint(1, 20) for _ in sections)
-    depths = tuple(8 * pick.randint(1, 37) if gathers else pick.randint(1, 300) for _ in range(terms))
-    problem = Problem(sum(counts), widths, depths, pick.random() < 0.5, experts=len(counts) - 1)
+    depths = tuple(16 * pick.randint(1, 18) if gathers else pick.randint(1, 300) for _ in range(terms))
+    problem = Problem(
+        sum(counts), widths, depths, pick.random() < 0.5, bool(program.scaling), len(counts) - 1
+    )
     program = dataclasses.replace(
         program, tiling=pick.choice(list(tiling.candidates(program.sections, problem)))
     )

@@ -24,7 +24,7 @@ from coda_compile.ir import fp8
 from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
-from coda_compile.kernels.sm90.control import Variable, loop
+from coda_compile.kernels.sm90.control import Variable, loop, when
 from coda_compile.kernels.sm90.k_tiles import LiveTiles, all_k_tiles
 from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
@@ -63,7 +63,14 @@ class Fp8Mainloop:
                 load = functools.partial(load_scales, following())
                 for variable, bits in zip(ahead, self._add_stage(total, cursor.take(), scales, load)):
                     variable.set(bits)
+        if self._program.by_expert:
+            # Rows past the last offset have products of zero, but their scales may be NaN.
+            with when(place.expert >= self._experts()):
+                total.fill(0.0)
         return total
+
+    def _experts(self) -> Int32:
+        return Int32(self._program.group(self._arguments.tensors).offsets[0].shape[0])
 
     def _k_tiles(self, job: Job, term: int) -> tuple[Int32, Callable[[], Int32]]:
         """How many of a term's k-tiles the loader sends, and a function that gives their numbers in turn."""
@@ -72,7 +79,7 @@ class Fp8Mainloop:
             tiles.rewind()
             return job.k_tiles, tiles.take
         count, latest = ceil_div(self._arguments.depths[term], fp8.BLOCK), Variable(-1)
-        if self._program.skips == "rows":
+        if self._program.skips == "rows" or self._program.by_expert:
             is_dead = job.k_tiles < all_k_tiles(self._program, self._arguments)
             count = ptx.select(is_dead, Int32(term == 0), count)
 
@@ -97,13 +104,15 @@ class Fp8Mainloop:
         ]
         last = ceil_div(self._arguments.depths[term], fp8.BLOCK) - 1
         # Past the edge the operands are zero, and no result is kept.
-        starts = [cutlass.min(index, Int32(x.shape[1]) - 1) * Int32(x.stride[1]) for x, index in wanted]
+        starts = [cutlass.min(index, Int32(x.shape[-1]) - 1) * Int32(x.stride[-1]) for x, index in wanted]
+        for slot in range(len(rows), len(wanted)) if self._program.by_expert else ():
+            starts[slot] += cutlass.min(place.expert, self._experts() - 1) * Int32(wanted[slot][0].stride[0])
         # A scale that is the same in all lanes would move to a uniform register, and be waited for, at once.
         last += ptx.lane() & (last >> 31)
 
         def load(k: Int32) -> list[Int32]:
             k = cutlass.min(k, last)
-            return [ptx.load_word(x, k * Int32(x.stride[0]) + at) for (x, _), at in zip(wanted, starts)]
+            return [ptx.load_word(x, k * Int32(x.stride[-2]) + at) for (x, _), at in zip(wanted, starts)]
 
         return load
 

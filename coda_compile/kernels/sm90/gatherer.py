@@ -1,6 +1,6 @@
 """Two more producer warps, which gather an operand's tokens from a table. On Hopper, TMA cannot.
 
-In a stage, a token takes one line of 128 bytes in each slab of 64 columns. Each warp copies half of the
+In a stage, a token takes one line of 128 bytes in each slab of columns. Each warp copies half of the
 tokens with `cp.async`, four lines at a time, and swizzles them as TMA would.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from cutlass import Int32, Int64
 
 from coda_compile.ir.program import Program
+from coda_compile.ir.sizes import ITEM_BYTES
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable, loop
 from coda_compile.kernels.sm90.experts import DepthTiles, RowTiles, Share
@@ -18,9 +19,9 @@ from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mailbox import Job
 from coda_compile.kernels.sm90.place import address
 from coda_compile.kernels.sm90.ring import Cursor, DirectBarriers, Stages
-from coda_compile.kernels.sm90.tiling import GATHERING_WARPS, STAGE_ROW_BYTES
+from coda_compile.kernels.sm90.tiling import GATHERING_WARPS, STAGE_ROW_BYTES, k_tile
 
-_SLAB, _PIECE = 64, 8  # in columns: what a line holds, and what one lane copies
+_PIECE_BYTES = 16  # that one lane copies
 
 
 class Gatherer:
@@ -52,7 +53,8 @@ class Gatherer:
         end = ptx.select(is_unassigned, Int32(0), share.end)
         tokens = [first + offset for offset in range(0, self._lines // GATHERING_WARPS, 32)]
         sources = [self._source(token, token < end) for token in tokens]
-        with loop(0, share.k_tiles * _SLAB, _SLAB) as k:
+        step = k_tile(self._program)
+        with loop(0, share.k_tiles * step, step) as k:
             self._fill_stage(sources, k)
 
     def _load_depth(self, first: Int32, job: Job, share: Share) -> None:
@@ -76,27 +78,25 @@ class Gatherer:
         """Lane `i` of `sources[j]` has the source of the warp's line `32 * j + i`."""
         stage = self._cursor.take()
         self._ring.wait_until_free(stage)
-        self.copy(sources, column, self._start + stage.index * self._bytes)
+        self._copy(sources, column, self._start + stage.index * self._bytes)
         self._ring.arrive_after_copies(stage)
 
-    def copy(self, sources: Sequence[Int32], column: Int32, target: Int32) -> None:
+    def _copy(self, sources: Sequence[Int32], column: Int32, target: Int32) -> None:
         table, lane, own = self._table, ptx.lane(), self._lines // GATHERING_WARPS
         tokens, width = (Int32(table.shape[axis]) for axis in (self._token_axis, 1 - self._token_axis))
-        pitch, slabs = (
-            Int32(2 * table.stride[self._token_axis]),
-            self._bytes // (self._lines * STAGE_ROW_BYTES),
-        )
-        column, line = column + (lane & 7) * _PIECE, lane >> 3
-        base = address(table, self._program.dtype) + Int64(2 * column)
-        target = target + (self._warp * own + line) * STAGE_ROW_BYTES + ((lane & 7) ^ line) * 16
+        item, line, piece = ITEM_BYTES[self._program.operand_dtype], lane >> 3, lane & 7
+        pitch, byte = Int32(item * table.stride[self._token_axis]), item * column + piece * _PIECE_BYTES
+        base = address(table, self._program.operand_dtype) + Int64(byte)
+        target = target + (self._warp * own + line) * STAGE_ROW_BYTES + (piece ^ line) * _PIECE_BYTES
         sources = [ptx.select(source < tokens, source, Int32(-1)) for source in sources]
         for first in range(0, own, 4):
             source = ptx.shuffle("idx", sources[first // 32], line + first % 32)
-            start = base + Int64(source) * Int64(pitch)
-            for slab in range(slabs):
-                place = (target ^ (first & 4) * 16) + (slab * self._lines + first) * STAGE_ROW_BYTES
-                is_wanted = (source >= 0) & (width - column > slab * _SLAB)
-                ptx.copy_or_clear(place, start + 2 * slab * _SLAB, is_wanted)
+            start, place = base + Int64(source) * Int64(pitch), target ^ (first & 4) * _PIECE_BYTES
+            for offset in range(0, self._bytes // self._lines, STAGE_ROW_BYTES):
+                is_wanted = (source >= 0) & (item * width - byte > offset)
+                ptx.copy_or_clear(
+                    place + (offset * self._lines + first * STAGE_ROW_BYTES), start + offset, is_wanted
+                )
 
     def finish(self) -> None:
         ptx.wait_for_copies()

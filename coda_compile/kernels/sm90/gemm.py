@@ -153,8 +153,10 @@ class Gemm(Kernel):
 
 
 def _check_experts(program: Program) -> None:
-    if (program.tiling.cluster[0], program.skips, program.scaling) != (1, "", ""):
-        raise ValueError("a GEMM by expert has clusters one tile high, 16-bit operands, and no skipping")
+    if program.tiling.cluster[0] > 1 or program.skips or program.scaling == "blocks":
+        raise ValueError(
+            "a GEMM by expert has clusters one tile high, no skipping, and no scales across rows"
+        )
     if program.by_expert == "rows" and (program.a_major != "k" or program.gathers == "weight"):
         raise ValueError("the tokens of a forward GEMM by expert are the rows of a K-major left operand")
     has_one_product = [section.accumulators for section in program.sections] == [program.terms] == [1]

@@ -46,17 +46,6 @@ _FP8_SHAPES: dict[_Shape, float] = {
     (256, 128, "cooperative", (1, 2)): 1.014,
     (128, 128, "cooperative", (2, 1)): 1.15,
 }
-# Not fitted. A cluster shares its rows, so that an expert's last rows waste one tile's height and not two.
-_EXPERT_SHAPES: dict[_Shape, float] = {
-    (rows, columns, schedule, (1, 2)): slowdown
-    for (rows, columns, schedule, _), slowdown in _SHAPES.items()
-    if rows == 128
-}
-_EXPERT_WGRAD_SHAPES: dict[_Shape, float] = {
-    (rows, columns, schedule, (1, 2)): slowdown
-    for (rows, columns, schedule, _), slowdown in _SHAPES.items()
-    if columns % 64 == 0
-}
 _FP8_PASS_SHAPES: list[_Shape] = [(fp8.BLOCK, columns, "pass", (1, 1)) for columns in (128, 256)]
 PEAKS_BYTES = 128  # in which the warps of a tile exchange their maxima
 
@@ -145,13 +134,19 @@ def _shapes(sections: Sequence[Section], problem: Problem) -> Iterable[_Shape]:
     if not problem.is_fp8:
         return _slowdowns(problem)
     # Each product lies within one block of a weight's scales.
-    return [x for x in _FP8_SHAPES if all(x[1] >= fp8.BLOCK * part.accumulators for part in sections)]
+    return [x for x in _slowdowns(problem) if all(x[1] >= fp8.BLOCK * part.accumulators for part in sections)]
 
 
 def _slowdowns(problem: Problem) -> dict[_Shape, float]:
-    if problem.experts:
-        return _EXPERT_WGRAD_SHAPES if problem.is_wgrad else _EXPERT_SHAPES
-    return _FP8_SHAPES if problem.is_fp8 else _SHAPES
+    shapes = _FP8_SHAPES if problem.is_fp8 else _SHAPES
+    if not problem.experts:
+        return shapes
+    # A cluster shares its rows, so that an expert's last rows waste one tile's height and not two.
+    return {
+        (rows, columns, schedule, (1, 2)): slowdown
+        for (rows, columns, schedule, _), slowdown in shapes.items()
+        if (columns % 64 == 0 if problem.is_wgrad else rows == 128)
+    }
 
 
 def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:

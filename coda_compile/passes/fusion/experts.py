@@ -14,7 +14,7 @@ from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.nodes import arg, aten, is_op, prims, shape
 from coda_compile.report import reasons
 
-_ACROSS_ROWS = ("column_sum", "block_sum", "sample")
+_ACROSS_ROWS = ("column_sum", "block_sum", "sample", "block_scales")
 
 
 def check(gemm: Node, context: Context) -> None:

@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 from torch.fx import Node
 
+from coda_compile.ir.sizes import ALIGNMENT
+from coda_compile.ops.quantize import dequantize
 from coda_compile.passes.fusion import experts
 from coda_compile.passes.graph import gemms, grouped, nodes
 from coda_compile.passes.graph.context import Context
@@ -20,23 +22,25 @@ _SIDES: tuple[Side, ...] = ("left", "weight")
 
 @dataclass(frozen=True)
 class Gather:
-    """`where(mask, 0, table.repeat_interleave(copies, 0)[rows].bfloat16())`."""
+    """`where(mask, 0, table.repeat_interleave(copies, 0)[rows].to(dtype))`."""
 
     side: Side
     table: Node
     copies: int
     rows: Node
     mask: Node | None
+    dtype: torch.dtype
 
     def operand(self, emit: Emitter, is_wgrad: bool) -> Node:
-        table = emit.cast(emit.matrix(self.table), torch.bfloat16)
+        table = emit.cast(emit.matrix(self.table), self.dtype)
         return emit.permute(table, [1, 0]) if is_wgrad and self.side == "left" else table
 
     def indices(self, emit: Emitter) -> Node:
         """A lookup of the table's row numbers, so that Inductor wraps and checks them as before."""
         count = nodes.numel(self.table) // shape(self.table)[-1] * self.copies
         picked = emit(aten.index.Tensor, emit.arange(count), [emit.reshape(self.rows, [-1])])
-        picked = emit(aten.div.Tensor_mode, picked, self.copies, rounding_mode="floor")
+        if self.copies > 1:
+            picked = emit(aten.div.Tensor_mode, picked, self.copies, rounding_mode="floor")
         if self.mask:
             nothing = emit.full([], -1, torch.int64)
             picked = emit(aten.where.self, emit.reshape(self.mask, shape(picked)), nothing, picked)
@@ -49,7 +53,7 @@ def find(gemm: Node, context: Context) -> Gather | None:
     if not found or not context.enabled("experts"):
         return None
     tokens = _tokens(gemm, found.side)
-    for reader in nodes.consumers(tokens):
+    for reader in nodes.users_through(tokens, lambda x: is_op(x, *nodes.VIEWS) or x.target is dequantize):
         theirs = _own(reader) if experts.is_eligible(reader, context) else None
         if not theirs or _tokens(reader, theirs.side) is not tokens:
             return None
@@ -57,28 +61,31 @@ def find(gemm: Node, context: Context) -> Gather | None:
 
 
 def _tokens(gemm: Node, side: Side) -> Node:
-    return gemms.without_transposes(arg(gemm, _SIDES.index(side)))[0]
+    """Of an FP8 operand, its bytes."""
+    source, _ = gemms.without_transposes(arg(gemm, _SIDES.index(side)))
+    return arg(source, 0) if source.target is dequantize else source
 
 
 def _own(gemm: Node) -> Gather | None:
     """A wgrad prefers its right operand, since a cluster shares the loads of its left."""
     is_wgrad = grouped.is_weight_gradient(gemm)
     for side in _SIDES[::-1] if is_wgrad else _SIDES[:1]:
-        tokens, is_transposed = gemms.without_transposes(arg(gemm, _SIDES.index(side)))
-        if is_transposed == (is_wgrad and side == "left") and (found := _as_gather(tokens, side)):
+        _, is_transposed = gemms.without_transposes(arg(gemm, _SIDES.index(side)))
+        if is_transposed == (is_wgrad and side == "left") and (found := as_gather(_tokens(gemm, side), side)):
             return found
     return None
 
 
-def _as_gather(tokens: Node, side: Side) -> Gather | None:
+def as_gather(tokens: Node, side: Side) -> Gather | None:
     picked, mask = grouped.as_masked(tokens) if is_op(tokens, aten.where) else (tokens, None)
     steps = [picked, arg(picked, 0)] if nodes.is_float_cast(picked) else [picked]
     lookup, is_shared = grouped.as_lookup(steps[-1]), any(len(x.users) > 1 for x in steps if x is not tokens)
-    if not lookup or is_shared or (nodes.static(shape(tokens)[1]) or 1) % 8:
+    grain = ALIGNMENT // fake(tokens).element_size()
+    if not lookup or is_shared or (nodes.static(shape(tokens)[1]) or 1) % grain:
         return None
     table, copies = _without_repeats(lookup[0])
-    is_readable = fake(table).is_contiguous() and same(fake(table).storage_offset() % 8, 0)
-    return Gather(side, table, copies, lookup[1], mask) if is_readable else None
+    is_readable = fake(table).is_contiguous() and same(fake(table).storage_offset() % grain, 0)
+    return Gather(side, table, copies, lookup[1], mask, fake(tokens).dtype) if is_readable else None
 
 
 def _without_repeats(table: Node) -> tuple[Node, int]:

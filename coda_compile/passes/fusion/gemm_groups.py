@@ -35,7 +35,7 @@ class GemmSum:
 def layout(gemm: Node) -> tuple[object, ...]:
     """What two GEMMs must have in common to share a kernel."""
     if scaling := quantized.scaling_of(gemm):
-        return (scaling,)
+        return scaling, grouped.offsets_of(gemm)
     axes = (gemms.contiguous_axis(arg(gemm, side)) for side in (0, 1))
     return fake(gemm).dtype, *axes, grouped.offsets_of(gemm)
 

@@ -96,18 +96,14 @@ class Plan:
             return None
         if not self.gemm_sums:
             return Program("bfloat16", 0, sections, chosen)
+        by_expert = ("depth" if self.problem.is_wgrad else "rows") if self._offsets else ""
+        form: dict[str, Any] = {"scaling": self._scaling, "by_expert": by_expert}
         if self._scaling:
-            return Program("bfloat16", len(self._lefts), sections, chosen, scaling=self._scaling)  # type: ignore[arg-type]
+            return Program("bfloat16", len(self._lefts), sections, chosen, **form)
         left, weight = self._lefts[0], self.gemm_sums[0].weights[0]
-        a_major = "k" if gemms.contiguous_axis(left) else "m"
-        b_major = "n" if gemms.contiguous_axis(weight) else "k"
-        settings: tuple[Any, ...] = (len(self._lefts), sections, chosen, a_major, b_major)
-        program = Program(dtype_name(fake(left).dtype), *settings)
-        return (
-            replace(program, by_expert="depth" if self.problem.is_wgrad else "rows")
-            if self._offsets
-            else program
-        )
+        form["a_major"] = "k" if gemms.contiguous_axis(left) else "m"
+        form["b_major"] = "n" if gemms.contiguous_axis(weight) else "k"
+        return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, **form)
 
     @property
     def removed_bytes(self) -> int:
@@ -148,11 +144,12 @@ class Plan:
             for part in self._parts
         ]
         given = Grouped(self._lefts, sections, self._live, offsets=self._offsets)
+        given = _in_fp8(emit, given) if self._scaling else given
         if gather := self._gather:
             table, given.indices = [gather.operand(emit, self.problem.is_wgrad)], [gather.indices(emit)]
             given.lefts = table if gather.side == "left" else given.lefts
             sections[0].weights = [table] if gather.side == "weight" else sections[0].weights
-        operands = self.program.flatten(_in_fp8(emit, given) if self._scaling else given)
+        operands = self.program.flatten(given)
         positions = self.program.group(range(len(operands))).sections
         reusable = [
             -1 if slot is None else own.inputs[slot]

@@ -121,7 +121,7 @@ class Region:
             if not frames.is_matrix(traced[arg(node, 0)].frame):
                 raise Decline("an FP8 operand has other rows than the GEMM that makes it")
             if self._is_grouped:
-                raise Decline("a grouped GEMM's epilogue stores no FP8")
+                experts.check_epilogue(output for _, output in quantized.as_outputs(node, 0))
             self._quantized.append(node)
             return
         if found := reductions.find(node, self.tracer, self._schedule):
@@ -246,13 +246,12 @@ class Region:
                 own = whole.reshape(shape(node))
                 self._schedule.check_ready([node])
                 value = self.tracer.recomputed(node, own)
+                exports = _exports_of_operand(node, Traced(value, own))
+                experts.check_epilogue(export.output for export in exports if self._is_grouped)
             except Decline:
                 continue
             read = [*self._gemm_operands, *(x.node for x in self.operands)]
             read += [ops.operands[slot].node for slot in ops.reads(value)]
-            exports = _exports_of_operand(node, Traced(value, own))
-            if self._is_grouped and any(export.output.traits.fp8_height for export in exports):
-                continue
             candidates = [*self.adopted, *(export.node for export in exports)]
             waits = not nodes.ancestors_after(read, min(candidates)).isdisjoint(candidates)
             if (

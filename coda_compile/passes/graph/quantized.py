@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from coda_compile.ir import fp8
 from coda_compile.ir.sections import Output
-from coda_compile.ops.quantize import dequantize, quantize
+from coda_compile.ops.quantize import STACK, dequantize, quantize
 from coda_compile.passes.graph import gemms
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import arg
+from coda_compile.passes.graph.nodes import arg, aten, is_op
 
 
 def emit_form(emit: Emitter, matrix: Node, form: str) -> list[Node]:
@@ -32,7 +32,8 @@ def form_of(operand: Node) -> str | None:
 
 def scaling_of(gemm: Node) -> str:
     """As `Program.scaling`."""
-    forms = [form_of(arg(gemm, index)) for index in (-2, -1)]
+    first = int(is_op(gemm, aten.addmm))
+    forms = [form_of(arg(gemm, first + side)) for side in (0, 1)]
     return "" if None in forms else "rows" if forms[0] == "rows" else "blocks"
 
 
@@ -40,6 +41,8 @@ def data_and_scales(emit: Emitter, operand: Node) -> tuple[Node, Node]:
     """As a launch takes them: the bytes in the operand's shape, and the scales with K first."""
     source, is_transposed = gemms.without_transposes(operand)
     data, scales, form = (arg(source, index) for index in range(3))
+    if form == STACK:
+        return data, scales
     return (
         emit.permute(data, [1, 0]) if is_transposed else data,
         scales if fp8.FORMS[form].contiguous_axis else emit.permute(scales, [1, 0]),

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import (
-    Fp8Matmuls,
     Function,
     check,
     fusions,
@@ -20,7 +19,6 @@ from agreement import (
 )
 from experts import (
     CHOICES,
-    EXPERTS,
     FAMILIES,
     HIDDEN,
     ROUTINGS,
@@ -32,7 +30,7 @@ from experts import (
     routing,
     stock_model,
 )
-from language_models import VOCABULARY, Loss, predictable_tokens, tokens, with_outlier_tokens
+from language_models import Loss, predictable_tokens, tokens, with_outlier_tokens
 
 from coda_compile.api.explaining import explain_without_running
 
@@ -168,14 +166,6 @@ def test_prefill(device):
             model, torch.randn(TOKENS, WIDTH), routing("even", TOKENS), device=device, fuse_experts=True
         )
     assert [len(x.program.outputs) for x in launches(report, "forward")] == [1, 1]
-
-
-@interpreted
-def test_in_fp8_the_experts_stay_in_bfloat16_and_the_report_says_so(device):
-    settings = {"precision": "fp8", "yardstick": Fp8Matmuls(VOCABULARY, EXPERTS), "fuse_experts": True}
-    report = check(Routed(stock_model("Qwen3Moe")), tokens, device=device, draws=4, **settings)
-    assert_rewritten(report, fuses=True)
-    assert [x.dtype for x in report.precisions if "experts" in x.module] == ["bfloat16"] * 7
 
 
 @pytest.mark.one_torch

@@ -11,15 +11,17 @@ from torch.fx import Graph, Node
 
 from coda_compile.notices import warn_once
 from coda_compile.passes.fusion.obstacles import is_product, returned_logits
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.names import module_of
 from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.rules.fp8 import experts
 from coda_compile.passes.rules.loss.heads import readers_of_rows
 
 HEAD = "it is a head, or feeds a softmax, which magnifies rounding"
 NAMED = "coda.keep_bfloat16 names it"
 LOW_RANK = "one side is too short to gain"
+_FORCED = " to gain; coda.min_rows = 0 forces it"
 
 
 def choose_precisions(graph: Graph, context: Context) -> None:
@@ -28,7 +30,7 @@ def choose_precisions(graph: Graph, context: Context) -> None:
         if options.keep_bfloat16:
             warn_once('coda.keep_bfloat16 does nothing without coda.precision="fp8"')
         return
-    products = list(filter(is_product, nodes.find(graph, gemms.MM, aten.addmm.default)))
+    products = list(filter(is_product, nodes.find(graph, gemms.MM, aten.addmm.default, grouped.GROUPED_MM)))
     forward = [gemm for gemm in products if not nodes.is_backward(gemm)]
     reasons = _judge(forward, set(returned_logits(graph)), context)
     by_call = defaultdict(list)
@@ -50,10 +52,12 @@ def _judge(forward: list[Node], logits: set[Node], context: Context) -> dict[Nod
             by_input[nodes.origin(arg(gemm, 0))].append(gemm)
     for siblings in by_input.values():
         depth, width = hint(shape(arg(siblings[0], 0))[1]), sum(hint(shape(gemm)[1]) for gemm in siblings)
+        offsets = grouped.offsets_of(siblings[0])
+        each = hint(shape(siblings[0])[0]) // hint(nodes.numel(offsets)) if offsets else None
         if not context.cost.gains_from_fp8(depth, width):
-            reasons |= dict.fromkeys(
-                siblings, f"from {depth} to {width} columns is too small to gain; coda.min_rows = 0 forces it"
-            )
+            reasons |= dict.fromkeys(siblings, f"from {depth} to {width} columns is too small{_FORCED}")
+        elif each is not None and not context.cost.gains_from_fp8_experts(each):
+            reasons |= dict.fromkeys(siblings, f"{each} tokens for each expert are too few{_FORCED}")
     return reasons
 
 
@@ -62,7 +66,8 @@ def _obstacle(gemm: Node, logits: set[Node], context: Context) -> str:
         return NAMED
     if gemm in logits or any(map(_is_softmax_peak, readers_of_rows(gemm))):
         return HEAD
-    return why_illegal(gemm, context) or (LOW_RANK if gemms.is_thin(gemm) else "")
+    is_thin = gemms.is_thin(gemm) and not grouped.offsets_of(gemm)
+    return why_illegal(gemm, context) or (LOW_RANK if is_thin else "")
 
 
 def _is_softmax_peak(user: Node) -> bool:
@@ -73,12 +78,12 @@ def why_illegal(gemm: Node, context: Context) -> str:
     if not context.enabled("fuse"):
         return 'coda.disable has "fuse", so none of our kernels runs'
     try:
-        gemms.check(gemm, context)
+        (experts.check if gemm.target is grouped.GROUPED_MM else gemms.check)(gemm, context)
     except Decline as decline:
         return str(decline)
     if fake(gemm).dtype != torch.bfloat16:
         return "FP8 replaces only bfloat16 GEMMs"
-    return "" if gemm.target is gemms.MM else "addmm has a scale of its own"
+    return "addmm has a scale of its own" if gemm.target is aten.addmm.default else ""
 
 
 def _names(pattern: str, gemm: Node) -> bool:

@@ -16,6 +16,7 @@ from coda_compile.passes.graph import gemms, grouped, nodes, products, quantized
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.rules.fp8 import experts
 from coda_compile.passes.rules.fp8.choice import LOW_RANK, why_illegal
 from coda_compile.report.entries import Precision
 
@@ -31,7 +32,11 @@ def quantize_operands(graph: Graph, context: Context) -> None:
         if is_few and context.cost.joins_fp8_weight_gradients(hint(shape(matrix)[1]), outputs):
             weight_gradients.transpose(wgrads, Skips.of(context))
     reasons = _reasons(graph, context)
+    _report(reasons, context)
     chosen = [gemm for gemm, reason in reasons.items() if not reason]
+    chosen = [
+        x for gemm in chosen for x in (experts.split_joined(gemm) if grouped.offsets_of(gemm) else [gemm])
+    ]
     _centre_in_the_same_pass(graph, set(chosen))
     operands = _Operands()
     for gemm in chosen:
@@ -40,7 +45,9 @@ def quantize_operands(graph: Graph, context: Context) -> None:
             gemm.update_arg(side, operands.quantized(gemm, side))
             erase_if_dead(old)
         gemm.meta[tags.NEEDS_OUR_KERNEL] = True
-    reasons |= dict.fromkeys(nodes.find(graph, grouped.GROUPED_MM), "grouped GEMMs have no FP8 kernel")
+
+
+def _report(reasons: dict[Node, str], context: Context) -> None:
     for gemm, reason in reasons.items():
         is_wgrad = gemms.is_weight_gradient(gemm) or grouped.is_weight_gradient(gemm)
         role = "wgrad" if is_wgrad else "dgrad" if nodes.is_backward(gemm) else "forward"
@@ -59,7 +66,11 @@ def sibling_groups(graph: Graph) -> dict[Node, list[Node]]:
 
 def _reasons(graph: Graph, context: Context) -> dict[Node, str]:
     """For each GEMM, why it stays as it is."""
-    found = [x for x in nodes.find(graph, gemms.MM, aten.addmm.default) if tags.GLUE not in x.meta]
+    found = [
+        x
+        for x in nodes.find(graph, gemms.MM, aten.addmm.default, grouped.GROUPED_MM)
+        if tags.GLUE not in x.meta
+    ]
     reasons = {
         gemm: gemm.meta.get(tags.WHY_NOT_FP8, _UNKNOWN) or why_illegal(gemm, context)
         for gemm in filter(is_product, found)
@@ -88,11 +99,20 @@ class _Operands:
     def __init__(self) -> None:
         self._restored: dict[tuple[Node, str], Node] = {}
         self._transposes: dict[Node, Node] = {}
+        self._stacks: dict[tuple[Node, str], list[Node]] = {}
+        self._gathered: dict[Node, Node | None] = {}
 
     def quantized(self, gemm: Node, side: int) -> Node:
         operand = arg(gemm, side)
         if quantized.form_of(operand):
             return operand
+        if grouped.offsets_of(gemm):
+            if side == 1:
+                return experts.quantized_weights(gemm, self._stacks)
+            if operand not in self._gathered:
+                self._gathered[operand] = experts.quantized_tokens(gemm)
+            if gathered := self._gathered[operand]:
+                return gathered
         # Each token keeps scales of its own, unless the GEMM sums over the tokens.
         has_tokens_as_rows = side == 0 and not gemms.is_weight_gradient(gemm)
         is_row_major = has_tokens_as_rows or gemms.contiguous_axis(operand) == 1
