@@ -242,6 +242,16 @@ def test_what_enters_an_activation_is_saved_in_fp8(activation, dynamic, device):
 
 
 @interpreted
+def test_a_large_bias_is_added_after_the_rounding(device):
+    def function(a, bias, b, x):
+        return F.linear(F.linear(x, a, bias).sin(), b)
+
+    model = Function(function, weight(256, 128), torch.full((256,), 20.0), weight(128, 256))
+    report = check_fp8(model, torch.randn(200, 128, requires_grad=True), device=device)
+    assert any("its result is saved" in str(rewrite) for rewrite in report.rewrites)
+
+
+@interpreted
 def test_a_result_that_meets_its_own_statistic_stays_in_bfloat16():
     def function(a, b, x):
         return F.linear(F.layer_norm(F.silu(F.linear(x, a)), (256,)), b)

@@ -23,8 +23,11 @@ def save_preactivations(graph: Graph, context: Context) -> None:
     for gemm in nodes.find(graph, gemms.MM):
         if is_backward(gemm) or not _is_fp8(gemm, context) or (nodes.static(shape(gemm)[1]) or 1) % fp8.BLOCK:
             continue
-        result = gemms.stored_result(gemm)
-        if tags.ADVISED in result.meta and (steps := _activation_of(result, context)):
+        saved = gemms.stored_result(gemm)
+        result = _before_any_bias(gemm, saved)
+        steps = _activation_of(result, context)
+        if [step for step in steps if tags.ADVISED in step.meta] == [saved]:
+            del saved.meta[tags.ADVISED]
             _read_from_fp8(result, steps)
             context.rewrote(gemm, "fp8", "its result is saved in FP8")
 
@@ -33,6 +36,19 @@ def _is_fp8(gemm: Node, context: Context) -> bool:
     return (
         gemm.target is gemms.MM and gemm.meta.get(tags.WHY_NOT_FP8) == "" and not why_illegal(gemm, context)
     )
+
+
+def _before_any_bias(gemm: Node, saved: Node) -> Node:
+    """A large bias would take the few bits that FP8 has."""
+    node = gemm
+    while node is not saved:
+        (user,) = node.users
+        if nodes.is_op(user, aten.add, aten.sub) and any(
+            x.target is not gemms.MM for x in user.all_input_nodes
+        ):
+            break
+        node = user
+    return node
 
 
 def _activation_of(result: Node, context: Context) -> set[Node]:
@@ -48,14 +64,12 @@ def _activation_of(result: Node, context: Context) -> set[Node]:
     readers = list(nodes.users_through(result, is_step, steps))
     forward = [x for x in readers if not is_backward(x)]
     is_operand = all(_is_fp8(x, context) and arg(x, 1) not in steps for x in forward)
-    is_kept = any(tags.ADVISED in x.meta for x in steps - {result})
-    return steps if is_operand and 0 < len(forward) < len(readers) and not is_kept else set()
+    return steps if is_operand and 0 < len(forward) < len(readers) else set()
 
 
 def _read_from_fp8(result: Node, steps: set[Node]) -> None:
     """The backward pass gets its own copy of the steps."""
     readers = sorted({user for step in steps for user in step.users if is_backward(user)})
-    del result.meta[tags.ADVISED]
     for step in steps:
         step.meta.pop("recompute", None)  # or the partitioner would save the result for it
     early = Emitter.after(result)
