@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from coda_compile import backend
-from coda_compile.api import graph_breaks, saved_bytes
+from coda_compile.api import dry_runs, graph_breaks, saved_bytes
 from coda_compile.kernels.target import TARGETS, why_blocked
 from coda_compile.passes import hooks
-from coda_compile.passes.graph.nodes import arg, fake, hint, is_tensor
+from coda_compile.passes.graph.nodes import arg, fake, is_tensor
 from coda_compile.report.entries import Declined, Saved
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import (
@@ -44,7 +44,7 @@ def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) ->
 def explain_without_running(
     fn: Callable[..., Any], options: Mapping[str, Any] | None = None, counts_saved: bool = False
 ) -> Callable[..., Report]:
-    """Compiled graphs return uninitialised memory, so that a model of any size can be planned."""
+    """Activations are left uninitialised, so that a model of any size can be planned."""
     return _explainer(fn, options, computes=False, counts_saved=counts_saved)
 
 
@@ -119,16 +119,15 @@ def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
     def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         view_to_reshape(graph)
         graph.recompile()
-        unfused = graph.forward
+        unfused, dry_run = graph.forward, dry_runs.results_from_integers(graph)
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         mutated = [names.index(arg(node, 0).name) for node in copies if arg(node, 0).name in names]
         run_fusion_pass(graph, inputs, kwargs.get("is_inference", False))
-        results = [x.meta.get("val") if isinstance(x, Node) else x for x in arg(graph.graph.output_node(), 0)]
 
         def call(arguments: list[Any]) -> Any:
             if not computes:
-                return list(map(_uninitialised, results))
+                return dry_run(arguments)
             for index in mutated:
                 undo.callback(arguments[index].data.copy_, arguments[index].detach().clone())
             return unfused(*arguments)
@@ -145,10 +144,3 @@ def _report_strides(graph: GraphModule) -> None:
     if reported is not None:
         for node in arg(graph.graph.output_node(), 0):
             reported.append(fake(node).stride() if is_tensor(node) else None)
-
-
-def _uninitialised(like: Any) -> Any:
-    if not isinstance(like, torch.Tensor):
-        return hint(like)
-    sizes, strides = (list(map(hint, values)) for values in (like.shape, like.stride()))
-    return torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)

@@ -5,9 +5,11 @@ import re
 
 import pytest
 import torch
+from agreement import options_for
 from language_models import causal_model
 from processes import python
 
+from coda_compile.api.explaining import explain_without_running
 from coda_compile.cli import check, doctor
 
 pytestmark = pytest.mark.one_torch
@@ -60,6 +62,17 @@ def test_explain_plans_a_large_model_from_its_configuration_alone(tmp_path):
     assert "gate_proj + up_proj" in run.stdout, run.stderr
     assert "causal" in run.stdout
     assert (tmp_path / "plan.html").exists()
+
+
+def test_a_plan_follows_lengths_that_python_reads_between_graphs():
+    def step(x, weight, grid):
+        lengths = grid.prod(1).tolist()
+        return [torch.tanh(part @ weight) for part in x.split(lengths)]
+
+    x, weight = (torch.randn(rows, 64, dtype=torch.bfloat16) for rows in (320, 64))
+    report = explain_without_running(step, options_for("cpu"))(x, weight, torch.tensor([[8, 8], [16, 16]]))
+    assert len(report.graph_breaks) == 1
+    assert ["tanh" in fusion.ops for fusion in report.fusions] == [True, True]
 
 
 def test_explain_takes_a_factory_and_names_what_is_wrong(tmp_path):

@@ -1,0 +1,48 @@
+"""What a graph returns when it is planned but not run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from coda_compile.passes.graph import nodes
+
+_MOST_ELEMENTS = 2**20  # enough for lengths and positions, and too few for a dense mask
+
+
+def results_from_integers(module: GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
+    """Small values that follow from integers are computed, since Python may read them after a break."""
+    graph = Graph()
+    results: Any = graph.graph_copy(module.graph, {})
+
+    def call(arguments: Sequence[Any]) -> list[Any]:
+        runner, inputs = Interpreter(module, graph=graph), graph.find_nodes(op="placeholder")
+        known = runner.env = {node: x for node, x in zip(inputs, arguments) if not _is_float(x)}
+        for node in graph.nodes:
+            if node.op != "placeholder" and _is_cheap(node) and all(x in known for x in node.all_input_nodes):
+                known[node] = runner.run_node(node)
+        return [x if not isinstance(x, Node) else known[x] if x in known else _blank(x) for x in results]
+
+    return call
+
+
+def _is_float(argument: Any) -> bool:
+    return isinstance(argument, torch.Tensor) and argument.is_floating_point()
+
+
+def _is_cheap(node: Node) -> bool:
+    is_large = nodes.is_tensor(node) and nodes.hint(nodes.numel(node)) > _MOST_ELEMENTS
+    return not (is_large or nodes.is_impure(node))
+
+
+def _blank(node: Node) -> Any:
+    """Untouched memory costs nothing. Integers are zeros, since they may serve as indices."""
+    like = node.meta.get("val")
+    if not isinstance(like, torch.Tensor):
+        return nodes.hint(like)
+    sizes, strides = (list(map(nodes.hint, values)) for values in (like.shape, like.stride()))
+    blank = torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
+    return blank.zero_() if like.dtype in nodes.INDICES else blank
