@@ -135,6 +135,10 @@ OUTPUT_KINDS = {
     "group": OutputKind(
         lambda e: (e.rows, e.groups), is_grouped=True, collect=lambda x, period, tile_width: x[:, ::period]
     ),
+    # Its period is 2, and its type has 16 bits.
+    "even_columns": OutputKind(
+        lambda e: (e.rows, e.groups), is_grouped=True, contiguous_axis=1, collect=lambda x, *sizes: x[:, ::2]
+    ),
     "column_sum": OutputKind(
         lambda e: (e.width,), collect=lambda x, *sizes: x.sum(0), reduces="rows", operator="sum"
     ),

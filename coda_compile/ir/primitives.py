@@ -29,6 +29,16 @@ def _round(x: Any, dtype: str) -> Any:
     return {"bfloat16": x.bfloat16, "float16": x.half}[dtype]().float()
 
 
+def _pair(x: Any, y: Any) -> Any:
+    both = x.new_empty(*x.shape, 2).bfloat16()
+    both[..., 0], both[..., 1] = x, y
+    return both.view(x.dtype)[..., 0]
+
+
+def _half(pair: Any, position: int) -> Any:
+    return pair.contiguous().view(pair.new_empty(0).bfloat16().dtype)[:, position::2].float()
+
+
 def _is_column(index: Any) -> Any:
     return index == index.new_ones(index.shape[1]).cumsum(0) - 1
 
@@ -87,6 +97,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "precise_tanh": Primitive(lambda x: x.tanh()),
     # round(x; dtype): x as it reads back from memory.
     "round": Primitive(_round),
+    # pair(x, y): the float32 whose bits are those of x and then y in bfloat16. It is only ever stored.
+    "pair": Primitive(_pair),
+    # half(pair; position): one of those two.
+    "half": Primitive(_half),
     # is_column(index): whether an element's column is the one that its row's index names.
     "is_column": Primitive(_is_column, reads_tile=True),
     # roll(x; delta, period): the element `delta` columns on, wrapping within each period.

@@ -35,7 +35,15 @@ from coda_compile.passes.rules import (
     rounding,
 )
 from coda_compile.passes.rules.attention import block_lists, causal, masks
-from coda_compile.passes.rules.experts import gates, loops, permutations, recomputed, routing_weights
+from coda_compile.passes.rules.experts import (
+    bias_gradients,
+    gates,
+    interleaved,
+    loops,
+    permutations,
+    recomputed,
+    routing_weights,
+)
 from coda_compile.passes.rules.fp8 import choice, operands, preactivations, saved
 from coda_compile.passes.rules.loss import (
     chunked,
@@ -91,6 +99,8 @@ PIPELINE = [
     Pass(Stage.JOINT, permutations.gather_instead, ("experts",)),
     Pass(Stage.JOINT, routing_weights.move_routing_weights, ("experts",)),
     Pass(Stage.JOINT, gates.split_gates, ("merged",)),
+    Pass(Stage.JOINT, interleaved.pair_alternate_columns, ("merged",)),
+    Pass(Stage.JOINT, bias_gradients.sum_by_expert, ("experts",)),
     Pass(Stage.JOINT, obstacles.report_returned_logits),
     Pass(Stage.JOINT, transposed.move_classes_last, ("loss",)),
     Pass(Stage.JOINT, sliced.slice_before_heads, ("loss",)),

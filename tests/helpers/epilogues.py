@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from coda_compile.api import standalone
 from coda_compile.ir import fp8
 from coda_compile.ir.program import Problem
-from coda_compile.ir.sections import Output
+from coda_compile.ir.sections import Op, Output, Section
 from coda_compile.kernels.sm90 import tiling
 
 HEAD = 64
@@ -248,6 +248,13 @@ def expert_wgrad(gathers="", case=plain):
 
 def fp8_by_expert(gathers=""):
     return by_expert(with_fp8_outputs(with_fp8_operands(program_of(swiglu)), "rows"), gathers)
+
+
+def alternate_columns():
+    """An epilogue that packs two values and takes one out again, and stores its even columns."""
+    ops = Op("accumulator", (), (0,)), Op("tanh", (0,)), Op("pair", (0, 1)), Op("half", (2,), (1,))
+    outputs = Output("even_columns", 3, "bfloat16", 2), Output("tile", 0, "bfloat16")
+    return by_expert(dataclasses.replace(program_of(plain), sections=(Section(1, (), ops, outputs),)))
 
 
 EXPERT_CASES = (

@@ -5,6 +5,8 @@ writes and another touches with no barrier in between.
 """
 
 import inspect
+import math
+import operator
 import re
 from types import SimpleNamespace
 
@@ -12,6 +14,8 @@ import numpy as np
 import torch
 
 from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90.place import Place
+from coda_compile.kernels.sm90.values import Value
 
 THREADS = np.arange(256, dtype=np.int32)
 
@@ -36,6 +40,28 @@ def Int32(value):
 def _rounded_bits(x, dtype):
     bits = torch.from_numpy(np.array(x)).to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
     return Int32(bits.int().numpy() & 0xFFFF)
+
+
+def address(tensor, dtype, *indices):
+    return Int32(tensor.start + tensor.item * sum(map(operator.mul, indices, tensor.stride)))
+
+
+def in_memory(x):
+    return SimpleNamespace(
+        start=x.storage_offset() * x.element_size(), item=x.element_size(), stride=x.stride()
+    )
+
+
+def tile_of(x, row_tile, column_tile, blocks, ragged):
+    """A tile's place in the matrix `x`, and its part of `x` as a value."""
+    (rows, columns), warp, width = x.shape, Int32(THREADS // 32), 256
+    first_row = row_tile * 128 * blocks + (warp >> 2) * 64 * blocks + (warp & 3) * 16
+    in_range = register(row_tile * 128 * blocks < rows and column_tile * width < columns)
+    at = rows, columns, first_row, blocks, width, ragged, column_tile
+    place = Place(*at, None, in_range, warp, 1024, Int32(THREADS % 32))
+    # An epilogue may compute anything past the edge.
+    padded = np.pad(x.numpy(), (0, 768), constant_values=math.nan)
+    return place, Value(lambda row, column: Float32(padded[place.row(row), place.thread_column + column]))
 
 
 class _Variable:

@@ -7,6 +7,7 @@ import torch
 from epilogues import (
     CASES,
     EXPERT_CASES,
+    alternate_columns,
     by_expert,
     expert_wgrad,
     fp8_by_expert,
@@ -46,6 +47,7 @@ def programs():
         found.append(variants(program)[0])
     found += [variants(by_expert(program_of(case)))[0] for case in EXPERT_CASES]
     found.append(variants(by_expert(program_of(plain), "left"))[0])
+    found.append(variants(alternate_columns())[0])
     found += [variants(expert_wgrad(side))[0] for side in ("", "left", "weight")]
     found += [variants(fp8_by_expert(side))[0] for side in ("", "left")]
     return list(dict.fromkeys(found))

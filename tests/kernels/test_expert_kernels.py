@@ -9,6 +9,7 @@ import pytest
 import torch
 from epilogues import (
     EXPERT_CASES,
+    alternate_columns,
     by_expert,
     expert_wgrad,
     fp8_by_expert,
@@ -38,6 +39,7 @@ COUNTS = {
 FORMS = {
     "forward": by_expert(program_of(plain)),
     "gathered forward": by_expert(program_of(swiglu), "left"),
+    "alternate columns": alternate_columns(),
     "wgrad": expert_wgrad(),
     "wgrad of gathered inputs": expert_wgrad("weight"),
     "wgrad of gathered gradients": expert_wgrad("left"),

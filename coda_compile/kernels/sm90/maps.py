@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32
+from cutlass import Boolean, Float32, Int32
 
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.values import Value, as_value, elementwise, thread_columns
@@ -85,6 +85,11 @@ logical_not = elementwise(lambda x: x ^ Boolean(True))
 ne = elementwise(lambda x, y: (x == y) ^ Boolean(True))
 where = elementwise(ptx.select)
 to_float = elementwise(lambda x: ptx.select(x, Float32(1), Float32(0)))
+pair = elementwise(lambda x, y: ptx.pack("bfloat16", x, y).bitcast(Float32))
+
+
+def half(pairs: Value, position: int) -> Value:
+    return elementwise(lambda x: ptx.decode("bfloat16", x.bitcast(Int32), position))(pairs)
 
 
 def round(x: Value | float, dtype: str) -> Value:
@@ -123,6 +128,16 @@ def across_row(combine: Callable[[Any, Any], Float32], partial: Float32) -> Floa
     for distance in (1, 2):
         partial = combine(partial, ptx.shuffle("bfly", partial, distance))
     return partial
+
+
+def eight_in_a_row(words: Sequence[Int32], lane: Int32) -> list[Int32]:
+    """Each of a row's four threads has two bytes of each of four eights, and gets all of one eight."""
+    # Of two neighbours, the first gets four bytes of eights 0 and 2, and the second of 1 and 3.
+    selector = ptx.select((lane & 1) != 0, Int32(0x3276), Int32(0x5410))
+    low, high = (ptx.permute(word, ptx.shuffle("bfly", word, 1), selector) for word in words)
+    is_upper = (lane & 2) != 0
+    received = ptx.shuffle("bfly", ptx.select(is_upper, low, high), 2)
+    return [ptx.select(is_upper, received, low), ptx.select(is_upper, high, received)]
 
 
 def _pairwise_sum(terms: Sequence[Float32]) -> Float32:

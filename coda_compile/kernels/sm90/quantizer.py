@@ -19,7 +19,7 @@ from cutlass import Float32, Int32
 from coda_compile.ir.fp8 import BLOCK, BYTES, LARGEST, LEAST_SCALE
 from coda_compile.ir.sections import Output
 from coda_compile.kernels.sm90 import ptx
-from coda_compile.kernels.sm90.maps import across_row, scalar_maximum
+from coda_compile.kernels.sm90.maps import across_row, eight_in_a_row, scalar_maximum
 from coda_compile.kernels.sm90.place import Place, address
 from coda_compile.kernels.sm90.tiling import BOX_ROWS, PEAKS_BYTES
 from coda_compile.kernels.sm90.values import Value, thread_columns
@@ -103,7 +103,7 @@ class Quantizer:
         remaining = ptx.select(is_inside, place.columns - first, Int32(0))
         for column in range(start, start + BLOCK, 32) if tensors else ():
             fours = [[(row, x) for x in thread_columns(column + half, 16)] for half in (0, 16)]
-            words = _eight_in_a_row([self._bytes(four, inverse) for four in fours], place.lane)
+            words = eight_in_a_row([self._bytes(four, inverse) for four in fours], place.lane)
             for tensor in tensors:
                 target = address(tensor, BYTES, place.row(row), first) + column
                 if place.ragged:
@@ -155,13 +155,3 @@ def _scale_and_inverse(peak: Float32) -> list[Float32]:
     # One Newton step rounds it correctly. `rcp.rn` would call a routine for numbers that no scale is.
     rough = ptx.float_op("rcp.approx.ftz", scale)
     return [scale, ptx.float_op("fma.rn", rough, ptx.float_op("fma.rn", -scale, rough, Float32(1)), rough)]
-
-
-def _eight_in_a_row(words: Sequence[Int32], lane: Int32) -> list[Int32]:
-    """Each of a row's four threads has two bytes of each of four eights, and gets all of one eight."""
-    # Of two neighbours, the first gets four bytes of eights 0 and 2, and the second of 1 and 3.
-    selector = ptx.select((lane & 1) != 0, Int32(0x3276), Int32(0x5410))
-    low, high = (ptx.permute(word, ptx.shuffle("bfly", word, 1), selector) for word in words)
-    is_upper = (lane & 2) != 0
-    received = ptx.shuffle("bfly", ptx.select(is_upper, low, high), 2)
-    return [ptx.select(is_upper, received, low), ptx.select(is_upper, high, received)]

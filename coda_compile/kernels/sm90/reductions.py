@@ -7,12 +7,12 @@ import math
 import operator
 from typing import Any
 
-from cutlass import Boolean, Float32
+from cutlass import Boolean, Float32, Int32
 
 from coda_compile.ir.kinds import LOWEST_FLOAT, ROW_BLOCK
 from coda_compile.ir.sections import Output
 from coda_compile.kernels.sm90 import ptx
-from coda_compile.kernels.sm90.maps import across_row, scalar_exp, scalar_maximum
+from coda_compile.kernels.sm90.maps import across_row, eight_in_a_row, scalar_exp, scalar_maximum
 from coda_compile.kernels.sm90.place import Place, address
 from coda_compile.kernels.sm90.values import Value
 
@@ -42,6 +42,29 @@ class GroupStore(Reduction):
                 for row in (2 * block, 2 * block + 1):
                     enabled = place.leads_row(row) & (group < self.tensor.shape[1])
                     self.store((place.row(row), group), self.value.at(row, column), enabled)
+
+
+class EvenColumns(Reduction):
+    """Of every 32 columns, the four threads of a row store 8 adjacent bytes each."""
+
+    is_cheap_in_pieces = True
+
+    def visit(self, block: int, columns: list[int]) -> None:
+        for row in (2 * block, 2 * block + 1):
+            for column in columns[::4]:
+                word = ptx.pack(self.output.dtype, self.value.at(row, column), self.value.at(row, column + 8))
+                if column % 32:
+                    self._store_words(row, column - 16, [self.state.pop(row), word])
+                else:
+                    self.state[row] = word
+
+    def _store_words(self, row: int, column: int, words: list[Int32]) -> None:
+        place = self.place
+        first = place.first_column + (place.lane & 3) * 8
+        is_inside = place.in_range & (place.row(row) < place.rows)
+        remaining = ptx.select(is_inside, place.columns - first, Int32(0))
+        target = address(self.tensor, self.output.dtype, place.row(row), first >> 1) + column
+        ptx.store_bytes(target, eight_in_a_row(words, place.lane), remaining - column)
 
 
 class RowReduction(Reduction):
@@ -200,6 +223,7 @@ class BlockSum(ColumnSum):
 
 REDUCTIONS: dict[str, type[Reduction]] = {
     "group": GroupStore,
+    "even_columns": EvenColumns,
     "row_sum": RowReduction,
     "row_max": RowMax,
     "row_argmax": RowArgmax,

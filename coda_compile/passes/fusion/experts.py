@@ -11,7 +11,7 @@ from coda_compile.ir.sections import Input, Output
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.graph import frames, gemms, grouped, nodes
 from coda_compile.passes.graph.context import Context, Decline, accepts
-from coda_compile.passes.graph.nodes import arg, aten, is_op, prims, shape
+from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 from coda_compile.report import reasons
 
 _ACROSS_ROWS = ("column_sum", "block_sum", "sample", "block_scales")
@@ -53,43 +53,8 @@ def as_input(operand: Operand, gemm: Node) -> Operand:
 
 
 def _table_of(node: Node, offsets: Node) -> Node | None:
-    """Match `table [E, N][experts]`, where each row's number is that of its group; return the table.
-
-    Rows past the last offset must name the last expert.
-    """
+    """Match `table [E, N][experts]`, where each row's number is that of its group; return the table."""
     lookup = grouped.as_lookup(node) if is_op(node, aten.index) else None
-    if not lookup or not nodes.same(shape(lookup[0])[0], count := shape(offsets)[0]):
+    if not lookup or not nodes.same(shape(lookup[0])[0], shape(offsets)[0]):
         return None
-    table, experts = lookup
-    if is_op(experts, aten.clamp_max) and _is_number(arg(experts, 1), count - 1):
-        experts = arg(experts, 0)
-    is_sorted = nodes.is_getitem(experts) and _sorts_upwards(arg(experts, 0)) and arg(experts, 1) == 0
-    return table if is_sorted and _counted_by(offsets, count) is experts else None
-
-
-def _is_number(value: object, wanted: nodes.Size) -> bool:
-    return isinstance(value, int) and nodes.same(value, wanted)
-
-
-def _sorts_upwards(sort: Node) -> bool:
-    return is_op(sort, aten.sort) and not arg(sort, 2, "descending") and _is_never_negative(arg(sort, 0))
-
-
-def _is_never_negative(numbers: Node) -> bool:
-    """A histogram leaves negative numbers out, which would shift every group."""
-    while is_op(numbers, *nodes.VIEWS, *nodes.COPIES):
-        numbers = arg(numbers, 0)
-    if is_op(numbers, aten.clamp_min, aten.remainder):
-        return isinstance(arg(numbers, 1), int) and arg(numbers, 1) >= 0
-    return nodes.is_getitem(numbers) and is_op(arg(numbers, 0), aten.topk) and arg(numbers, 1) == 1
-
-
-def _counted_by(offsets: Node, count: nodes.Size) -> Node | None:
-    """Match `cumsum(histc(experts, E, 0, E - 1))`; return `experts`."""
-    if not is_op(offsets, aten.cumsum) or not is_op(histogram := arg(offsets, 0), aten.histc):
-        return None
-    if len(histogram.args) != 4 or not all(map(_is_number, histogram.args[1:], (count, 0, count - 1))):
-        return None
-    experts = arg(histogram, 0)
-    is_exact = is_op(experts, prims.convert_element_type) and nodes.fake(experts).element_size() >= 4
-    return arg(experts, 0) if is_exact else experts
+    return lookup[0] if grouped.are_numbers(lookup[1], offsets) else None

@@ -26,6 +26,7 @@ class Operand:
     frame: Frame
     row_dims: tuple[Dim, ...]  # all of the user's, outermost first; the node may vary along fewer
     spec: Input
+    holds_pairs: bool = False  # the node is twice as wide as the frame, and is read as float32
 
     @property
     def source(self) -> tuple[Any, ...]:
@@ -43,6 +44,8 @@ class Operand:
         if not nodes.is_tensor(self.node):
             return emit.full([1], self.node)
         frame, kind = self.frame, self.spec.kind
+        if self.holds_pairs:
+            return emit(aten.view.dtype, self.node, torch.float32)
         is_fp8 = self.spec.dtype == fp8.BYTES
         node = arg(self.node, 0) if is_fp8 else emit.cast(self.node, getattr(torch, self.spec.dtype))
         if kind == "expert":

@@ -21,7 +21,7 @@ from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.fusion.reductions import Reduction
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
-from coda_compile.passes.graph import frames, gemms, grouped, nodes, quantized
+from coda_compile.passes.graph import gemms, grouped, nodes, quantized
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, refresh_views
 from coda_compile.passes.graph.nodes import fake, hint, static
@@ -161,7 +161,7 @@ class Plan:
         results = iter([emit(operator.getitem, launch, index) for index in range(len(reusable))])
         shares = [[next(results) for _ in part.slots] for part in self._parts]
         views = {
-            x.node: frames.from_matrix(emit, share[part.slots[self._key(x.output, x.node)]], x.frame)
+            x.node: x.view(emit, share[part.slots[self._key(x.output, x.node)]])
             for part, share in zip(self._parts, shares)
             for x in part.region.exports
         }

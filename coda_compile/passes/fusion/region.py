@@ -6,19 +6,21 @@ import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from coda_compile.ir.sections import Output
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.pin import pin
 from coda_compile.ops.quantize import quantize
-from coda_compile.passes.fusion import elementwise, experts, reductions
+from coda_compile.passes.fusion import elementwise, experts, interleaved, reductions
 from coda_compile.passes.fusion.op_table import Ops
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.fusion.schedule import NEEDS_WHOLE_RESULT, Schedule
 from coda_compile.passes.fusion.tracer import Traced, Tracer, compared_index
 from coda_compile.passes.graph import frames, gemms, grouped, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 from coda_compile.torch_internals import inductor_config
@@ -33,6 +35,12 @@ class Export:
     node: Node
     frame: Frame
     output: Output
+
+    def view(self, emit: Emitter, result: Node) -> Node:
+        """The node, from the launch's result."""
+        if fake(result).dtype != fake(self.node).dtype:  # it holds pairs
+            return emit.like(emit(aten.view.dtype, result, fake(self.node).dtype), self.node)
+        return frames.from_matrix(emit, result, self.frame)
 
     @property
     def keeps_strides(self) -> bool:
@@ -61,6 +69,7 @@ class Region:
         self.exports: list[Export] = []
         self.adopted: list[Node] = []
         self._quantized: list[Node] = []
+        self._paired: list[Export] = []
         self.refusals: dict[Node, str] = {}
         self._schedule, self._gemm_operands = schedule, gemm_operands
         self._limit, self._target, self._cost = limit, context.target, context.cost
@@ -124,6 +133,9 @@ class Region:
                 experts.check_epilogue(output for _, output in quantized.as_outputs(node, 0))
             self._quantized.append(node)
             return
+        halves = interleaved.halves_paired_by(node) if self._is_grouped else []
+        if halves and all(x in traced and traced[x].frame.is_whole for x in halves):
+            return self._pair(node, halves)
         if found := reductions.find(node, self.tracer, self._schedule):
             if self._is_grouped:
                 experts.check_epilogue(output for reduction in found for output in reduction.outputs)
@@ -141,6 +153,13 @@ class Region:
             if not self._cost.allows_extra_passes and not frames.is_row_major(operand.node, operand.frame):
                 raise Decline("an operand is not laid out in the GEMM's rows, and would have to be copied")
         traced[node] = result
+
+    def _pair(self, node: Node, halves: Sequence[Node]) -> None:
+        frame = self.tracer.traced[halves[0]].frame
+        if not frames.is_matrix(matrix := frame.reshape(shape(node)[:2])) or not same(frame.columns % 4, 0):
+            raise Decline("the parts of a stack have other rows or columns than the GEMM")
+        pairs = self.tracer.ops("pair", *(self.tracer.value(x, frame) for x in halves))
+        self._paired.append(Export(node, matrix, Output("tile", pairs, "float32")))
 
     def _is_stored(self, node: Node) -> bool:
         """Whether a node will be in memory before the launch, whatever the epilogue does."""
@@ -177,15 +196,16 @@ class Region:
         inside = {
             *traced,
             *self._quantized,
+            *(export.node for export in self._paired),
             *(node for reduction in self.reductions for node in (reduction.node, *reduction.covers)),
         }
         costs = self._costs(inside)
-        self.exports = []
+        self.exports = list(self._paired)
         for node in sorted(traced, reverse=True):
             if all(user in inside for user in node.users):
                 continue
             if costs[node][1]:
-                self.exports.insert(0, _export(node, traced[node]))
+                self.exports.insert(0, self._export(node))
             else:
                 inside.remove(node)
                 if traced[node].frame.period and not all(map(_can_fuse_inputs, nodes.consumers(node))):
@@ -204,9 +224,7 @@ class Region:
             inputs = sum(costs[x][0] for x in node.all_input_nodes if x in traced)
             if node in self.roots and self._is_memory_pass:
                 costs[node] = (0, False)
-            elif node not in self.roots and (
-                frame.period or is_op(node, *nodes.VIEWS) or _is_odd_group(node, frame)
-            ):
+            elif node not in self.roots and not self._can_store(node, frame):
                 costs[node] = (inputs, False)
             elif any(user not in inside and self._needs_memory(user) for user in nodes.consumers(node)):
                 costs[node] = (0, True)
@@ -219,6 +237,19 @@ class Region:
                 stores = node in self.roots or not nodes.is_light(node) or node.target is pin or own < inputs
                 costs[node] = (own, True) if stores else (inputs, False)
         return costs
+
+    def _can_store(self, node: Node, frame: Frame) -> bool:
+        if is_op(node, *nodes.VIEWS) or (frame.group and fake(node).dtype not in nodes.FLOATS):
+            return False
+        is_alternate = self._is_grouped and interleaved.has_alternate_columns(frame)
+        return not frame.period or (is_alternate and fake(node).dtype == torch.bfloat16)
+
+    def _export(self, node: Node) -> Export:
+        traced = self.tracer.traced[node]
+        if not traced.frame.period:
+            return _export(node, traced)
+        value = self.tracer.ops("swap", traced.value) if traced.frame.offset else traced.value
+        return Export(node, traced.frame, Output("even_columns", value, "bfloat16", 2))
 
     def _needs_memory(self, user: Node) -> bool:
         """A grouped GEMM writes its results straight into a concatenation."""
@@ -241,7 +272,7 @@ class Region:
         """Also write other GEMMs' operands that follow from tiles which the epilogue reads anyway."""
         ops, whole = self.tracer.ops, frames.of_matrix(frame.rows, frame.columns)
         tiles = ops.tiles(*(output.value for output in self.outputs))
-        for node in sorted(self._operands_made_from([ops.operands[slot].node for slot in tiles])):
+        for node in sorted(self._operands_made_from([ops.operands[slot].node for slot in tiles], whole)):
             try:
                 own = whole.reshape(shape(node))
                 self._schedule.check_ready([node])
@@ -263,16 +294,14 @@ class Region:
                 self.adopted = candidates
                 self.exports += exports
 
-    def _operands_made_from(self, tiles: list[Node]) -> set[Node]:
+    def _operands_made_from(self, tiles: list[Node], whole: Frame) -> set[Node]:
+        def follows(user: Node) -> bool:
+            is_cheap = elementwise.is_known(user) or is_op(user, *nodes.VIEWS)
+            is_new = is_cheap and user not in self.tracer.traced
+            return is_new and same(nodes.numel(user), whole.rows * whole.columns)
+
         found = set()
         for tile in tiles:
-
-            def follows(user: Node, tile: Node = tile) -> bool:
-                is_cheap = elementwise.is_known(user) or is_op(user, *nodes.VIEWS)
-                return (
-                    is_cheap and user not in self.tracer.traced and same(nodes.numel(user), nodes.numel(tile))
-                )
-
             made: set[Node] = set()
             for user in nodes.users_through(tile, follows, made):
                 is_reader = user.target in (gemms.MM, quantize) or (
@@ -313,10 +342,6 @@ def _is_reshaped(view: Node, source: Node, sizes: Sequence[nodes.Size]) -> bool:
     while is_op(view, *nodes.RESHAPES):
         view = arg(view, 0)
     return is_sized and view is source
-
-
-def _is_odd_group(node: Node, frame: Frame) -> bool:
-    return bool(frame.group) and fake(node).dtype not in nodes.FLOATS
 
 
 def _is_one_hot(node: Node) -> bool:

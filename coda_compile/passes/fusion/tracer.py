@@ -6,15 +6,16 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from coda_compile.ir.sections import Input
 from coda_compile.ir.target import Target
 from coda_compile.ops.pin import pin
-from coda_compile.passes.fusion import elementwise, experts, operands
+from coda_compile.passes.fusion import elementwise, experts, interleaved, operands
 from coda_compile.passes.fusion.op_table import Ops
 from coda_compile.passes.graph import frames, nodes
 from coda_compile.passes.graph.context import Decline
@@ -106,6 +107,8 @@ class Tracer:
         return self.ops("is_column", self._load(index, own, user, is_index=True))
 
     def _within_a_tile(self, frame: Frame) -> Frame:
+        if self._grouped_gemm and interleaved.has_alternate_columns(frame):
+            return replace(frame, period=2)
         if frame.period > self._target.widest_tile:
             raise Decline("a slice pairs up columns that are further apart than a tile is wide")
         return frame
@@ -124,6 +127,9 @@ class Tracer:
                 return self.value(arg(node, 0), own, user)
             if (before := frames.before_view(node, own)) and operands.lines_up(before, user):
                 return self.value(arg(node, 0), before, user)
+            if self._grouped_gemm and frames.is_matrix(own) and (found := interleaved.pairs_read_by(node)):
+                pairs = operands.Operand(found[0], own, (), Input("tile", "float32"), holds_pairs=True)
+                return self.ops("half", self.ops.load(pairs), attrs=found[1:])
             if own.is_whole and (index := compared_index(node, own)):
                 return self.is_column(index, own, user)
             # Arithmetic on group operands is nearly free here, and a pass of its own in Inductor.

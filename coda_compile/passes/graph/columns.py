@@ -58,6 +58,19 @@ def covered_by(frame: Frame) -> Columns | None:
     return Columns(frame.offset, frame.offset + run, period)
 
 
+def first_of_alternate(node: Node) -> int | None:
+    """Match `x[:, first::2]` of a matrix with aligned halves, or a `slice_scatter` there; return `first`."""
+    is_scatter = node.target is aten.slice_scatter.default
+    if not (is_scatter or is_op(node, aten.slice)) or len(shape(node)) != 2:
+        return None
+    names = {"dim": 0, "start": None, "end": None, "step": 1}
+    dim, *bounds = (arg(node, 1 + is_scatter + index, *named) for index, named in enumerate(names.items()))
+    width = static(shape(arg(node, 0))[1]) or 1
+    if dim % 2 != 1 or width % 16 or any(isinstance(x, Node) for x in bounds):
+        return None
+    return next((x for x in (0, 1) if range(width)[slice(*bounds)] == range(x, width, 2)), None)
+
+
 def frame_within(frame: Frame) -> Frame:
     """The same tensor's frame in a matrix of only the columns that it covers."""
     dims, step = list(frame.dims), 1

@@ -12,7 +12,8 @@ from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context, Decline, accepts
-from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, prims, shape
 
 GROUPED_MM = aten._grouped_mm.default
 
@@ -66,6 +67,13 @@ def as_masked(node: Node) -> tuple[Node, Node | None]:
     return node, None
 
 
+def masked(emit: Emitter, node: Node, mask: Node | None) -> Node:
+    if mask is None:
+        return node
+    rows = emit.reshape(mask, [shape(node)[0], 1])
+    return emit(aten.where.self, rows, emit.full([], 0, fake(node).dtype), node)
+
+
 def row_numbers(index: Any) -> Node | None:
     """Match the index [M, N] of a `gather` or `scatter` that repeats one number along each row."""
     if is_op(index, aten.expand) and len(shape(index)) == 2:
@@ -88,3 +96,40 @@ def as_lookup(node: Node) -> tuple[Node, Node] | None:
     table = arg(node, 0)
     is_whole = nodes.same_shape(shape(table)[1:], shape(node)[1:])
     return (table, rows) if rows and is_whole and fake(rows).dtype in nodes.INDICES else None
+
+
+def are_numbers(experts: Node, offsets: Node) -> bool:
+    """Whether each row's number is that of its group. Rows past the last offset may name the last expert."""
+    count = shape(offsets)[0]
+    if is_op(experts, aten.clamp_max) and _is_number(arg(experts, 1), count - 1):
+        experts = arg(experts, 0)
+    is_sorted = nodes.is_getitem(experts) and _sorts_upwards(arg(experts, 0)) and arg(experts, 1) == 0
+    return is_sorted and _counted_by(offsets, count) is experts
+
+
+def _is_number(value: object, wanted: nodes.Size) -> bool:
+    return isinstance(value, int) and nodes.same(value, wanted)
+
+
+def _sorts_upwards(sort: Node) -> bool:
+    return is_op(sort, aten.sort) and not arg(sort, 2, "descending") and _is_never_negative(arg(sort, 0))
+
+
+def _is_never_negative(numbers: Node) -> bool:
+    """A histogram leaves negative numbers out, which would shift every group."""
+    while is_op(numbers, *nodes.VIEWS, *nodes.COPIES):
+        numbers = arg(numbers, 0)
+    if is_op(numbers, aten.clamp_min, aten.remainder):
+        return isinstance(arg(numbers, 1), int) and arg(numbers, 1) >= 0
+    return nodes.is_getitem(numbers) and is_op(arg(numbers, 0), aten.topk) and arg(numbers, 1) == 1
+
+
+def _counted_by(offsets: Node, count: nodes.Size) -> Node | None:
+    """Match `cumsum(histc(experts, E, 0, E - 1))`; return `experts`."""
+    if not is_op(offsets, aten.cumsum) or not is_op(histogram := arg(offsets, 0), aten.histc):
+        return None
+    if len(histogram.args) != 4 or not all(map(_is_number, histogram.args[1:], (count, 0, count - 1))):
+        return None
+    experts = arg(histogram, 0)
+    is_exact = is_op(experts, prims.convert_element_type) and nodes.fake(experts).element_size() >= 4
+    return arg(experts, 0) if is_exact else experts

@@ -51,16 +51,19 @@ def wgrads(report):
     return launches(report, "backward", by_expert="depth")
 
 
-def assert_rewritten(report, fuses, has_gate=True):
+def assert_rewritten(report, fuses, has_biases=False):
     for words in ("put back by a gather", "routing weight", "gathered input", "activation"):
         assert rewrites(report, words), words
     assert [len(launches(report, phase)) for phase in ("forward", "backward")] == [2 * fuses] * 2
-    assert len(wgrads(report)) in ((2, 3) if fuses else (0,))
+    assert len(rewrites(report, "bias's gradient")) == 2 * has_biases
+    assert len(wgrads(report)) in ((2 + 2 * has_biases, 3) if fuses else (0,))
     assert [x.program.gathers for x in launches(report, "forward")] == ["left", ""] * fuses
-    if fuses and has_gate:
-        assert all(x.program.gathers for x in (launches(report, "backward")[0], *wgrads(report)))
-        assert launches(report, "forward", "exp", "mul") and launches(report, "backward", "mul", "sum")
-    assert not any("index_put" in x.ops and "experts" in x.module and has_gate for x in report.leftovers)
+    if fuses:
+        assert launches(report, "forward", "mul") and launches(report, "backward", "mul", "sum")
+        readers = launches(report, "backward")[0], *wgrads(report)
+        assert has_biases or all(x.program.gathers for x in readers)
+        assert {"exp", "sigmoid"} & set(launches(report, "forward")[0].ops)
+    assert not any("index_put" in x.ops and "experts" in x.module for x in report.leftovers)
 
 
 def sorted_inputs(count=TOKENS, name="even"):
@@ -76,7 +79,7 @@ def test_stock_models(family, device):
     for fuses in (False, True):
         settings = {"min_rows": 1, "draws": 6, "states": states, "fuse_experts": fuses}
         report = check(copy.deepcopy(model), predictable_tokens, device=device, **settings)
-        assert_rewritten(report, fuses, has_gate=family != "GptOss")
+        assert_rewritten(report, fuses, has_biases=family == "GptOss")
         assert not report.graph_breaks
     if family == "GptOss":
         assert [x.program.sections[0].inputs[0].kind for x in launches(report, "forward")] == ["expert"] * 2

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.graph import grouped, nodes
+from coda_compile.passes.graph import columns, grouped, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg, is_backward, is_op, shape
 from coda_compile.passes.rules.recompute import advise_saving
@@ -34,7 +34,8 @@ def recompute_operands(graph: Graph, context: Context) -> None:
         for node in kept if _is_read_later(again | kept) else ():
             advise_saving(node)
         for node in again:
-            if not is_op(node, *nodes.VIEWS):
+            # Alternate columns are read in pairs, from the whole matrix.
+            if not is_op(node, *nodes.VIEWS) or columns.first_of_alternate(node) is not None:
                 node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         if _is_read_later(again):
             what = "activation" if kept else "gathered input"

@@ -16,7 +16,7 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.grouped import GROUPED_MM
 from coda_compile.passes.graph.match import full, row
-from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,10 @@ def _rewrite(dgrad: Node, weighted: _Weighted, found: _WeightsGradient, context:
     old, activation = arg(dgrad, 0), arg(found.forward, 0)
     wgrads = sorted(x for x in nodes.consumers(old) if _multiplies(x, old, activation, dgrad))
     emit = Emitter(old.next, dgrad)
-    gradient = _masked(emit, emit.like(weighted.gradient, old), weighted.mask)
+    gradient = grouped.masked(emit, emit.like(weighted.gradient, old), weighted.mask)
     if not (fake(gradient).is_contiguous() and nodes.same(fake(gradient).storage_offset(), 0)):
         gradient = emit.contiguous(gradient)
-    weights = _masked(emit, emit.cast(emit.matrix(weighted.weights)), weighted.mask)
+    weights = grouped.masked(emit, emit.cast(emit.matrix(weighted.weights)), weighted.mask)
     for wgrad in wgrads:
         emit = Emitter(wgrad)
         scaled = emit.like(emit(aten.mul.Tensor, emit.cast(activation), weights), activation)
@@ -99,7 +99,7 @@ def _rewrite(dgrad: Node, weighted: _Weighted, found: _WeightsGradient, context:
             lookup.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         of_bias = emit(aten.mul.Tensor, emit.cast(gradient), emit.cast(emit.matrix(found.bias)))
         total = emit(aten.add.Tensor, total, emit.row_sum(of_bias))
-    total = emit.like(_masked(emit, total, weighted.mask), found.total)
+    total = emit.like(grouped.masked(emit, total, weighted.mask), found.total)
     context.rewrote(dgrad, "experts", "the routing weight's gradient needs no saved expert output")
     replace(dgrad, emit.like(emit(aten.mul.Tensor, plain, weights), dgrad))
     replace(found.total, total)
@@ -114,10 +114,3 @@ def _multiplies(wgrad: Node, gradient: Node, activation: Node, dgrad: Node) -> b
         and gemms.is_transpose(arg(wgrad, 0))
         and {arg(arg(wgrad, 0), 0), arg(wgrad, 1)} == {gradient, activation}
     )
-
-
-def _masked(emit: Emitter, node: Node, mask: Node | None) -> Node:
-    if mask is None:
-        return node
-    rows = emit.reshape(mask, [shape(node)[0], 1])
-    return emit(aten.where.self, rows, emit.full([], 0, fake(node).dtype), node)
