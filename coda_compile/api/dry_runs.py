@@ -35,7 +35,9 @@ def _is_float(argument: Any) -> bool:
 
 def _is_cheap(node: Node) -> bool:
     is_large = nodes.is_tensor(node) and nodes.hint(nodes.numel(node)) > _MOST_ELEMENTS
-    return not (is_large or nodes.is_impure(node))
+    # A custom operator may do any amount of work for a small result.
+    is_custom = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return not (is_large or is_custom or nodes.is_impure(node))
 
 
 def _blank(node: Node) -> Any:
