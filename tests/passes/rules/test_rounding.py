@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, fusions, options_for, recording, trained, weight
+from agreement import (
+    BF16_ROUNDING,
+    Function,
+    check,
+    fusions,
+    options_for,
+    recording,
+    results,
+    rules,
+    trained,
+    weight,
+)
 from language_models import Loss, causal_model, predictable_tokens
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -31,6 +42,22 @@ def test_a_value_that_is_compared_with_its_own_maximum(name, device):
     report = check(model, x.requires_grad_(), device=device)
     assert fusions(report, "forward", "add")
     assert any("statistic of itself" in declined.reason for declined in report.declined)
+
+
+def test_the_last_norms_gradient_stays_orthogonal_to_its_input(device):
+    """Once labels are learned, nearly all of the head's dgrad points along the input, and must cancel."""
+    w, labels = torch.randn(VOCABULARY, 128) * 0.1, torch.randint(VOCABULARY, (256,))
+    x = (w[labels] * 10 + torch.randn(256, 128) * 0.1).to(device, torch.bfloat16).requires_grad_()
+
+    def function(gain, w, x, labels):
+        return F.cross_entropy(F.linear(F.rms_norm(x, (128,), gain, 1e-9), w).float(), labels)
+
+    model = Function(function, torch.ones(128), w).to(device, torch.bfloat16)
+    compiled = torch.compile(model, backend="coda", options=options_for(device))
+    with recording() as report:
+        gradient = results(model, compiled, [x, labels.to(device)])["input 0"]
+    assert {"adjoint", "exponent"} <= set(rules(report))
+    assert F.cosine_similarity(gradient.float(), x.float(), eps=0).abs().max() < BF16_ROUNDING
 
 
 def test_other_comparisons_still_fuse(without_codegen):

@@ -197,9 +197,8 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
         others = products.multiply(emit, others, [Factor(value, part.kind, part.power)])
         own = at_label.of(value) if part.kind == "full" else at_label.of_operand(emit.matrix(value), head)
         correction = products.multiply(emit, correction, [Factor(own, "row", part.power)])
-    correction = emit.cast(correction, fake(head).dtype)
     # The statistics must see the very numbers that the backward GEMMs will read.
-    stored = emit(pin, emit.cast(others, fake(head).dtype))
+    stored, correction = (emit(pin, emit.cast(x, fake(head).dtype)) for x in (others, correction))
     statistics = {}
     for use in (use for use in uses if use.target is not gemms.MM):
         factor = forward.of(arg(arg(use, 0), 1))
