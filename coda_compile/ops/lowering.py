@@ -89,8 +89,14 @@ class _Launch(ir.ExternKernel):
             if line not in defined:
                 defined.add(line)
                 wrapper.header.writeline(line)
+        # Inductor allocates no result that nothing reads, but the kernel still writes it.
+        unread = [x for x in self.written if isinstance(x, _Output) and x.name in V.graph.removed_buffers]
+        for output in unread:
+            wrapper.writeline(wrapper.make_buffer_allocation(output))
         arguments: list[Any] = [*self.inputs, *self.results]
         wrapper.writeline(f"{self.launcher_name}({', '.join(x.codegen_reference() for x in arguments)})")
+        for output in unread:
+            wrapper.writeline(wrapper.make_buffer_free(output))
 
 
 def _expression(size: Any) -> Any:

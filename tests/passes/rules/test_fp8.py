@@ -176,7 +176,6 @@ def test_prefill_and_layers_that_are_compiled_alone(device):
     assert len(fp8_modules(report, "forward")) == PROJECTIONS * (LAYERS + 1)
 
 
-@interpreted
 @pytest.mark.parametrize("size", [1e-25, 1e25])
 def test_zeros_outliers_and_gradients_of_any_size(size, device):
     model = mlp().to(device, torch.bfloat16)
