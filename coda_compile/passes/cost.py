@@ -25,6 +25,8 @@ _LEAST_BUSY_SHARE = 0.9
 _FLOPS_PER_SCANNED_ELEMENT = 50_000
 _COMPARISONS_PER_LOGIT = 8
 _ROWS_PER_CHUNK = 4096  # enough for a wgrad to hide that it reads and writes the sum so far
+_UNROLLED_CHOICES = range(8, 17)
+_FEWEST_CHUNK_ROWS, _MOST_CHUNKS = 1024, 16  # each chunk rounds the weight gradient once more
 _LEAST_FP8_SIDE = 1024  # below it, making the operands costs about what the faster products save
 
 
@@ -65,9 +67,15 @@ class CostModel:
         """Whether comparing a row's picked columns with each other costs less than passes over the row."""
         return picks * picks <= _COMPARISONS_PER_LOGIT * width
 
-    def row_chunks(self, rows: int) -> int:
-        """Into how many chunks `coda.low_memory_loss` cuts a head's rows."""
-        return 8 if rows >= 8 * _ROWS_PER_CHUNK else 4
+    def row_chunks(self, rows: int, depth: int, logits: int, activations: int) -> int:
+        """Into how many chunks `coda.low_memory_loss` cuts a head's rows, given two counts of elements.
+
+        Each costs time, so there are more only while one is large beside the other GEMMs' results.
+        """
+        count, least = 8 if rows >= 8 * _ROWS_PER_CHUNK else 4, max(depth, self.min_rows, _FEWEST_CHUNK_ROWS)
+        while count < _MOST_CHUNKS and rows >= 2 * count * least and 2 * logits > count * activations:
+            count *= 2
+        return count
 
     def runs_bare_gemm(self, problem: Problem) -> bool:
         """Whether our kernel should run a GEMM that has no epilogue."""
@@ -106,6 +114,10 @@ class CostModel:
         waves = [self.target.waves(inputs, width) for width in outputs]
         is_large = tokens >= _FEWEST_TOKENS_TO_TRANSPOSE and inputs >= self.min_rows
         return is_large and max(waves) <= 0.5 and 0.9 <= sum(waves) <= 1
+
+    def unrolls_combine(self, choices: int) -> bool:
+        """Inductor unrolls shorter sums by itself."""
+        return choices in _UNROLLED_CHOICES
 
     def is_short_sum(self, elements: int, results: int) -> bool:
         """Whether one kernel should do a sum that Inductor would split in two."""

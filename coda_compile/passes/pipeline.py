@@ -37,6 +37,7 @@ from coda_compile.passes.rules import (
 from coda_compile.passes.rules.attention import block_lists, causal, masks
 from coda_compile.passes.rules.experts import (
     bias_gradients,
+    combines,
     gates,
     interleaved,
     loops,
@@ -148,6 +149,7 @@ PIPELINE = [
     Pass(Stage.FUSION, obstacles.report_other_gemms, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, leftovers.report_leftovers, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
+    Pass(Stage.FUSION, combines.unroll_combines, ("experts",)),
     Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),
     Pass(Stage.FUSION, attention_layouts.restore_layouts, needs_gemms=False),
 ]

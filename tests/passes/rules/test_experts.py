@@ -55,7 +55,7 @@ def assert_rewritten(report, fuses, has_biases=False):
     for words in ("put back by a gather", "routing weight", "gathered input", "activation"):
         assert rewrites(report, words), words
     assert [len(launches(report, phase)) for phase in ("forward", "backward")] == [2 * fuses] * 2
-    assert len(rewrites(report, "bias's gradient")) == 2 * has_biases
+    assert len(rewrites(report, "bias's gradient")) == 2 * has_biases * fuses
     assert len(wgrads(report)) in ((2 + 2 * has_biases, 3) if fuses else (0,))
     assert [x.program.gathers for x in launches(report, "forward")] == ["left", ""] * fuses
     if fuses:
@@ -63,7 +63,8 @@ def assert_rewritten(report, fuses, has_biases=False):
         readers = launches(report, "backward")[0], *wgrads(report)
         assert has_biases or all(x.program.gathers for x in readers)
         assert {"exp", "sigmoid"} & set(launches(report, "forward")[0].ops)
-    assert not any("index_put" in x.ops and "experts" in x.module for x in report.leftovers)
+    scatters = [x for x in report.leftovers if "index_put" in x.ops and "experts" in x.module]
+    assert bool(scatters) == (has_biases and not fuses)
 
 
 def sorted_inputs(count=TOKENS, name="even"):
@@ -120,6 +121,14 @@ def test_three_gemms_on_sorted_tokens(combine, autocast, fuses, device):
     report = check(SortedTokens(combine), *sorted_inputs(), device=device, draws=3, **settings)
     assert_rewritten(report, fuses)
     assert [x.program.terms for x in launches(report, "backward")] == [1, 2] * fuses
+
+
+@on_both_kernels
+def test_eight_choices_are_combined_without_a_reduction(fuses, device):
+    block = stock_model("Qwen3Moe", num_experts_per_tok=8).model.layers[0].mlp
+    x = torch.randn(2, 40, WIDTH, requires_grad=True)
+    report = check(block, x, device=device, draws=3, min_rows=1, fuse_experts=fuses)
+    assert [x.phase for x in rewrites(report, "unrolled")] == ["forward", "backward"]
 
 
 @interpreted

@@ -6,15 +6,15 @@ import torch.nn.functional as F
 from agreement import Function, check, fusions, weight
 from experts import empty_is_nan
 
-EXPERTS, TOKENS, WIDTH = 4, 96, 64
+EXPERTS, TOKENS, WIDTH, HIDDEN = 4, 96, 64, 40
 interpreted = pytest.mark.usefixtures("without_codegen")
 
 
-def check_experts(gate, hidden=40, numbers=lambda experts: experts, routing=None, fuses=True, **settings):
+def check_experts(gate, numbers=lambda experts: experts, routing=None, **settings):
     """`numbers` gives the rows of the bias table. Tokens that choose `EXPERTS` are on another rank."""
 
     def function(up, down, bias, x, scores):
-        experts, order = scores.topk(1).indices.flatten().sort()
+        experts, order = scores.topk(1).indices.flatten().sort(stable=True)
         offsets = torch.histc(experts.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
         elsewhere = (experts == EXPERTS)[:, None]
         rows = F.grouped_mm(x[order].masked_fill(elsewhere, 0), up, offs=offsets)
@@ -22,12 +22,12 @@ def check_experts(gate, hidden=40, numbers=lambda experts: experts, routing=None
         activation = gate(rows.masked_fill(elsewhere, 0))
         return F.grouped_mm(activation, down, offs=offsets).masked_fill(elsewhere, 0)
 
-    up = weight(EXPERTS * 2 * hidden, WIDTH).unflatten(0, (EXPERTS, -1)).mT.contiguous()
-    down = weight(EXPERTS * WIDTH, hidden).unflatten(0, (EXPERTS, -1)).mT.contiguous()
-    model = Function(function, up, down, torch.randn(EXPERTS, 2 * hidden))
+    up = weight(EXPERTS * 2 * HIDDEN, WIDTH).unflatten(0, (EXPERTS, -1)).mT.contiguous()
+    down = weight(EXPERTS * WIDTH, HIDDEN).unflatten(0, (EXPERTS, -1)).mT.contiguous()
+    model = Function(function, up, down, torch.randn(EXPERTS, 2 * HIDDEN))
     x, scores = torch.randn(TOKENS, WIDTH, requires_grad=True), torch.randn(TOKENS, EXPERTS + 1)
     scores = scores.argsort().float() if routing is None else routing.float()  # with no ties
-    return check(model, x, scores, draws=3, min_rows=1, fuse_experts=fuses, **settings)
+    return check(model, x, scores, draws=3, min_rows=1, fuse_experts=True, **settings)
 
 
 def swiglu(x):
@@ -52,7 +52,7 @@ GATES = {
     "clamped": (lambda x: (x[:, 1::2].clamp(-1, 1) + 1) * F.gelu(x[:, 0::2].clamp(max=1)), True, True),
     "one half": (lambda x: x[:, 1::2].tanh(), True, False),
     "shifted": (lambda x: x[:, ::2] * x.roll(2, 1)[:, 1::2], False, False),
-    "a half and a run": (lambda x: x[:, ::2] * x[:, 40:].tanh(), False, False),
+    "a half and a run": (lambda x: x[:, ::2] * x[:, HIDDEN:].tanh(), False, False),
 }
 
 
@@ -74,12 +74,11 @@ def test_through_inductor(dynamic, device):
 
 
 @interpreted
-@pytest.mark.parametrize("fuses", [False, True])
 @pytest.mark.parametrize("favourite", [1, EXPERTS - 1, EXPERTS])
-def test_a_bias_gradient_under_any_routing(favourite, fuses, device):
+def test_a_bias_gradient_under_any_routing(favourite, device):
     routing = F.one_hot(torch.tensor([favourite] * (TOKENS - 1) + [0]), EXPERTS + 1)
     with empty_is_nan():
-        assert summed_biases(check_experts(swiglu, routing=routing, fuses=fuses, device=device))
+        assert summed_biases(check_experts(swiglu, routing=routing, device=device))
 
 
 @interpreted

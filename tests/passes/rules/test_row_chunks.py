@@ -147,6 +147,17 @@ def test_each_product_runs_once_and_one_chunk_is_alive(device):
     )
 
 
+@pytest.mark.one_torch
+@pytest.mark.parametrize(("hidden", "count"), [(8, 16), (600, 4)])
+def test_there_are_more_chunks_where_they_decide_the_peak(hidden, count, without_codegen):
+    def function(up, down, projection, x, labels):
+        return cross_entropy(F.linear(x + F.linear(F.linear(x, up).tanh(), down), projection), labels)
+
+    model = Function(function, weight(hidden, WIDTH), weight(WIDTH, hidden), weight(VOCABULARY, WIDTH) * 3)
+    report = check(model, *inputs(16384), low_memory_loss=True)
+    assert len([fusion for fusion in report.fusions if "exp" in fusion.ops]) == count
+
+
 def test_any_batch_size_and_a_label_far_below_its_row(device):
     model = head(cross_entropy).to(device, torch.bfloat16)
     compiled = torch.compile(

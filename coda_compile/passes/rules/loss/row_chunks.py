@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from coda_compile.notices import warn_once
 from coda_compile.ops.sequencing import after, donate
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.linearity import proportional_nodes
@@ -36,7 +36,7 @@ def choose_row_chunks(graph: Graph, context: Context) -> None:
             proportional_nodes(region.results)
             # float16 gradients would underflow without the loss scale, which is that one number.
             is_float16 = any(fake(head).dtype == torch.float16 for head in region.heads)
-            rows = region.rows // context.cost.row_chunks(hint(region.rows))
+            rows = region.rows // _chunk_count(region, context)
             if not is_float16 and gemms.has_rows(rows, max(context.options.min_rows, 2)):
                 for head in region.heads:
                     head.meta[tags.IN_ROW_CHUNKS] = number
@@ -68,13 +68,21 @@ def _regions(heads: list[Node]) -> list[RowRegion]:
     return regions
 
 
+def _chunk_count(region: RowRegion, context: Context) -> int:
+    head = region.heads[0]
+    forward = [x for x in nodes.find(head.graph, gemms.MM, grouped.GROUPED_MM) if not nodes.is_backward(x)]
+    logits, everything = (sum(hint(nodes.numel(x)) for x in own) for own in (region.heads, forward))
+    depth = hint(nodes.shape(gemms.left_operand(head))[1])
+    return context.cost.row_chunks(hint(region.rows), depth, logits, everything - logits)
+
+
 def _chunk(region: RowRegion, context: Context) -> None:
     region.check()
     results, before = region.results, region.earliest_place()
     tangent, multiples = proportional_nodes(results)
     emit = Emitter(before, region.heads[0]).as_glue()
     early = EarlyCopies(emit, {tangent: emit.full([], 1, fake(tangent).dtype)})
-    count = context.cost.row_chunks(hint(region.rows))
+    count = _chunk_count(region, context)
     starts = [number * (region.rows // count) for number in range(count)]
     pieces: dict[Node, list[Node]] = {result: [] for result in results}
     for start, stop in zip(starts, [*starts[1:], region.rows]):

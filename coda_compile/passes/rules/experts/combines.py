@@ -1,0 +1,35 @@
+"""The sum over each token's experts is unrolled.
+
+From 8 choices on, Inductor makes it a reduction, whose threads read across rows at a fifth of memory's speed.
+"""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+
+from coda_compile.ir.program import Program
+from coda_compile.ops.launch import run
+from coda_compile.ops.short_sum import short_sum
+from coda_compile.passes.graph import grouped, nodes
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.nodes import aten, shape
+
+
+def unroll_combines(graph: Graph, context: Context) -> None:
+    launches = [Program.from_json(nodes.arg(launch, 1)) for launch in nodes.find(graph, run)]
+    has_experts = grouped.eligible(graph, context) or any(program.by_expert for program in launches)
+    for total in nodes.find(graph, aten.sum.dim_IntList) if has_experts else ():
+        choices = _choices(total)
+        if choices and context.cost.unrolls_combine(choices):
+            context.rewrote(total, "experts", "the sum over a token's experts is unrolled")
+            replace(total, Emitter(total)(short_sum, *total.args, unrolls=True))
+
+
+def _choices(total: Node) -> int | None:
+    """Match `rows[order].view(T, k, N).sum(1)`; return `k`."""
+    terms = nodes.arg(total, 0)
+    if total.kwargs or len(shape(terms)) != 3 or nodes.reduced_dims(total) != {1}:
+        return None
+    lookup = grouped.as_lookup(nodes.without_reshapes(terms))
+    return nodes.static(shape(terms)[1]) if lookup else None
