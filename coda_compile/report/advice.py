@@ -94,8 +94,8 @@ _REMEDIES = (
     _Remedy(
         reasons.GROUPED,
         "Grouped GEMMs, as of experts, run on torch's kernel, so their activations take passes of their own.",
-        'The option {"coda.fuse_experts": True} fuses those. Its kernels have never run on a GPU, so first '
-        "check them with `python -m coda_compile compare`.",
+        'The option {"coda.fuse_experts": True} fuses those. It is experimental, so first '
+        "check it with `python -m coda_compile compare`.",
         weight=2,
     ),
     _Remedy(
