@@ -68,7 +68,8 @@ def test_three_gemms_through_inductor(setting, device):
 @pytest.mark.one_torch
 def test_weights_with_their_inputs_first_and_an_interleaved_gate():
     report = check_fp8(Routed(stock_model("GptOss", intermediate_size=HIDDEN)), tokens, draws=4)
-    assert [is_fp8 for is_fp8, *_ in forms(report)] == [True] * 4 + [False] * 2
+    # Last come the wgrads of two weights and two biases.
+    assert [is_fp8 for is_fp8, *_ in forms(report)] == [True] * 4 + [False] * 4
 
 
 @pytest.mark.parametrize(
