@@ -119,14 +119,14 @@ def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
     def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         view_to_reshape(graph)
         graph.recompile()
-        unfused, dry_run = graph.forward, dry_runs.results_from_integers(graph)
+        unfused, dry_run = graph.forward, None if computes else dry_runs.results_from_integers(graph)
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         mutated = [names.index(arg(node, 0).name) for node in copies if arg(node, 0).name in names]
         run_fusion_pass(graph, inputs, kwargs.get("is_inference", False))
 
         def call(arguments: list[Any]) -> Any:
-            if not computes:
+            if dry_run:
                 return dry_run(arguments)
             for index in mutated:
                 undo.callback(arguments[index].data.copy_, arguments[index].detach().clone())

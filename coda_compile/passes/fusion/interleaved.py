@@ -27,8 +27,7 @@ def pairs_read_by(node: Node) -> tuple[Node, int] | None:
     """Match `x[:, first::2]`, where `x` can be viewed as pairs; return `(x, first)`."""
     if (first := columns.first_of_alternate(node)) is None or fake(node).dtype != torch.bfloat16:
         return None
-    whole = fake(arg(node, 0))
-    return (arg(node, 0), first) if whole.is_contiguous() and same(whole.storage_offset(), 0) else None
+    return (arg(node, 0), first) if nodes.is_plain(arg(node, 0)) else None
 
 
 def halves_paired_by(node: Node) -> list[Node]:

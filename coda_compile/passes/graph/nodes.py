@@ -115,6 +115,11 @@ def is_dense(node: Node) -> bool:
     return True
 
 
+def is_plain(node: Node) -> bool:
+    """Whether a tensor is contiguous from the start of its memory."""
+    return fake(node).is_contiguous() and same(fake(node).storage_offset(), 0)
+
+
 def is_data_dependent(node: Node) -> bool:
     return bool(free_unbacked_symbols(fake(node)))
 

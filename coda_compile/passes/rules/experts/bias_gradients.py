@@ -12,8 +12,8 @@ from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.passes.graph import grouped, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.match import full, row
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
+from coda_compile.passes.rules.experts.routing_weights import as_weighted
 from coda_compile.torch_internals import inductor_prims
 
 _COPIES = ALIGNMENT // torch.bfloat16.itemsize  # of the column, since no operand may be narrower
@@ -64,12 +64,12 @@ def _rewrite(total: Node, offsets: Node, context: Context) -> None:
 
 def _factored(emit: Emitter, rows: Node) -> tuple[Node, Node] | None:
     """Match `where(mask, 0, gradient * weights [M, 1])`. The weights then stand in for the ones."""
-    product, mask = grouped.as_masked(rows)
-    found = (full("gradient") * row("weights")).match(product)
-    factors = [nodes.narrowest(found[name]) for name in ("gradient", "weights")] if found else []
-    if not factors or any(fake(x).dtype != torch.bfloat16 for x in factors):
+    if not (weighted := as_weighted(rows)):
+        return None
+    factors, mask = (weighted.gradient, nodes.narrowest(weighted.weights)), weighted.mask
+    if any(fake(x).dtype != torch.bfloat16 for x in factors):
         return None
     gradient, weights = emit.like(factors[0], rows), emit.reshape(factors[1], [shape(rows)[0], 1])
-    if not (fake(gradient).is_contiguous() and nodes.same(fake(gradient).storage_offset(), 0)):
+    if not nodes.is_plain(gradient):
         return None
     return grouped.masked(emit, gradient, mask), grouped.masked(emit, weights, mask)

@@ -16,11 +16,11 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.grouped import GROUPED_MM
 from coda_compile.passes.graph.match import full, row
-from coda_compile.passes.graph.nodes import arg, aten, fake, is_op
+from coda_compile.passes.graph.nodes import arg, aten, is_op
 
 
 @dataclass(frozen=True)
-class _Weighted:
+class Weighted:
     """`where(mask, 0, gradient * weights)`."""
 
     gradient: Node
@@ -39,19 +39,19 @@ class _WeightsGradient:
 
 def move_routing_weights(graph: Graph, context: Context) -> None:
     for dgrad in filter(nodes.is_backward, grouped.eligible(graph, context)):
-        weighted = None if dgrad._erased else _as_weighted(arg(dgrad, 0))
+        weighted = None if dgrad._erased else as_weighted(arg(dgrad, 0))
         if weighted and (found := _weights_gradient(dgrad, weighted)):
             with context.attempt(dgrad):
                 _rewrite(dgrad, weighted, found, context)
 
 
-def _as_weighted(operand: Node) -> _Weighted | None:
+def as_weighted(operand: Node) -> Weighted | None:
     product, mask = grouped.as_masked(operand)
     found = (full("gradient") * row("weights")).match(product)
-    return _Weighted(nodes.narrowest(found["gradient"]), found["weights"], mask) if found else None
+    return Weighted(nodes.narrowest(found["gradient"]), found["weights"], mask) if found else None
 
 
-def _weights_gradient(dgrad: Node, weighted: _Weighted) -> _WeightsGradient | None:
+def _weights_gradient(dgrad: Node, weighted: Weighted) -> _WeightsGradient | None:
     source = nodes.origin(weighted.gradient)
     for product in sorted(
         nodes.users_through(source, lambda x: nodes.is_transparent(x) or is_op(x, aten.expand))
@@ -78,12 +78,12 @@ def _is_undone_by(forward: Node, dgrad: Node) -> bool:
     return weight is other and is_flipped != is_other_flipped
 
 
-def _rewrite(dgrad: Node, weighted: _Weighted, found: _WeightsGradient, context: Context) -> None:
+def _rewrite(dgrad: Node, weighted: Weighted, found: _WeightsGradient, context: Context) -> None:
     old, activation = arg(dgrad, 0), arg(found.forward, 0)
     wgrads = sorted(x for x in nodes.consumers(old) if _multiplies(x, old, activation, dgrad))
     emit = Emitter(old.next, dgrad)
     gradient = grouped.masked(emit, emit.like(weighted.gradient, old), weighted.mask)
-    if not (fake(gradient).is_contiguous() and nodes.same(fake(gradient).storage_offset(), 0)):
+    if not nodes.is_plain(gradient):
         gradient = emit.contiguous(gradient)
     weights = grouped.masked(emit, emit.cast(emit.matrix(weighted.weights)), weighted.mask)
     for wgrad in wgrads:
