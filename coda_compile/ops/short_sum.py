@@ -2,13 +2,10 @@
 
 It splits a plain sum in two for more parallelism, and merges no second halves. For a short one, that
 saves the GPU a few microseconds, and costs the host several times as many.
-
-With `unrolls`, that kernel is pointwise, and so walks along the result's rows and not along the sum.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,12 +15,12 @@ from torch import Tensor
 from coda_compile.torch_internals import inductor_config, lowerings, register_lowering
 
 _library = torch.library.Library("coda", "FRAGMENT")
-_library.define("short_sum(Tensor terms, int[] dims, bool keepdim=False, *, bool unrolls=False) -> Tensor")
+_library.define("short_sum(Tensor terms, int[] dims, bool keepdim=False) -> Tensor")
 short_sum = torch.ops.coda.short_sum.default
 
 
 @torch.library.register_fake("coda::short_sum", lib=_library)
-def _sum(terms: Tensor, dims: Sequence[int], keepdim: bool = False, *, unrolls: bool = False) -> Tensor:
+def _sum(terms: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
     return terms.sum(list(dims), keepdim)
 
 
@@ -31,7 +28,6 @@ _library.impl("short_sum", _sum, "CompositeExplicitAutograd")
 
 
 @register_lowering(short_sum, type_promotion_kind=None)
-def _lower(terms: Any, dims: Sequence[int], keepdim: bool = False, *, unrolls: bool = False) -> Any:
-    longest = sys.maxsize if unrolls else inductor_config.unroll_reductions_threshold
-    with inductor_config.patch(split_reductions=False, unroll_reductions_threshold=longest):
+def _lower(terms: Any, dims: Sequence[int], keepdim: bool = False) -> Any:
+    with inductor_config.patch(split_reductions=False):
         return lowerings[torch.ops.aten.sum.dim_IntList](terms, dims, keepdim)

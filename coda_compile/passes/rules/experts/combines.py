@@ -1,15 +1,12 @@
-"""The sum over each token's experts is unrolled.
-
-From 8 choices on, Inductor makes it a reduction, whose threads read across rows at a fifth of memory's speed.
-"""
+"""The sum over each token's experts is unrolled, where Inductor would make it a reduction."""
 
 from __future__ import annotations
 
 from torch.fx import Graph, Node
 
 from coda_compile.ir.program import Program
+from coda_compile.ops.combine import combine
 from coda_compile.ops.launch import run
-from coda_compile.ops.short_sum import short_sum
 from coda_compile.passes.graph import grouped, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
@@ -23,13 +20,15 @@ def unroll_combines(graph: Graph, context: Context) -> None:
         choices = _choices(total)
         if choices and context.cost.unrolls_combine(choices):
             context.rewrote(total, "experts", "the sum over a token's experts is unrolled")
-            replace(total, Emitter(total)(short_sum, *total.args, unrolls=True))
+            user, *others = total.users
+            result = user if nodes.is_float_cast(user) and not others else total
+            replace(result, Emitter(total)(combine, nodes.arg(total, 0), nodes.fake(result).dtype))
 
 
 def _choices(total: Node) -> int | None:
     """Match `rows[order].view(T, k, N).sum(1)`; return `k`."""
     terms = nodes.arg(total, 0)
-    if total.kwargs or len(shape(terms)) != 3 or nodes.reduced_dims(total) != {1}:
+    if total.kwargs or (len(shape(terms)), len(shape(total)), nodes.reduced_dims(total)) != (3, 2, {1}):
         return None
     lookup = grouped.as_lookup(nodes.without_reshapes(terms))
     return nodes.static(shape(terms)[1]) if lookup else None
