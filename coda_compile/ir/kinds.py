@@ -14,6 +14,8 @@ from coda_compile.ir import fp8
 
 LOWEST_FLOAT = -3.4028234663852886e38
 ROW_BLOCK = 16  # the rows of a block sum, and the fewest that a sample may have
+SAMPLE_ALIGNMENT = 128  # of the rows at which aligned samples start
+SAMPLE_KINDS = ("sample", "aligned_sample")
 
 
 class Extents(NamedTuple):
@@ -25,6 +27,7 @@ class Extents(NamedTuple):
     groups: Any  # N / period
     tiles: Any  # how many tiles cover N
     samples: Any  # B, where M = B * S
+    aligned_samples: Any
     blocks: Any  # how many row blocks cover M
     fp8_blocks: Any  # how many blocks of FP8 scales cover M
     experts: Any
@@ -60,11 +63,16 @@ def _by_sample(x: Any, rows: int, width: int) -> Any:
     return x[[min(row // length, last) for row in range(rows)]]
 
 
+def _by_aligned_sample(x: Any, rows: int, width: int) -> Any:
+    return _by_sample(x, rows + -rows % (len(x) * SAMPLE_ALIGNMENT), width)[:rows]
+
+
 INPUT_KINDS = {
     "scalar": InputKind(lambda e: (1,), spread=lambda x, rows, width: x),
     "row": InputKind(lambda e: (e.rows,), spread=lambda x, rows, width: x[:, None]),
     "column": InputKind(lambda e: (e.period,), spread=_repeated),
     "sample": InputKind(lambda e: (e.samples, e.width), spread=_by_sample),
+    "aligned_sample": InputKind(lambda e: (e.aligned_samples, e.width), spread=_by_aligned_sample),
     # Its user has already picked each row's vector, since that takes the offsets.
     "expert": InputKind(lambda e: (e.experts, e.width), spread=lambda x, rows, width: x),
     "group": InputKind(

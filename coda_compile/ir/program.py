@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from coda_compile.ir import fp8
-from coda_compile.ir.kinds import ROW_BLOCK, Extents
+from coda_compile.ir.kinds import ROW_BLOCK, SAMPLE_ALIGNMENT, Extents
 from coda_compile.ir.sections import Input, Op, Output, Section
 from coda_compile.ir.sizes import aligned_strides, ceil_div
 
@@ -252,7 +252,7 @@ class Program:
         groups, tiles = (
             divide(width, n) for n in (spec.period or 1, self.tile_width(self.sections[argument.section]))
         )
-        runs = (divide(rows, n) for n in (_TRIAL_SAMPLE_ROWS, ROW_BLOCK, fp8.BLOCK))
+        runs = (divide(rows, n) for n in (_TRIAL_SAMPLE_ROWS, 2 * SAMPLE_ALIGNMENT, ROW_BLOCK, fp8.BLOCK))
         extents = (rows, width, spec.period or width, groups, tiles, *runs, problem.experts)
         return spec.traits.shape(Extents(*extents))
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from coda_compile.api import standalone
 from coda_compile.ir import fp8
+from coda_compile.ir.kinds import SAMPLE_ALIGNMENT
 from coda_compile.ir.program import Problem
 from coda_compile.ir.sections import Op, Output, Section
 from coda_compile.kernels.sm90 import tiling
@@ -118,6 +119,10 @@ def modulation(m, n, k):
     return function, (*linear(m, n, k), draw(2, m // 2, n), draw(2, 1, n))
 
 
+def aligned_modulation(m, n, k):
+    return modulation(m + -m % (2 * SAMPLE_ALIGNMENT), n, k)
+
+
 def qk_norm_rope(m, n, k):
     def function(x, q_weight, v_weight, gain, cos, sin):
         heads = (x @ q_weight).unflatten(1, (-1, HEAD)).float()
@@ -170,7 +175,7 @@ def many_maps(m, n, k):
 CASES = (
     *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
     *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
-    *(modulation, entropy, best_column),
+    *(modulation, aligned_modulation, entropy, best_column),
 )
 
 

@@ -7,6 +7,7 @@ import torch
 from agreement import assert_close_enough
 from epilogues import (
     CASES,
+    aligned_modulation,
     column_sums,
     modulation,
     norm_backward,
@@ -51,7 +52,9 @@ def test_widths_that_are_whole_boxes(case):
     compare_tilings(program_of(case), [(9001, 1088, 64), (130, 64, 72)], step=7)
 
 
-@pytest.mark.parametrize("case", [norm_backward, swiglu_backward, qk_norm_rope, modulation])
+@pytest.mark.parametrize(
+    "case", [norm_backward, swiglu_backward, qk_norm_rope, modulation, aligned_modulation]
+)
 def test_passes_without_a_gemm(case):
     compare_tilings(program_of(case).without_gemm(), SIZES, step=3)
 

@@ -8,6 +8,7 @@ from epilogues import by_expert, with_fp8_operands, with_fp8_outputs
 from kernel_runs import compare, routed_operands
 
 from coda_compile.ir import fp8
+from coda_compile.ir.kinds import SAMPLE_KINDS
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sections import Input, Op, Output, Section
 from coda_compile.kernels.sm90 import tiling
@@ -19,7 +20,7 @@ FLOATS = ("bfloat16", "float16", "float32")
 def random_section(pick, terms):
     accumulators = pick.choice([1, 1, 2]) if terms else 0
     kinds = ["tile"] * (not terms) + pick.choices(
-        ["scalar", "row", "column", "sample", "group", "tile", "table"], k=3
+        ["scalar", "row", "column", *SAMPLE_KINDS, "group", "tile", "table"], k=3
     )
     inputs = [Input(kind, pick.choice(FLOATS), 64 * (kind in ("group", "table"))) for kind in kinds]
     ops = [Op("accumulator", (), (index,)) for index in range(accumulators)]
@@ -87,7 +88,7 @@ def test_a_random_program_by_expert(seed):
     terms, sections, count = pick.choice([1, 1, 2, 3]), [], pick.randint(1, 2)
     while len(sections) < count:
         section = random_section(pick, terms)
-        sections += [section] * all(operand.kind != "sample" for operand in section.inputs)
+        sections += [section] * all(operand.kind not in SAMPLE_KINDS for operand in section.inputs)
     gathers = pick.choice(["", "left", "left"]) if terms == 1 else ""
     program = by_expert(Program("bfloat16", terms, tuple(sections), None, "k", pick.choice("kn")), gathers)
     program = with_fp8_operands(program) if seed % 4 == 3 else program
@@ -107,7 +108,7 @@ def test_a_random_program_by_expert(seed):
 def test_a_random_wgrad_by_expert(seed):
     pick = random.Random(seed)
     section = random_section(pick, 1)
-    while section.accumulators > 1 or any(x.kind == "sample" for x in section.inputs):
+    while section.accumulators > 1 or any(x.kind in SAMPLE_KINDS for x in section.inputs):
         section = random_section(pick, 1)
     outputs = [x for x in section.outputs if x.kind not in ("column_sum", "block_sum")]
     sections = (dataclasses.replace(section, outputs=tuple(outputs)),)

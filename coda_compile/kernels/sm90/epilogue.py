@@ -10,7 +10,9 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32
 
+from coda_compile.ir.kinds import SAMPLE_ALIGNMENT
 from coda_compile.ir.sections import Section
+from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.place import Place, address
 from coda_compile.kernels.sm90.quantizer import Quantizer
@@ -67,8 +69,13 @@ class Tile:
         operand = self._section.inputs[slot]
         if operand.traits.is_matrix:
             return self._load_staged(slot)
-        by_kind = {"column": self._load_column, "expert": self._load_column, "sample": self._load_sample}
-        return by_kind.get(operand.kind, self._load_per_row)(slot)
+        if operand.kind == "sample":
+            return self._load_sample(slot)
+        if operand.kind == "aligned_sample":
+            return self._load_column(slot, self._aligned_sample(slot))
+        if operand.kind == "expert":
+            return self._load_column(slot, self.place.expert)
+        return self._load_column(slot) if operand.kind == "column" else self._load_per_row(slot)
 
     def is_column(self, index: Value) -> Value:
         return Value(
@@ -190,11 +197,18 @@ class Tile:
         }
         return Value(lambda row, column: ptx.decode(operand.dtype, bits[row, column]), span=operand.period)
 
-    def _load_column(self, slot: int) -> Value:
-        """The warp keeps the vector spread over its lanes, and shuffles out each element when it is due."""
+    def _aligned_sample(self, slot: int) -> Int32:
+        """The one sample that holds all of this warp's rows."""
+        length = ceil_div(self.place.rows, Int32(self._inputs[slot].shape[0]) * SAMPLE_ALIGNMENT)
+        return self.place.first_row // (length * SAMPLE_ALIGNMENT)
+
+    def _load_column(self, slot: int, *stack: Int32 | None) -> Value:
+        """The warp keeps the vector spread over its lanes, and shuffles out each element when it is due.
+
+        `stack` picks it from a table.
+        """
         operand, place = self._section.inputs[slot], self.place
         indices = [place.first_column + place.lane + start for start in range(0, place.width, 32)]
-        stack = [place.expert] * (operand.kind == "expert")
         bits = [
             self._load_clamped(slot, *stack, i % operand.period if operand.period else i) for i in indices
         ]

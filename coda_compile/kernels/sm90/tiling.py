@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from coda_compile.ir import fp8
+from coda_compile.ir.kinds import SAMPLE_ALIGNMENT
 from coda_compile.ir.program import Problem, Program, Tiling
 from coda_compile.ir.sections import Input, Output, Section
 from coda_compile.ir.sizes import ITEM_BYTES, ceil_div
@@ -205,7 +206,7 @@ def _registers(section: Section, tiling: Tiling) -> int:
     """Roughly how many a thread needs, apart from addresses and temporaries."""
     blocks, width = tiling.rows // (BOX_ROWS * tiling.warps), tiling.columns // section.accumulators
     held = {"scalar": 1, "row": 2 * blocks, "column": width // 16, "group": 4 * blocks, "sample": 10 * blocks}
-    held["expert"] = held["column"]
+    held["expert"] = held["aligned_sample"] = held["column"]
     total = blocks * tiling.columns // 2
     total += sum(held.get(x.kind) or ITEM_BYTES[x.dtype] * tiling.box // 8 for x in section.inputs)
     total += sum(tiling.box // 2 for output in section.outputs if output.traits.reduces == "rows")
@@ -236,8 +237,10 @@ def _held_registers(section: Section) -> int:
 def _can_run(section: Section, shape: Tiling) -> bool:
     columns, remainder = divmod(shape.columns, max(section.accumulators, 1))
     staged: list[Input | Output] = [*section.matrix_inputs, *section.matrix_outputs]
+    warp_span = shape.rows // ceil_div(shape.warps, 4)
     return (
         not remainder
+        and not (SAMPLE_ALIGNMENT % warp_span and any(x.kind == "aligned_sample" for x in section.inputs))
         # A block of FP8 is eight warps with one box of rows each.
         and (not exchange_bytes([section]) or shape.rows == BOX_ROWS * shape.warps == fp8.BLOCK)
         and columns % math.lcm(shape.box, section.period) == 0

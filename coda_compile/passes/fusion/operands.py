@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from coda_compile.ir import fp8
+from coda_compile.ir.kinds import SAMPLE_ALIGNMENT, SAMPLE_KINDS
 from coda_compile.ir.sections import Input
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ir.target import Target
@@ -55,7 +56,7 @@ class Operand:
             matrix = self._repeat_columns(emit, matrix)
         if kind in ("scalar", "column"):
             return emit.reshape(matrix, [nodes.numel(matrix)])
-        if kind != "sample" and not same(frame.count("row"), frame.rows):
+        if kind not in SAMPLE_KINDS and not same(frame.count("row"), frame.rows):
             own = {str(frame.dims[index].step) for index in frame.along("row")}
             width = nodes.shape(matrix)[1]
             sizes = [dim.extent if str(dim.step) in own else 1 for dim in self.row_dims]
@@ -168,7 +169,7 @@ def _classify(frame: Frame, target: Target) -> tuple[str, int]:
     if not by_row and same(frame.count("column"), frame.columns):
         return "column", 0
     if frame.sample_rows is not None:
-        return "sample", 0
+        return "aligned_sample" if same(frame.sample_rows % SAMPLE_ALIGNMENT, 0) else "sample", 0
     if is_per_group(frame, target):
         return "group", hint(frame.dims[columns[-1]].step)
     outer = frame.dims[columns[0]]

@@ -17,6 +17,8 @@ from agreement import (
 )
 from torch import nn
 
+from coda_compile.ir.kinds import SAMPLE_KINDS
+
 WIDTH = 64
 
 
@@ -47,6 +49,13 @@ def test_it_fuses_at_any_length(rows, sums, autocast, device, without_codegen):
     assert {"scale", "shift", "adjoint"} <= set(rules(report))
     assert block_sums(report) == sums
     assert not [x for x in report.leftovers if {"LayerNorm", "GELU"} & set(x.idioms)]
+
+
+@pytest.mark.parametrize(("length", "kind"), [(256, "aligned_sample"), (192, "sample")])
+def test_samples_of_whole_tiles_are_read_like_columns(length, kind, device, without_codegen):
+    report = check(model(), *inputs(3, length), device=device, min_rows=1, draws=2)
+    read = {x.kind for fusion in report.fusions for part in fusion.program.sections for x in part.inputs}
+    assert read & set(SAMPLE_KINDS) == {kind}
 
 
 def test_rows_with_a_large_mean(device):
