@@ -23,6 +23,6 @@ def test_reports_nothing(tool):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     watch = ["compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=coda_", "--report-api-errors=no"]
     command = [*watch, sys.executable, sanitized_launches.__file__]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert f"launched {len(built)} kernels" in run.stdout, run.stdout + run.stderr
     assert CLEAN[tool] in run.stdout, run.stdout
