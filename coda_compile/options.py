@@ -19,7 +19,7 @@ class Options:
     disable: tuple[str, ...] = ()
     precision: str = "model"
     keep_bfloat16: tuple[str, ...] = ()
-    fuse_experts: bool = False
+    fuse_experts: bool = True
 
 
 def _checks(targets: Collection[str], rules: Collection[str]) -> dict[str, tuple[Callable[[Any], bool], str]]:

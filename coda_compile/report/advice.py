@@ -94,8 +94,7 @@ _REMEDIES = (
     _Remedy(
         reasons.GROUPED,
         "Grouped GEMMs, as of experts, run on torch's kernel, so their activations take passes of their own.",
-        'The option {"coda.fuse_experts": True} fuses those. It is experimental, so first '
-        "check it with `python -m coda_compile compare`.",
+        "Leave coda.fuse_experts at its default, which fuses those.",
         weight=2,
     ),
     _Remedy(

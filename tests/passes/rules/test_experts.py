@@ -367,7 +367,7 @@ def test_a_bias_that_may_be_another_experts_is_read_row_by_row():
 
 @pytest.mark.one_torch
 def test_the_report_names_the_option():
-    report = planned(Loss(stock_model("Qwen3Moe").bfloat16()), tokens())
+    report = planned(Loss(stock_model("Qwen3Moe").bfloat16()), tokens(), fuse_experts=False)
     assert "coda.fuse_experts" in report.advice[0].change
 
 
