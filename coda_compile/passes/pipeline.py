@@ -12,6 +12,7 @@ from coda_compile.passes.fusion import (
     attention_layouts,
     centring,
     fuse,
+    grouped_layouts,
     launches,
     leftovers,
     obstacles,
@@ -151,6 +152,7 @@ PIPELINE = [
     Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
     Pass(Stage.FUSION, combines.unroll_combines, ("experts",)),
     Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),
+    Pass(Stage.FUSION, grouped_layouts.keep_tokens_whole),
     Pass(Stage.FUSION, attention_layouts.restore_layouts, needs_gemms=False),
 ]
 RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))

@@ -36,16 +36,18 @@ def routers(model):
 def _follow_the_tokens(router, inputs, outputs):
     chosen = router.chosen.flatten(0, -2)
     scores = outputs[0].float().softmax(-1).gather(1, chosen.clamp(max=EXPERTS - 1))
-    return outputs[0], (scores / scores.sum(-1, keepdim=True)).to(outputs[1].dtype), chosen
+    scores = scores / scores.sum(-1, keepdim=True) if router.normalises else scores
+    return outputs[0], scores.to(outputs[1].dtype), chosen
 
 
 class Routed(nn.Module):
     """A stock model's loss, where the caller says which experts each token gets."""
 
-    def __init__(self, model):
+    def __init__(self, model, normalises=True):
         super().__init__()
         self.model = model
         for router in routers(model):
+            router.normalises = normalises
             router.register_forward_hook(_follow_the_tokens)
 
     def forward(self, ids, chosen=None):

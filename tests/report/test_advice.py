@@ -70,7 +70,7 @@ def grouped(x, w):
     ],
 )
 def test_no_gemm_is_skipped_in_silence(product, word):
-    report = planned(lambda x, w: product(x, w).tanh(), half(64, 64), half(64, 64))
+    report = planned(lambda x, w: product(x, w).tanh(), half(64, 64), half(64, 64), fuse_experts=False)
     assert len(report.declined) == 1
     assert any("tanh" in leftover.ops and leftover.bytes for leftover in report.leftovers)
     (advice,) = report.advice

@@ -91,7 +91,9 @@ def test_stock_models(family, device):
 @pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
 @pytest.mark.one_torch
 def test_any_routing_needs_no_recompile_and_leaks_no_nan(family, fuses, device):
-    model, names = Routed(stock_model(family)), (name for name in ROUTINGS for _ in range(3))
+    # If one expert takes all, normalised weights are constant, and the router's gradient is only noise.
+    model = Routed(stock_model(family), normalises=False)
+    names = (name for name in ROUTINGS for _ in range(3))
     inputs = (tokens(2, TOKENS // 2), lambda: routing(next(names), TOKENS))
     # Each routing is judged on its own. The last goes with the initial weights.
     states = dict.fromkeys(ROUTINGS[:-1], copy.deepcopy(model.state_dict()))
@@ -296,6 +298,16 @@ def test_gathers_and_near_misses(name):
     function, matches = LOOKUPS[name]
     report = check_around_a_gemm(lambda project, w, x, order, scores: function(project, x, order))
     assert [bool(x.program.gathers) for x in launches(report, "forward")] == [matches]
+
+
+def test_torchs_wgrad_gets_whole_tokens_when_they_are_gathered_again():
+    def function(w, x, keys):
+        return F.grouped_mm(x[keys.argsort() // 2], w, offs=offsets_for(keys)).sin()
+
+    model = Function(function, weight(4 * 64, 64).unflatten(0, (4, 64)))
+    inputs = torch.randn(33, 64, requires_grad=True), torch.randperm(66)
+    report = check(model, *inputs, draws=3, min_rows=1, fuse_experts=False)
+    assert rewrites(report, "gathered input")
 
 
 def test_a_gathered_token_outside_its_table_raises():
