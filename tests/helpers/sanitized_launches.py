@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 
 import torch
 from epilogues import (
@@ -22,6 +23,7 @@ from epilogues import (
 )
 from kernel_runs import carved_out, skipping_operands
 
+from coda_compile.ir.program import Program
 from coda_compile.kernels import cache
 from coda_compile.kernels.sm90.launcher import Launcher
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
@@ -53,8 +55,7 @@ def programs():
     return list(dict.fromkeys(found))
 
 
-def main():
-    chosen = programs()
+def main(chosen):
     for program in chosen:
         cache.request(program)
     with carved_out(torch.cuda.get_device_properties().multi_processor_count - PROCESSORS):
@@ -71,4 +72,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main([Program.from_json(line) for line in sys.stdin])

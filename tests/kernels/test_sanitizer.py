@@ -12,17 +12,22 @@ from coda_compile.kernels import cache
 
 pytestmark = pytest.mark.gpu
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "0 hazards displayed (0 errors, 0 warnings)"}
+PARTS = 4  # racecheck takes seconds for each kernel
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="the CUDA toolkit is not on the PATH")
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("tool", CLEAN)
-def test_reports_nothing(tool):
-    built = [cache.request(program) for program in sanitized_launches.programs()]
+def test_reports_nothing(tool, part):
+    programs = sanitized_launches.programs()[part::PARTS]
+    built = [cache.request(program) for program in programs]
     assert all(entry.result() for entry in built)
     # Torch's cached blocks would hide an overrun. Probing the driver for newer functions is no error.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     watch = ["compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=coda_", "--report-api-errors=no"]
-    command = [*watch, sys.executable, sanitized_launches.__file__]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    # Following child processes can hang it, and CuTeDSL's import starts one.
+    command = [*watch, "--target-processes=application-only", sys.executable, sanitized_launches.__file__]
+    lines = "\n".join(program.to_json() for program in programs)
+    run = subprocess.run(command, input=lines, env=environment, capture_output=True, text=True, timeout=600)
     assert f"launched {len(built)} kernels" in run.stdout, run.stdout + run.stderr
     assert CLEAN[tool] in run.stdout, run.stdout
