@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.results import Record
@@ -24,7 +25,6 @@ _COLOURS = {
     "scaled-mm": "#999999",
     "scaled-mm-fast": "#000000",
     "grouped-mm": "#999999",
-    "coda-experts": "#661100",
     "coda-gather": "#661100",
     "coda-fp8": "#882255",
     "torchao-rowwise": "#117733",
@@ -50,15 +50,19 @@ def _draw_errors(record: Record, path: Path) -> None:
 
 def _draw_losses(record: Record, path: Path) -> None:
     cases = record["cases"]
-    figure = Figure(figsize=(4 + 4 * len(cases), 4), layout="constrained")
-    for axes, (case, row) in zip(figure.subplots(1, len(cases), squeeze=False)[0], cases.items()):
-        for name, entry in row.items():
-            losses = entry.get("losses", [])
-            axes.plot(range(1, len(losses) + 1), losses, color=_COLOURS[name], label=name, linewidth=1)
-        axes.set(
-            xlabel="Optimizer step", ylabel="Loss", title=f"{case}, on {record['environment']['device']}"
-        )
-        axes.legend(frameon=False)
+    figure = Figure(figsize=(3 + 3 * len(cases), 6), layout="constrained")
+    grid = figure.subplots(2, len(cases), squeeze=False, sharex=True, sharey="row")
+    for (top, bottom), (case, row) in zip(grid.T, cases.items()):
+        curves = {name: np.array(entry["losses"]) for name, entry in row.items() if entry.get("losses")}
+        for name, losses in curves.items():
+            steps, window = np.arange(1, len(losses) + 1), max(len(losses) // 20, 1)
+            top.plot(steps, losses, color=_COLOURS[name], label=name, linewidth=1)
+            if "eager" in curves:
+                gaps = np.convolve(100 * (losses / curves["eager"] - 1), np.ones(window) / window, "valid")
+                bottom.plot(steps[window - 1 :], gaps, color=_COLOURS[name], linewidth=1)
+        top.set(ylabel="Loss", title=f"{case}, on {record['environment']['device']}")
+        top.legend(frameon=False)
+        bottom.set(xlabel="Optimizer step", ylabel="Percent above eager, running mean")
     figure.savefig(path, dpi=130)
 
 

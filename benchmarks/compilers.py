@@ -21,7 +21,6 @@ COMPILED = (
     "inductor-max-autotune",
     "inductor-no-logits",
     "coda",
-    "coda-experts",
     "coda-low-memory",
     "coda-no-masks",
 )
@@ -78,8 +77,6 @@ def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Funct
         options = strict_options(device)
         if contender == "coda-low-memory":
             options["coda.low_memory_loss"] = True
-        if contender == "coda-experts":
-            options["coda.fuse_experts"] = True
         if contender == "coda-fp8":
             options["coda.precision"] = "fp8"
         options |= coda_options

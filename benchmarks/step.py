@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
     contenders = ["eager", "inductor", "liger", "coda", "coda-low-memory"]
-    others = ["coda-experts", "coda-no-masks", "inductor-no-logits", *FP8]
+    others = ["coda-no-masks", "inductor-no-logits", *FP8]
     training.add_arguments(parser, contenders, others)
     arguments = parser.parse_args()
     if arguments.render:

@@ -132,11 +132,7 @@ def one_process(monkeypatch, trainer_state):
         (shrunk("tiny", "kl"), "coda", "loss"),
         (shrunk("dit-xl-12l", "plain", width=128), "coda", "shift"),
         (shrunk("tiny", "plain"), "coda-fp8", "scale"),
-        (
-            shrunk("olmoe-4l", "plain", num_experts=8, num_key_value_heads=2, head_dim=32),
-            "coda-experts",
-            "experts",
-        ),
+        (shrunk("olmoe-4l", "plain", num_experts=8, num_key_value_heads=2, head_dim=32), "coda", "experts"),
     ],
     ids=["vit", "bert", "gemma", "packed", "trainer", "fsdp2", "lora", "grpo", "kl", "dit", "fp8", "moe"],
 )
