@@ -24,6 +24,7 @@ def _losses(contender: str, text: bytes, settings: argparse.Namespace) -> list[f
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if contender == "coda-fp8":
         options: dict[str, Any] = {"coda.precision": "fp8", "coda.min_rows": 0}
+        options["coda.disable"] = settings.disable
         return train("coda", text, settings, strict_options(settings.device) | options)
     backend = "eager" if contender == "eager" else "inductor"
     return train(backend, text, settings, convert=partial(convert_for, contender, device=settings.device))
@@ -33,6 +34,7 @@ def main() -> None:
     parser = make_parser("fp8_training", __doc__)
     add = parser.add_argument
     add("--text", nargs="+", type=Path, default=[], help="files, instead of Python's standard library")
+    add("--disable", nargs="+", default=[], metavar="RULE", help="rules to turn off in coda-fp8")
     sizes = {"seeds": 3, "steps": 1000, "width": 512, "layers": 4, "batch": 16, "sequence": 512, "jobs": 12}
     for name, default in sizes.items():
         add(f"--{name}", type=positive_int, default=default, help=name)

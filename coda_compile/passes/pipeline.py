@@ -128,7 +128,7 @@ PIPELINE = [
     Pass(Stage.JOINT, recomputed.recompute_operands, ("experts",)),
     Pass(Stage.JOINT, recompute.choose_saved_tensors, ("recompute",)),
     Pass(Stage.JOINT, saved.save_in_fp8),
-    Pass(Stage.JOINT, preactivations.save_preactivations),
+    Pass(Stage.JOINT, preactivations.save_preactivations, ("preactivations",)),
     Pass(Stage.JOINT, disguise.hide_from_inductor),
     Pass(Stage.PARTITION, disguise.reveal, needs_gemms=False),
     Pass(Stage.PARTITION, block_lists.list_blocks, needs_gemms=False),

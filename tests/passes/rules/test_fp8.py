@@ -241,6 +241,15 @@ def test_what_enters_an_activation_is_saved_in_fp8(activation, dynamic, device):
 
 
 @interpreted
+def test_it_can_be_saved_in_bfloat16_instead():
+    model = Function(lambda a, b, x: F.linear(F.gelu(F.linear(x, a)), b), weight(256, 128), weight(128, 256))
+    report = check_fp8(model, torch.randn(200, 128, requires_grad=True), disable=["preactivations"])
+    (dgrad,) = fusions(report, "backward", "quantize")
+    assert dgrad.program.scaling
+    assert [x.dtype for x in dgrad.program.sections[0].matrix_inputs] == ["bfloat16"]
+
+
+@interpreted
 def test_a_large_bias_is_added_after_the_rounding(device):
     def function(a, bias, b, x):
         return F.linear(F.linear(x, a, bias).sin(), b)
