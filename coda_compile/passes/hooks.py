@@ -85,6 +85,8 @@ class Hook(InferenceAwarePass):
             if snapshot is None:
                 raise
             snapshot.restore()
+            for step in pipeline.needed_passes(self.stage):
+                step.run(graph, context)
             failures.give_up(error, doing, context.phase or "forward", self.report)
         else:
             journal.publish(context.entries, self.report)

@@ -78,6 +78,7 @@ class Pass:
     run: Callable[[Graph, Context], None]
     rules: tuple[str, ...] = ()  # the first turns the pass off; the pass itself asks about any others
     needs_gemms: bool = True  # whether to skip a graph in which no GEMM is ours to take
+    is_needed: bool = False  # earlier stages count on it, so it also runs when its own stage has failed
 
     @property
     def name(self) -> str:
@@ -152,10 +153,14 @@ PIPELINE = [
     Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
     Pass(Stage.FUSION, combines.unroll_combines, ("experts",)),
     Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),
-    Pass(Stage.FUSION, grouped_layouts.keep_tokens_whole),
+    Pass(Stage.FUSION, grouped_layouts.keep_tokens_whole, is_needed=True),
     Pass(Stage.FUSION, attention_layouts.restore_layouts, needs_gemms=False),
 ]
 RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
+
+
+def needed_passes(stage: Stage) -> list[Pass]:
+    return [step for step in PIPELINE if step.stage is stage and step.is_needed]
 
 
 def passes_for(stage: Stage, graph: Graph, context: Context) -> Iterator[Pass]:

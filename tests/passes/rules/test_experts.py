@@ -300,14 +300,25 @@ def test_gathers_and_near_misses(name):
     assert [bool(x.program.gathers) for x in launches(report, "forward")] == [matches]
 
 
-def test_torchs_wgrad_gets_whole_tokens_when_they_are_gathered_again():
+def check_gathered_tokens(**settings):
     def function(w, x, keys):
         return F.grouped_mm(x[keys.argsort() // 2], w, offs=offsets_for(keys)).sin()
 
     model = Function(function, weight(4 * 64, 64).unflatten(0, (4, 64)))
     inputs = torch.randn(33, 64, requires_grad=True), torch.randperm(66)
-    report = check(model, *inputs, draws=3, min_rows=1, fuse_experts=False)
+    report = check(model, *inputs, draws=3, min_rows=1, **settings)
     assert rewrites(report, "gathered input")
+    return report
+
+
+def test_torchs_wgrad_gets_whole_tokens_when_they_are_gathered_again():
+    check_gathered_tokens(fuse_experts=False)
+
+
+def test_it_gets_them_too_after_a_fusion_has_failed(monkeypatch):
+    monkeypatch.setattr("coda_compile.passes.fusion.plan.refresh_views", lambda views: 1 / 0)
+    with pytest.warns(UserWarning, match="the fuse pass failed"):
+        assert not check_gathered_tokens(strict=False).fusions
 
 
 def test_a_gathered_token_outside_its_table_raises():
