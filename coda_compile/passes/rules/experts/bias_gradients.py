@@ -14,7 +14,6 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 from coda_compile.passes.rules.experts.routing_weights import as_weighted
-from coda_compile.torch_internals import inductor_prims
 
 _COPIES = ALIGNMENT // torch.bfloat16.itemsize  # of the column, since no operand may be narrower
 
@@ -54,9 +53,7 @@ def _rewrite(total: Node, offsets: Node, context: Context) -> None:
     # Rows past the last offset name the last expert.
     is_last = emit(aten.eq.Scalar, emit.arange(experts), experts - 1)
     ends = emit(aten.where.self, is_last, emit.full([], count, torch.int32), offsets)
-    # Torch's kernel, to which a failed launch falls back, asserts unless each token lies in one piece.
-    copies = emit.contiguous(emit.expand(factors, [count, _COPIES]))
-    left = emit.permute(emit(inductor_prims.force_stride_order, copies, [_COPIES, 1]), [1, 0])
+    left = emit.permute(emit.contiguous(emit.expand(factors, [count, _COPIES])), [1, 0])
     sums = emit(aten.select.int, emit(grouped.GROUPED_MM, left, rows, ends), 1, 0)
     context.rewrote(total, "experts", "a bias's gradient is summed by a GEMM, with no atomics")
     replace(total, emit.contiguous(sums))
