@@ -27,7 +27,7 @@ class Extents(NamedTuple):
     groups: Any  # N / period
     tiles: Any  # how many tiles cover N
     samples: Any  # B, where M = B * S
-    aligned_samples: Any
+    aligned_samples: Any  # B, where S is a multiple of `SAMPLE_ALIGNMENT`
     blocks: Any  # how many row blocks cover M
     fp8_blocks: Any  # how many blocks of FP8 scales cover M
     experts: Any

@@ -240,6 +240,7 @@ def _can_run(section: Section, shape: Tiling) -> bool:
     warp_span = shape.rows // ceil_div(shape.warps, 4)
     return (
         not remainder
+        # All of a warp's rows must lie in one aligned sample.
         and not (SAMPLE_ALIGNMENT % warp_span and any(x.kind == "aligned_sample" for x in section.inputs))
         # A block of FP8 is eight warps with one box of rows each.
         and (not exchange_bytes([section]) or shape.rows == BOX_ROWS * shape.warps == fp8.BLOCK)
