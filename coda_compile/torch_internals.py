@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,8 +37,16 @@ from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import Graph, traceback
-from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_symbols
+from torch.autograd import forward_ad
+from torch.fx import Graph, Node, traceback
+from torch.fx.experimental.symbolic_shapes import (
+    ConstraintViolationError,
+    ShapeEnv,
+    StrictMinMaxConstraint,
+    free_symbols,
+)
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
+from torch.nn.attention import _sdpa_kernel as set_attention_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
@@ -80,6 +90,7 @@ __all__ = [
     "reset_cudagraph_trees",
     "saved_tensor_hooks",
     "select_decomp_table",
+    "set_attention_kernels",
     "sm_carveout",
     "trace_log",
     "trace_structured",
@@ -101,6 +112,8 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
+# In the `meta` of a pointwise node: what `emulate_precision_casts` sets.
+ROUNDS_AS_IN_EAGER = "low_precision_pointwise_barrier"
 # In the `meta` of a checkpointed block's module: the user's `context_fn`.
 CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
 
@@ -164,15 +177,80 @@ def configure_inductor_in_all_threads(name: str, value: Any) -> Callable[[], Non
     return lambda: install(overrides)
 
 
+def _declared_ranges(shape_env: ShapeEnv) -> Iterator[tuple[Any, list[Any], int]]:
+    """Each size that `mark_dynamic` gave a minimum or a maximum, its tensor's constraints, and its place."""
+    for tracked in shape_env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or []
+        for dim, constraint in enumerate(constraints):
+            if isinstance(constraint, StrictMinMaxConstraint):
+                yield tracked.fake.shape[dim], constraints, dim
+
+
 def has_declared_range(size: Any) -> bool:
     """Whether a symbolic size depends on a dimension that `mark_dynamic` gave a minimum or a maximum."""
-    for tracked in size.node.shape_env.tracked_fakes or ():
-        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-        for dim, constraint in enumerate(constraints):
-            is_strict = isinstance(constraint, StrictMinMaxConstraint)
-            if is_strict and not free_symbols(tracked.fake.shape[dim]).isdisjoint(free_symbols(size)):
-                return True
+    symbols = free_symbols(size)
+    return any(
+        not symbols.isdisjoint(free_symbols(own)) for own, _, _ in _declared_ranges(size.node.shape_env)
+    )
+
+
+def allow_guards_on_declared_ranges() -> None:
+    """From here on, a guard on such a size can cause a recompile, but no error.
+
+    Dynamo rejects every guard that it cannot prove from the range, even `2 * (n // 4) <= n`, and torch adds
+    such guards for any tensor whose size we derive. A range that the user's own code breaks still raises.
+    """
+    context = TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    if not shape_env:
+        return
+    strict = [(own, dim) for _, own, dim in _declared_ranges(shape_env) if not own[dim].warn_only]
+    if strict and not _breaks_a_constraint(shape_env):
+        for constraints, dim in strict:
+            constraints[dim] = dataclasses.replace(constraints[dim], warn_only=True)
+
+
+def _breaks_a_constraint(shape_env: ShapeEnv) -> bool:
+    fakes, sources, contexts = zip(
+        *((x.fake, x.source, x.symbolic_context) for x in shape_env.tracked_fakes or ())
+    )
+    try:
+        shape_env.produce_guards(fakes, sources, input_contexts=list(contexts))
+    except ConstraintViolationError:
+        return True
     return False
+
+
+def attention_kernels() -> list[SDPBackend]:
+    """Those that are enabled, best first."""
+    return _cur_sdpa_kernel_backends(with_priority=True)
+
+
+@contextlib.contextmanager
+def using_attention_kernels(kernels: list[SDPBackend]) -> Iterator[None]:
+    """As `sdpa_kernel` with priorities, which does not put back the order of those that were disabled."""
+    enabled, order = attention_kernels(), torch._C._get_sdp_priority_order()
+    set_attention_kernels(kernels, set_priority=True)
+    try:
+        yield
+    finally:
+        set_attention_kernels(enabled)
+        torch._C._set_sdp_priority_order(order)
+
+
+def by_priority(kernels: list[SDPBackend]) -> list[SDPBackend]:
+    order = torch._C._get_sdp_priority_order()
+    return sorted(kernels, key=lambda kernel: order.index(kernel.value))
+
+
+def is_inside_a_transform() -> bool:
+    """Of forward mode or `torch.func`."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def enters_a_transform(call: Node) -> bool:
+    """For a node of Dynamo's graph."""
+    return getattr(call.target, "__name__", "").endswith(("_increment_nesting", "_enter_dual_level"))
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

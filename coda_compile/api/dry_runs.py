@@ -1,4 +1,4 @@
-"""What a graph returns when it is planned but not run."""
+"""Running a graph that is planned but not compiled, in whole or in part."""
 
 from __future__ import annotations
 
@@ -13,18 +13,31 @@ from coda_compile.passes.graph import nodes
 _MOST_ELEMENTS = 2**20  # enough for lengths and positions, and too few for a dense mask
 
 
+def eager_copy(module: GraphModule) -> GraphModule:
+    """Inductor may count in unsigned types, as in `torch.eye`, for which eager has no kernels."""
+    graph = Graph()
+    nodes.copy_nodes(module.graph, graph)
+    for count in nodes.find(graph, nodes.prims.iota.default):
+        if count.kwargs["dtype"] in (torch.uint16, torch.uint32):
+            count.update_kwarg("dtype", torch.int64)
+    return GraphModule(module, graph)
+
+
 def results_from_integers(module: GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
     """Small values that follow from integers are computed, since Python may read them after a break."""
-    graph = Graph()
-    results: Any = graph.graph_copy(module.graph, {})
+    graph = module.graph
+    *steps, output = graph.nodes
 
     def call(arguments: Sequence[Any]) -> list[Any]:
-        runner, inputs = Interpreter(module, graph=graph), graph.find_nodes(op="placeholder")
+        runner, inputs = Interpreter(module), graph.find_nodes(op="placeholder")
         known = runner.env = {node: x for node, x in zip(inputs, arguments) if not _is_float(x)}
-        for node in graph.nodes:
+        for node in steps:
             if node.op != "placeholder" and _is_cheap(node) and all(x in known for x in node.all_input_nodes):
                 known[node] = runner.run_node(node)
-        return [x if not isinstance(x, Node) else known[x] if x in known else _blank(x) for x in results]
+        return [
+            x if not isinstance(x, Node) else known[x] if x in known else _blank(x)
+            for x in nodes.arg(output, 0)
+        ]
 
     return call
 

@@ -118,8 +118,8 @@ def run_fusion_pass(graph: GraphModule, inputs: Sequence[Any], is_inference: boo
 def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
     def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         view_to_reshape(graph)
-        graph.recompile()
-        unfused, dry_run = graph.forward, None if computes else dry_runs.results_from_integers(graph)
+        unfused = dry_runs.eager_copy(graph)
+        dry_run = None if computes else dry_runs.results_from_integers(unfused)
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         mutated = [names.index(arg(node, 0).name) for node in copies if arg(node, 0).name in names]

@@ -34,6 +34,7 @@ class Problem:
     is_fp8: bool = False
     experts: Any = 0
     is_wgrad: bool = False  # the experts share out K, and not M
+    is_forward: bool = False  # its results must not depend on what else is stored for the backward pass
 
     @property
     def tokens(self) -> Any:

@@ -55,7 +55,7 @@ class Target(ABC):
     def waves(self, rows: int, width: int) -> float:
         """How many times the tiles of a result of this size fill the GPU."""
 
-    def tune(self, program: Program, problem: Problem, device: Any) -> Program | None:
+    def tune(self, program: Program, problem: Problem, device: Any, may_unfuse: bool) -> Program | None:
         """The program with its fastest tiling, or None if cuBLAS and a separate memory pass are faster."""
         return program
 

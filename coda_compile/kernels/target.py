@@ -18,7 +18,7 @@ class Reference(Sm90):
     name = "reference"
     device_type = None
 
-    def tune(self, program: Program, problem: Problem, device: Any) -> Program | None:
+    def tune(self, program: Program, problem: Problem, device: Any, may_unfuse: bool) -> Program | None:
         return program
 
     def obstacle(self, devices: Collection[Any] = ()) -> str | None:

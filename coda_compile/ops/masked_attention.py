@@ -33,7 +33,7 @@ masked_attention_backward = torch.ops.coda.masked_attention_backward.default
 MASK, BLOCKS, FORMULA = 3, 4, 5  # positions among the arguments of both
 
 
-def _laid_out_like(model: Tensor, width: int) -> Tensor:
+def laid_out_like(model: Tensor, width: int) -> Tensor:
     """Sequence-major or head-major, as the model is."""
     batch, heads, length, _ = model.shape
     if not statically_known_true(model.stride(2) == model.shape[3]):
@@ -43,12 +43,12 @@ def _laid_out_like(model: Tensor, width: int) -> Tensor:
 
 @torch.library.register_fake("coda::masked_attention", lib=_library)
 def _results(query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
-    return _laid_out_like(query, value.shape[-1]), query.new_empty(query.shape[:3], dtype=torch.float32)
+    return laid_out_like(query, value.shape[-1]), query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
 @torch.library.register_fake("coda::masked_attention_backward", lib=_library)
 def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_laid_out_like(x, x.shape[-1]) for x in arguments[:3])
+    return tuple(laid_out_like(x, x.shape[-1]) for x in arguments[:3])
 
 
 def _listed(counts: Tensor, lists: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """`coda::pin`: a value that is computed and rounded once, so that all its readers see the same bits.
 
-An epilogue that stores it goes on with the rounded value, and one that does not never rounds it.
+An epilogue rounds it whether it stores it or not, so that no result depends on what is saved.
 Inductor writes it to memory in a kernel of its own.
 """
 

@@ -25,9 +25,12 @@ from coda_compile.torch_internals import (
     CustomGraphPass,
     CustomPartitionerFn,
     InferenceAwarePass,
+    allow_guards_on_declared_ranges,
+    attention_kernels,
     copy_input_sources,
     forget_node_order,
     inductor_config,
+    is_inside_a_transform,
     min_cut_rematerialization_partition,
 )
 
@@ -69,6 +72,7 @@ class Hook(InferenceAwarePass):
             hook(graph, is_inference=is_inference) if is_aware else hook(graph)
         if self.is_blocked and self.is_blocked():
             return
+        allow_guards_on_declared_ranges()
         snapshot = None if self.options.strict else Snapshot(graph)
         context = Context(self.options, self.target, is_watched=self.report is not None or journal.is_on())
         prefix, doing = self.stage.name.lower(), "a pass"
@@ -96,9 +100,13 @@ class Hook(InferenceAwarePass):
         # Module names are in no cache key.
         if None in earlier or self.options.keep_bfloat16:
             return None
+        # A cached graph brings its guards along, and this is all of ours that runs for it.
+        allow_guards_on_declared_ranges()
         surroundings = (
             registry.fingerprint(),
             gemms.may_copy_saved_tensors(),
+            attention_kernels(),
+            is_inside_a_transform(),
             self.is_blocked and self.is_blocked(),
         )
         # No pass runs for a cached graph, so a process that dumps has keys of its own.

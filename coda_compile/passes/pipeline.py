@@ -16,9 +16,10 @@ from coda_compile.passes.fusion import (
     launches,
     leftovers,
     obstacles,
+    repeatable,
     skipping,
 )
-from coda_compile.passes.graph import cleanup, gemms, grouped, nodes, phases, streams
+from coda_compile.passes.graph import cleanup, grouped, nodes, phases, streams
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.naming import labels
 from coda_compile.passes.patterns import replacement
@@ -26,6 +27,7 @@ from coda_compile.passes.rules import (
     adapters,
     biases,
     budget,
+    choices,
     complex_numbers,
     ddp,
     disguise,
@@ -54,13 +56,14 @@ from coda_compile.passes.rules.loss import (
     entropy,
     exponent,
     logits,
+    ranges,
     row_chunks,
     sliced,
     top_k,
     transposed,
     unlabelled,
 )
-from coda_compile.passes.rules.norm import adjoint, scale
+from coda_compile.passes.rules.norm import adjoint, learned_scales, scale
 
 
 class Stage(enum.Enum):
@@ -78,7 +81,7 @@ class Pass:
     run: Callable[[Graph, Context], None]
     rules: tuple[str, ...] = ()  # the first turns the pass off; the pass itself asks about any others
     needs_gemms: bool = True  # whether to skip a graph in which no GEMM is ours to take
-    is_needed: bool = False  # earlier stages count on it, so it also runs when its own stage has failed
+    is_needed: bool = False  # for right results, so it also runs when its stage has failed or is left out
 
     @property
     def name(self) -> str:
@@ -92,8 +95,8 @@ PIPELINE = [
     Pass(Stage.DYNAMO, causal.drop_causal_masks, ("causal",), needs_gemms=False),
     Pass(Stage.DYNAMO, masks.choose_kernels, ("masks",), needs_gemms=False),
     Pass(Stage.JOINT, phases.tag_custom_backward),
-    Pass(Stage.JOINT, budget.remember_original),
-    Pass(Stage.JOINT, mutation.note_what_eager_reads),
+    Pass(Stage.JOINT, budget.remember_original, needs_gemms=False),
+    Pass(Stage.JOINT, mutation.note_what_eager_reads, needs_gemms=False),
     Pass(Stage.JOINT, complex_numbers.as_real_pairs),
     Pass(Stage.JOINT, cleanup.simplify),
     Pass(Stage.JOINT, merged.split_merged, ("merged",)),
@@ -118,11 +121,13 @@ PIPELINE = [
     Pass(Stage.JOINT, row_chunks.choose_row_chunks),
     Pass(Stage.JOINT, logits.tag_rounded_logits),
     Pass(Stage.JOINT, adjoint.move_statistics, ("adjoint", "rotation")),
+    Pass(Stage.JOINT, learned_scales.pin_factors),
     Pass(Stage.JOINT, unlabelled.clear_unread_logits, ("skip",)),
     Pass(Stage.JOINT, chunked.warn_if_idle, needs_gemms=False),
     Pass(Stage.JOINT, chunked.chunk_losses),
     Pass(Stage.JOINT, exponent.store_exponentials, ("exponent",)),
     Pass(Stage.JOINT, row_chunks.chunk_rows),
+    Pass(Stage.JOINT, ranges.keep_ranges),
     Pass(Stage.JOINT, embedding.sum_by_token, ("embedding",)),
     Pass(Stage.JOINT, logits.tag_stored_logits),
     Pass(Stage.JOINT, cleanup.merge_duplicates),
@@ -134,7 +139,9 @@ PIPELINE = [
     Pass(Stage.PARTITION, disguise.reveal, needs_gemms=False),
     Pass(Stage.PARTITION, block_lists.list_blocks, needs_gemms=False),
     Pass(Stage.PARTITION, mutation.protect_from_writes, needs_gemms=False),
-    Pass(Stage.FUSION, attention_layouts.note_layouts, needs_gemms=False),
+    Pass(Stage.PARTITION, choices.leave_unrounded, needs_gemms=False),
+    Pass(Stage.PARTITION, choices.save_choices, needs_gemms=False, is_needed=True),
+    Pass(Stage.PARTITION, attention_layouts.mark_dropouts, needs_gemms=False, is_needed=True),
     Pass(Stage.FUSION, preactivations.spell_out_reads, needs_gemms=False),
     Pass(Stage.FUSION, leftovers.note_smallest_activation, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, cleanup.simplify, ("fuse",)),
@@ -152,9 +159,11 @@ PIPELINE = [
     Pass(Stage.FUSION, leftovers.report_leftovers, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
     Pass(Stage.FUSION, combines.unroll_combines, ("experts",)),
+    Pass(Stage.FUSION, repeatable.widen_sums, ("fuse",)),
+    Pass(Stage.FUSION, repeatable.keep_roundings, ("fuse",)),
     Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),
     Pass(Stage.FUSION, grouped_layouts.keep_tokens_whole, is_needed=True),
-    Pass(Stage.FUSION, attention_layouts.restore_layouts, needs_gemms=False),
+    Pass(Stage.FUSION, attention_layouts.fix_layouts, needs_gemms=False, is_needed=True),
 ]
 RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
 
@@ -169,8 +178,9 @@ def passes_for(stage: Stage, graph: Graph, context: Context) -> Iterator[Pass]:
         is_backward = any(map(nodes.is_tangent, graph.find_nodes(op="placeholder")))
         context.phase = "backward" if is_backward else "forward"
     if streams.declines(graph, context, is_reported=stage is Stage.FUSION):
+        yield from needed_passes(stage)
         return
-    has_gemms = bool(gemms.eligible(graph, context) or grouped.eligible(graph, context))
+    has_gemms = grouped.has_our_gemms(graph, context)
     for step in PIPELINE:
         if (
             step.stage is stage

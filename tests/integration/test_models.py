@@ -63,7 +63,7 @@ MODELS = {
     ),
     "Qwen2": (
         decoder("Qwen2"),
-        PRE_NORM | {"rotation"},
+        PRE_NORM,
         {"q_proj": "cat", "up_proj": "exp", "down_proj": "mean"},
     ),
     "Gemma2": (decoder("Gemma2"), PRE_NORM, {"q_proj": "cat", "up_proj": "tanh", "down_proj": "mean"}),
@@ -197,7 +197,7 @@ def test_other_code_bases(block, autocast, device, as_on_a_large_batch):
     report = check(Stack(block), tokens, device=device, autocast=autocast, min_rows=1, draws=draws)
     reasons = [entry.reason for entry in report.declined]
     if block is Chat and autocast:
-        assert sum("learned scalar" in reason for reason in reasons) >= LAYERS + 1
+        assert sum("learned scale" in reason for reason in reasons) >= LAYERS + 1
     else:
         assert rules(report).count("adjoint") >= LAYERS + 1
         assert "exponent" in rules(report)

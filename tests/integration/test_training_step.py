@@ -2,6 +2,10 @@
 
 import copy
 import dataclasses
+import functools
+import itertools
+import os
+import random
 from collections import Counter
 from pydoc_data.topics import topics
 
@@ -127,6 +131,35 @@ def test_a_pretrained_model_on_real_text(without_codegen):
     errors.assert_close_enough()
     fused = {fusion.module for fusion in fusions(report, "backward", "sum", module="up_proj")}
     assert len(fused) == model.model.config.num_hidden_layers
+
+
+@pytest.mark.download
+@pytest.mark.gpu
+def test_a_pretrained_model_on_padded_text_on_the_real_kernels():
+    """As a user runs it: default options, autocast, and batches of several sizes."""
+    name = os.environ.get("CODA_PRETRAINED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, dtype=torch.float32)
+    model, tokenizer = Loss(stock).cuda().train(), transformers.AutoTokenizer.from_pretrained(name)
+    compiled, errors = torch.compile(model, backend="coda"), Errors()
+    words, pick = " ".join(topics.values()).split(), random.Random(0)
+    with recording() as report:
+        for count, longest in [(16, 256), (12, 200), (24, 136)] * 4:
+            starts = pick.sample(range(len(words) - longest), count)
+            texts = [" ".join(words[start : start + pick.randint(8, longest)]) for start in starts]
+            batch = dict(
+                tokenizer(
+                    texts, padding="max_length", truncation=True, max_length=longest, return_tensors="pt"
+                ).to("cuda")
+            )
+            batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+            for tensor, dim in itertools.product(batch.values(), (0, 1)):
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+            ours = results(model, functools.partial(compiled, batch), [], torch.bfloat16)
+            errors.add(ours, results(model, model, [batch], torch.bfloat16), results(model, model, [batch]))
+    errors.assert_close_enough()
+    assert rules(report).count("masks") == stock.config.num_hidden_layers
+    assert {"scale", "adjoint", "exponent", "skip"} <= set(rules(report))
+    assert not [entry.reason for entry in report.declined if "failed" in entry.reason]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -60,6 +60,9 @@ def test_it_builds_without_spills(name):
     assert "cp.async.bulk.tensor.3d" in built.ptx
     assert ("st.global.v4" in built.ptx) == bool(program.sections[0].matrix_outputs)
     assert ("cp.async.cg" in built.ptx) == bool(program.gathers)
+    # What `cp.async` wrote is fenced between the wait for its stage and the first product.
+    after_the_wait = built.ptx.split("wgmma.mma_async")[0].rsplit("mbarrier.try_wait", 1)[1]
+    assert ("fence.proxy.async" in after_the_wait) == bool(program.gathers)
     assert built.spilled_bytes == 0
 
 

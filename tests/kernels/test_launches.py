@@ -92,5 +92,5 @@ def test_tuning_keeps_a_gemm_that_skips(skips, settings, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     monkeypatch.setattr(torch.cuda, "device", torch.device)
     program = skipping(plain, skips)
-    winner = tuning.fastest(program, problem_for(program, 130, 64, 130), torch.device("cpu"))
+    winner = tuning.fastest(program, problem_for(program, 130, 64, 130), torch.device("cpu"), may_unfuse=True)
     assert winner.skips == skips if skips else winner is None

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from agreement import cast, options_for
+from agreement import Function, cast, options_for, weight
 from language_models import Loss, causal_model, tokens
 from processes import python
 from torch import nn
@@ -72,3 +72,9 @@ compiled(*torch.randn(2, 64, 64).bfloat16())
         (line,) = [line for line in logged if "fused ReLU" in line]
         assert line.partition(" as ")[2].lstrip("coda_gem0123456789bf") == suffix
         assert any("coda_report" in trace.read_text() for trace in (tmp_path / name).iterdir())
+
+
+def test_a_graph_with_an_operator_that_only_inductor_can_run():
+    """Its `torch.eye` counts in 16 unsigned bits. DoRA makes one."""
+    model = Function(lambda w, x: x @ (torch.eye(256, dtype=x.dtype) @ w).relu(), weight(256, 256))
+    assert explained(model, torch.randn(64, 256)).fusions

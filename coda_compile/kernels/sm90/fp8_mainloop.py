@@ -122,6 +122,7 @@ class Fp8Mainloop:
         """`held` are this stage's scales. Returns the next one's, which `load` asks for during a product."""
         rows, columns = held[: -self._across], held[-self._across :]
         self._ring.wait(stage)
+        self._stages.order_gathered_copies()
         pieces = list(itertools.product(range(self._down), range(self._across)))
         for number, (down, across) in enumerate(pieces):
             if number:

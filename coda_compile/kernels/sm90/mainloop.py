@@ -52,6 +52,7 @@ class Mainloop:
         def multiply(accumulate: bool) -> Int32:
             stage = cursor.take()
             ring.consumer_wait(stage)
+            self._stages.order_gathered_copies()
             warpgroup.fence()
             for k in range(self._stages.depth // 16):
                 step = self._mma()

@@ -38,6 +38,11 @@ class Stages:
             program.dtype, shape, major=0, slab=math.gcd(*map(program.tile_width, program.sections))
         )
 
+    def order_gathered_copies(self) -> None:
+        """After the wait for a stage: `cp.async` wrote in the generic proxy, and WGMMA reads in the async."""
+        if self._program.gathers:
+            cute.arch.fence_view_async_shared()
+
     def barriers(self, address: Int32) -> Any:
         """Sets up a "full" and an "empty" barrier for each stage, and waits for the whole cluster."""
         tiling = self._program.tiling

@@ -54,8 +54,8 @@ class Sm90(Target):
     def waves(self, rows: int, width: int) -> float:
         return ceil_div(rows, 128) * ceil_div(width, 256) / tiling.MULTIPROCESSORS
 
-    def tune(self, program: Program, problem: Problem, device: Any) -> Program | None:
-        return tuning.fastest(program, problem, device)
+    def tune(self, program: Program, problem: Problem, device: Any, may_unfuse: bool) -> Program | None:
+        return tuning.fastest(program, problem, device, may_unfuse)
 
     def obstacle(self, devices: Collection[Any] = ()) -> str | None:
         return machine.why_no_hopper(devices)

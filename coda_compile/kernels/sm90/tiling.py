@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from coda_compile.ir import fp8
@@ -120,13 +120,36 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
     return _deepen(sections, dataclasses.replace(least, stages=stages), spare // 8)
 
 
-def candidates(sections: Sequence[Section], problem: Problem) -> Iterator[Tiling]:
+def candidates(sections: Sequence[Section], problem: Problem) -> list[Tiling]:
     """Every tiling worth trying for these sections."""
-    for rows, columns, schedule, cluster in _shapes(sections, problem):
-        for box in BOXES:
-            ragged = not problem.is_fixed or any(width % box for width in problem.widths)
-            if tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box, ragged=ragged)):
-                yield tiling
+    options = [
+        tiling
+        for rows, columns, schedule, cluster in _shapes(sections, problem)
+        for box in BOXES
+        for ragged in [not problem.is_fixed or any(width % box for width in problem.widths)]
+        if (tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box, ragged=ragged)))
+    ]
+    kinds = {output.kind for section in sections for output in section.outputs}
+    # A head's sums are only rounded to float32, and no later layer spreads their last bit.
+    if problem.is_forward and problem.depths and "row_sum" in kinds and "row_max" not in kinds:
+        usual = _usual_for_a_norm(sections, problem)
+        return [
+            x for x in options if usual and (x.columns, x.ragged) == (usual.columns, usual.ragged)
+        ] or options
+    return options
+
+
+def _usual_for_a_norm(sections: Sequence[Section], problem: Problem) -> Tiling | None:
+    """The tiling of a residual sum and its sum of squares, whatever else these sections store.
+
+    A row sum's last bit depends on where tiles cut the row, so that must not follow from what is saved.
+    """
+    types = [x.dtype for section in sections for x in section.matrix_inputs if x.kind == "tile"]
+    stream = "float32" if "float32" in types else "bfloat16"
+    inputs = Input("tile", stream), Input("column", stream)
+    outputs = Output("tile", 0, stream), Output("tile", 0, "bfloat16"), Output("row_sum", 0)
+    usual = [Section(section.accumulators, inputs, (), outputs) for section in sections]
+    return choose(usual, dataclasses.replace(problem, is_forward=False))
 
 
 def _shapes(sections: Sequence[Section], problem: Problem) -> Iterable[_Shape]:
@@ -152,7 +175,7 @@ def _slowdowns(problem: Problem) -> dict[_Shape, float]:
 
 def choose(sections: Sequence[Section], problem: Problem) -> Tiling | None:
     """The tiling with the least estimated time."""
-    options = list(candidates(sections, problem))
+    options = candidates(sections, problem)
     if not problem.depths:
         if max(map(_summed_columns, sections)) >= _WIDE_GROUP:
             options.sort(key=lambda tiling: tiling.columns)  # the narrowest is the fastest

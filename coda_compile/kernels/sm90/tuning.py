@@ -19,14 +19,14 @@ _SECONDS = 0.05  # untimed and then timed, since the card's clock follows its lo
 _ROUNDS = 2
 
 
-def fastest(program: Program, problem: Problem, device: torch.device) -> Program | None:
+def fastest(program: Program, problem: Problem, device: torch.device, may_unfuse: bool) -> Program | None:
     """The program with its best tiling, or None if cuBLAS and a separate pass are faster."""
     variants: list[Program | None] = [
         dataclasses.replace(program, tiling=option) for option in tiling.candidates(program.sections, problem)
     ]
     # What skipping or experts save depends on the batch, so no timing here can justify giving it up.
-    variants += [None] * bool(program.terms and not (program.skips or program.by_expert or _has_fp8(program)))
-    question = repr((program.to_json(), problem, torch.cuda.get_device_name(device)))
+    variants += [None] * (may_unfuse and not (program.skips or program.by_expert or _has_fp8(program)))
+    question = repr((program.to_json(), problem, may_unfuse, torch.cuda.get_device_name(device)))
     if (stored := cache.recall(question)) is not None:
         return variants[json.loads(stored)]
     with torch.cuda.device(device):

@@ -7,6 +7,7 @@ is the tile column less `2q`, so both are known while tracing.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ class Value:
         self._compute = compute
         self.needs = needs
         self.span = span
+        self.factors: tuple[Value | float, ...] = ()  # if it is a product
         self._elements: dict[tuple[int, int], Any] = {}
         self._packed: dict[tuple[str, int, int], Int32] = {}
 
@@ -55,7 +57,12 @@ class Value:
         return self._packed[key]
 
     def __add__(self, other: Value | float) -> Value:
-        return elementwise(operator.add)(self, other)
+        # The compiler fuses only a product that has no other reader, so its bits would follow what is saved.
+        products = [x for x in (self, other) if isinstance(x, Value) and x.factors and x.span == 1]
+        if len(products) != 1:
+            return elementwise(operator.add)(self, other)
+        fused = elementwise(functools.partial(ptx.float_op, "fma.rn"))
+        return fused(*products[0].factors, other if products[0] is self else self)
 
     def __sub__(self, other: Value | float) -> Value:
         return elementwise(operator.sub)(self, other)
@@ -64,7 +71,9 @@ class Value:
         return elementwise(operator.sub)(other, self)
 
     def __mul__(self, other: Value | float) -> Value:
-        return elementwise(operator.mul)(self, other)
+        product = elementwise(operator.mul)(self, other)
+        product.factors = self, other
+        return product
 
     def __neg__(self) -> Value:
         return elementwise(operator.neg)(self)

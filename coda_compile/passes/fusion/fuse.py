@@ -44,6 +44,7 @@ class _Fuser:
         self._mutations = list(filter(nodes.is_mutation, graph.nodes))
         self._returned = nodes.returned_storages(graph)
         self._sees_strides = any(is_op(node, *nodes.STRIDE_READERS) for node in graph.nodes)
+        self._is_forward = context.phase == "forward"
         self._done: set[Node] = set()
         self._skips = Skips.of(context)
 
@@ -101,22 +102,25 @@ class _Fuser:
         plan = self._plan(schedule, roots, sections)
         names, idioms = _taken_over(plan)
         is_bare = not names and len(members[0].terms) == 1
-        if tunes := self._tunes():
-            done.update(member.node for member in members)
-            plan.tune()
-        if is_bare and not (tunes or is_needed or context.cost.runs_bare_gemm(plan.problem)):
+        skip = self._skip(members, schedule)
+        is_optional = is_bare and not (is_needed or context.cost.runs_bare_gemm(plan.problem))
+        # Only a timing can speak for such a launch, and no timing here can tell what skipping saves.
+        if is_optional and (skip or not self._tunes()):
             for node, reason in plan.regions[0].refusals.items():
                 if nodes.is_light(node):
                     raise Decline(f"nothing fuses: {reason}")
             return
         done.update(member.node for member in members)
-        if skip := self._skip(members, schedule):
+        if skip:
             plan.skip(skip.axis, self._skips.flags(skip))
             what = "rows" if skip.axis == "rows" else "tokens"
             context.rewrote(gemm, "skip", f"blocks of unlabelled or padded {what} are left out")
         if gather := self._gather(members, schedule):
             plan.gather(gather)
             context.rewrote(gemm, "experts", "its tokens are gathered as they are loaded")
+        if self._tunes():
+            # A forward epilogue that is unfused in one graph only would round otherwise than in the other.
+            plan.tune(may_unfuse=not is_needed and (is_bare or not self._is_forward))
         assert plan.program
         modules = tuple(module_of(term) for member in members for term in member.terms)
         main = min(members[0].terms, key=gemms.is_thin)
@@ -152,7 +156,7 @@ class _Fuser:
         plan.schedule.check_reach(max(replaced))
         plan.schedule.check_ready(operand.node for region in plan.regions for operand in region.operands)
         if self._tunes():
-            plan.tune()
+            plan.tune(may_unfuse=False)
         names = _taken_over(plan)
         plan.apply().meta[tags.PASS_OPS] = names
 
@@ -197,7 +201,7 @@ class _Fuser:
                 region.grow(own)
                 for node, reason in region.refusals.items():
                     node.meta.setdefault(tags.REASON, reason)
-            plan = Plan(self._context.target, schedule, regions, sections, self._returned)
+            plan = Plan(self._context.target, schedule, regions, sections, self._returned, self._is_forward)
             if plan.program:
                 self._check_layouts(plan)
                 return plan

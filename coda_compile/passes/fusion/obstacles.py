@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import gemms, nodes, tags
@@ -43,37 +45,41 @@ def report_returned_logits(graph: Graph, context: Context) -> None:
     """On the joint graph of a training step, once it has its labels."""
     if not context.is_watched or not any(map(nodes.is_backward, graph.nodes)):
         return
-    for head, reason in returned_logits(graph).items():
-        context.declined(head, reason)
+    for head in returned_results(graph):
+        users = nodes.users_through(head, functools.partial(_precedes_loss, head))
+        if any(map(_is_loss, users)):
+            context.declined(head, reasons.LOGITS_RETURNED)
+        elif widens_like_a_head(head):
+            context.declined(head, reasons.LOSS_OUTSIDE)
 
 
-def returned_logits(graph: Graph) -> dict[Node, str]:
-    """The heads whose results the caller gets, each with what follows from that."""
-    heads = {}
-    for result in nodes.tensor_inputs(graph.output_node()):
-        if not nodes.is_backward(result) and (head := _head_of(result)):
-            users = nodes.users_through(head, lambda x: _is_same_matrix(x, head) and not _is_loss(x))
-            if any(map(_is_loss, users)):
-                heads[head] = reasons.LOGITS_RETURNED
-            elif hint(shape(head)[1]) > _LEAST_WIDENING * hint(shape(gemms.left_operand(head))[1]):
-                heads[head] = reasons.LOSS_OUTSIDE
-    return heads
+def widens_like_a_head(gemm: Node) -> bool:
+    return hint(shape(gemm)[1]) > _LEAST_WIDENING * hint(shape(gemms.left_operand(gemm))[1])
+
+
+def returned_results(graph: Graph) -> list[Node]:
+    """The GEMMs whose results the caller gets, after at most a bias, a temperature or a softcap."""
+    results = [x for x in nodes.tensor_inputs(graph.output_node()) if not nodes.is_backward(x)]
+    return list(dict.fromkeys(filter(None, map(_head_of, results))))
 
 
 def _head_of(result: Node) -> Node | None:
-    """The GEMM that gives a result, through such steps as a bias, a temperature or a softcap."""
-    node = result
+    node, is_scaled = result, False
     while nodes.is_elementwise(node):
-        sources = [x for x in nodes.tensor_inputs(node) if nodes.same(nodes.numel(x), nodes.numel(node))]
-        if len(sources) != 1 or node.meta.get(tags.IDIOM) not in (None, "bias", "softcap"):
+        sources = [x for x in nodes.tensor_arguments(node) if nodes.same(nodes.numel(x), nodes.numel(node))]
+        is_affine = nodes.is_transparent(node) or is_op(node, aten.add, aten.sub, aten.mul, aten.div)
+        if len(sources) != 1 or not (is_affine or (is_scaled and is_op(node, aten.tanh))):
             return None
+        is_scaled |= is_op(node, aten.mul)
         (node,) = sources
     return node if node.target in (gemms.MM, aten.addmm.default) else None
 
 
-def _is_same_matrix(node: Node, head: Node) -> bool:
-    """Or most of it: a loss may leave out each sequence's last position."""
-    is_step = nodes.is_light(node) and not nodes.is_backward(node) and nodes.is_tensor(node)
+def _precedes_loss(head: Node, node: Node) -> bool:
+    """Whether a node is still the head's matrix, or most of it, as without each sequence's last row."""
+    is_step = (
+        nodes.is_light(node) and not _is_loss(node) and not nodes.is_backward(node) and nodes.is_tensor(node)
+    )
     return is_step and nodes.same_shape(shape(node)[-1:], shape(head)[-1:]) and not gemms.is_plain_sum(node)
 
 

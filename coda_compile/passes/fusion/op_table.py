@@ -46,7 +46,7 @@ class Ops:
         return self("load", attrs=(slot,))
 
     def pinned(self, value: int, dtype: torch.dtype) -> int:
-        """The value with a rounding that its readers will see, if it is stored."""
+        """The value with a rounding that its readers will see."""
         if dtype.itemsize != 2:
             return value
         rounded = self("round", value, attrs=(dtype_name(dtype),))
@@ -63,17 +63,15 @@ class Ops:
     def section(self, accumulators: int, outputs: Sequence[Output]) -> tuple[Section, list[Operand]]:
         """What the outputs need. As in Inductor, values are not rounded between ops.
 
-        But a pinned value that is stored is used as it reads back, and so is all that a memory pass stores.
+        But a pinned value is used as it would read back, and so is all that a memory pass stores.
         """
-        stored = {
-            x.value for x in outputs if x.traits.is_matrix and (x.value in self._pinned or not accumulators)
-        }
+        rounded = self._pinned | {x.value for x in outputs if x.traits.is_matrix and not accumulators}
         plain = Ops()
         renamed: dict[int, int] = {}
         for number in self._live([output.value for output in outputs]):
             op = self.table[number]
             args = [renamed[arg] for arg in op.args]
-            is_skipped = op.name == "round" and number not in stored and not self._keeps_roundings
+            is_skipped = op.name == "round" and number not in rounded and not self._keeps_roundings
             renamed[number] = args[0] if is_skipped else plain._copy(op, args, self)
         finished = [
             dataclasses.replace(out, value=plain._before_store(renamed[out.value], out)) for out in outputs

@@ -18,7 +18,8 @@ from coda_compile.passes.graph import frames, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import Dim, Frame
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, same, static
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import arg, aten, fake, same, static
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,18 +73,18 @@ class Operand:
         """Map a column of the period to the node's own column. Columns that no op reads map anywhere."""
         frame = self.frame
         dims = [frame.dims[index] for index in frame.along("column")]
-        start = frame.offset - frame.offset % hint(dims[-1].step)
+        start = frame.offset - frame.offset % fixed(dims[-1].step)
         index = 0
         for dim in dims:
-            digit = (column + (-start % self.spec.period)) % self.spec.period // hint(dim.step)
-            index = index * hint(dim.extent) + digit % hint(dim.extent)
+            digit = (column + (-start % self.spec.period)) % self.spec.period // fixed(dim.step)
+            index = index * fixed(dim.extent) + digit % fixed(dim.extent)
         return index
 
     def indices(self) -> list[int]:
         return list(map(self._index, range(self.spec.period)))
 
     def _repeat_columns(self, emit: Emitter, matrix: Node) -> Node:
-        if self.indices() == list(range(hint(nodes.shape(matrix)[1]))):
+        if self.indices() == list(range(fixed(nodes.shape(matrix)[1]))):
             return matrix
         columns = emit.arange(self.spec.period)
         return emit(aten.index.Tensor, matrix, [None, self._index(_Integers(emit, columns)).node])
@@ -171,7 +172,7 @@ def _classify(frame: Frame, target: Target) -> tuple[str, int]:
     if frame.sample_rows is not None:
         return "aligned_sample" if same(frame.sample_rows % SAMPLE_ALIGNMENT, 0) else "sample", 0
     if is_per_group(frame, target):
-        return "group", hint(frame.dims[columns[-1]].step)
+        return "group", fixed(frame.dims[columns[-1]].step)
     outer = frame.dims[columns[0]]
     span = static(outer.step * outer.extent)
     if span is None:

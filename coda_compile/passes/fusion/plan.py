@@ -46,6 +46,7 @@ class Plan:
         regions: Sequence[Region],
         gemm_sums: Sequence[Sequence[GemmSum]],
         returned: set[Any],
+        is_forward: bool = False,
     ) -> None:
         self._target, self.schedule, self._returned = target, schedule, returned
         self._parts = [self._part(region, accumulators) for region, accumulators in zip(regions, gemm_sums)]
@@ -65,6 +66,7 @@ class Plan:
             bool(self._scaling),
             hint(nodes.numel(offsets)) if offsets else 0,
             bool(offsets) and grouped.is_weight_gradient(self.gemm_sums[0].terms[0]),
+            is_forward,
         )
         self.program = self._program()
         self._live: list[Node] = []
@@ -115,10 +117,10 @@ class Plan:
             total += sum(nodes.byte_size(x.node) * (2 * len(x.terms) - is_stored) for x in part.accumulators)
         return total
 
-    def tune(self) -> None:
+    def tune(self, may_unfuse: bool) -> None:
         assert self.program
         with nodes.real_tensors():
-            self.program = self._target.tune(self.program, self.problem, self.device)
+            self.program = self._target.tune(self.program, self.problem, self.device, may_unfuse)
         if self.program is None:
             raise Decline("max-autotune found cuBLAS and a separate pass faster")
 

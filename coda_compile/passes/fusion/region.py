@@ -75,6 +75,8 @@ class Region:
         self._limit, self._target, self._cost = limit, context.target, context.cost
         self._stored: dict[Node, bool] = {}
         self._is_memory_pass = not gemm_operands
+        # There, where a value is rounded must not depend on what is saved for the backward pass.
+        self._is_forward = context.phase == "forward"
 
     def grow(self, roots: Sequence[tuple[Node, Frame]]) -> None:
         for index, (root, frame) in enumerate(roots):
@@ -167,7 +169,7 @@ class Region:
             self._stored[node] = (
                 not (nodes.is_light(node) or is_op(node, *nodes.GENERATED))
                 or node.target is pin
-                or any(user.op == "output" for user in nodes.consumers(node))
+                or (_is_gemm_result(node) if self._is_forward else _is_returned(node))
                 or node in nodes.ancestors_after(self._gemm_operands, node)
             )
         return self._stored[node]
@@ -222,11 +224,13 @@ class Region:
         for node in sorted(traced):
             frame = traced[node].frame
             inputs = sum(costs[x][0] for x in node.all_input_nodes if x in traced)
+            outside = [user for user in nodes.consumers(node) if user not in inside]
+            readers = [user for user in outside if not (self._is_forward and user.op == "output")]
             if node in self.roots and self._is_memory_pass:
                 costs[node] = (0, False)
             elif node not in self.roots and not self._can_store(node, frame):
                 costs[node] = (inputs, False)
-            elif any(user not in inside and self._needs_memory(user) for user in nodes.consumers(node)):
+            elif any(map(self._needs_memory, readers)):
                 costs[node] = (0, True)
             else:
                 own = fake(node).element_size() / (frame.group or 1)
@@ -234,8 +238,12 @@ class Region:
                 inputs += sum(
                     fake(x).element_size() / 2 for x in others if same(nodes.numel(x), nodes.numel(node))
                 )
-                stores = node in self.roots or not nodes.is_light(node) or node.target is pin or own < inputs
-                costs[node] = (own, True) if stores else (inputs, False)
+                # On a tie, the later value is the one that the backward pass is likely to keep.
+                is_cheaper = own <= inputs if self._is_forward and not frame.period else own < inputs
+                if node in self.roots or not nodes.is_light(node) or node.target is pin or is_cheaper:
+                    costs[node] = (0 if self._is_forward and (readers or node.target is pin) else own, True)
+                else:
+                    costs[node] = (inputs, len(readers) < len(outside))
         return costs
 
     def _can_store(self, node: Node, frame: Frame) -> bool:
@@ -256,15 +264,21 @@ class Region:
         return not _can_fuse_inputs(user) or (self._is_grouped and is_op(user, aten.cat))
 
     def _drop_needless_picks(self) -> bool:
-        """Picking from a result that is stored anyway costs less afterwards than in the epilogue."""
+        """Picking from a result that is stored anyway costs less afterwards than in the epilogue.
+
+        Then a pick also has the bits that Inductor's maximum sees, where the epilogue takes none itself.
+        """
         stored = {export.output.value for export in self.exports}
+        has_matrix = any(
+            export.output.traits.is_matrix and export.node.target is pin for export in self.exports
+        )
+        is_all_outside = has_matrix and not any(is_op(x.node, aten.amax) for x in self.reductions)
         count = len(self.reductions)
         self.reductions = [
             reduction
             for reduction in self.reductions
-            if not (
-                is_op(reduction.node, aten.gather) and self.tracer.traced[reduction.source].value in stored
-            )
+            if not is_op(reduction.node, aten.gather)
+            or not (is_all_outside or self.tracer.traced[reduction.source].value in stored)
         ]
         return len(self.reductions) < count
 
@@ -321,6 +335,14 @@ def _export(node: Node, traced: Traced) -> Export:
         "group" if frame.group else "tile", traced.value, dtype_name(fake(node).dtype), frame.group
     )
     return Export(node, frame, output)
+
+
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" for user in nodes.consumers(node))
+
+
+def _is_gemm_result(node: Node) -> bool:
+    return any(x.target is gemms.MM and gemms.stored_result(x) is node for x in nodes.light_ancestors(node))
 
 
 def _fp8_exports(quantizers: Sequence[Node], value: int) -> list[Export]:

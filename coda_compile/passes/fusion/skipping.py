@@ -16,11 +16,11 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ir.program import LIVE_BLOCK
-from coda_compile.ir.sizes import ceil_div
 from coda_compile.passes.fusion import memory_passes
 from coda_compile.passes.graph import gemms, nodes, tags, zero_rows
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead
+from coda_compile.passes.graph.guards import block_slack
 from coda_compile.passes.graph.nodes import Size, arg, aten, fake, hint, is_op, same, shape
 from coda_compile.passes.graph.zero_rows import Mask, Masks, ZeroRows
 
@@ -68,12 +68,15 @@ class Skips:
 
 
 def _any_in_blocks(emit: Emitter, live_rows: Node) -> Node:
-    """The last row is repeated, since padding would need a guard on a dynamic size."""
+    """Rows are looked up, since padding would need a guard on a dynamic size."""
     (rows,) = shape(live_rows)
-    starts = emit(aten.unsqueeze.default, emit.arange(ceil_div(rows, LIVE_BLOCK)), 1)
+    starts = emit(
+        aten.unsqueeze.default, emit.arange((rows + block_slack(rows, LIVE_BLOCK)) // LIVE_BLOCK), 1
+    )
     index = emit(aten.add.Tensor, emit(aten.mul.Tensor, starts, LIVE_BLOCK), emit.arange(LIVE_BLOCK))
-    index = emit(aten.minimum.default, index, emit.full([], rows - 1, torch.int64))
-    return emit(aten.any.dim, emit(aten._unsafe_index.Tensor, live_rows, [index]), 1)
+    inside = emit(aten.minimum.default, index, emit.full([], rows - 1, torch.int64))
+    is_live = emit(aten._unsafe_index.Tensor, live_rows, [inside])
+    return emit(aten.any.dim, emit(aten.logical_and.default, is_live, emit(aten.eq.Tensor, index, inside)), 1)
 
 
 def find_zero_rows(graph: Graph, context: Context) -> None:

@@ -20,7 +20,8 @@ from coda_compile.passes.fusion.op_table import Ops
 from coda_compile.passes.graph import frames, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.frames import UNIT, Dim, Frame
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, prims, same, shape, static
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, prims, same, shape, static
 
 
 @dataclass(frozen=True)
@@ -214,7 +215,7 @@ class Tracer:
     def _joined_frame(self, node: Node, index: int, parts: list[tuple[Node, range]]) -> Frame:
         part, taken = next((part, taken) for part, taken in parts if part in self.traced)
         sizes = list(shape(node))
-        extent, sizes[index] = hint(sizes[index]), len(taken)
+        extent, sizes[index] = fixed(sizes[index]), len(taken)
         frame = self.traced[part].frame.reshape(sizes)
         for step in _steps(frame, index, taken) if frame.period else ():
             start = frame.offset - frame.offset % (step * extent) + frame.offset % step
@@ -244,8 +245,8 @@ def compared_index(node: Node, frame: Frame) -> Node | None:
 def _steps(frame: Frame, index: int, taken: range) -> Iterator[int]:
     """The steps that a joined dimension could have, given one part's frame."""
     own = frame.dims[index]
-    if own.axis == "column" and hint(own.step) % taken.step == 0:
-        yield hint(own.step) // taken.step
+    if own.axis == "column" and fixed(own.step) % taken.step == 0:
+        yield fixed(own.step) // taken.step
     elif own.axis is None:
         yield 1
-        yield from (hint(dim.step * dim.extent) for dim in frame.dims if dim.axis == "column")
+        yield from (fixed(dim.step * dim.extent) for dim in frame.dims if dim.axis == "column")

@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_compile.ir.kinds import ROW_BLOCK
 from coda_compile.passes.graph import nodes
-from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, is_tensor, same, same_shape, shape, static
+from coda_compile.passes.graph.guards import holds
+from coda_compile.passes.graph.nodes import arg, aten, is_op, is_tensor, same, same_shape, shape, static
 from coda_compile.torch_internals import has_declared_range
 
 # [M, N]; [M, 1]; [N]; one number; or [B, 1, N] where the user is [B, S, N]
@@ -49,6 +50,5 @@ def _is_by_sample(own: Sequence[nodes.Size], sizes: Sequence[nodes.Size]) -> boo
     if not same_shape((*own[:outer], own[-1]), (*sizes[:outer], sizes[-1])):
         return False
     length = math.prod(sizes[outer:-1])
-    if hint(length) < ROW_BLOCK or (static(length) is None and has_declared_range(length)):
-        return statically_known_true(length >= ROW_BLOCK)
-    return bool(length >= ROW_BLOCK) and statically_known_true(length >= ROW_BLOCK)
+    is_declared = static(length) is None and has_declared_range(length)
+    return (is_declared or holds(length >= ROW_BLOCK)) and statically_known_true(length >= ROW_BLOCK)

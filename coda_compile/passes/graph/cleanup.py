@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead
+from coda_compile.passes.graph.guards import fixed
 from coda_compile.passes.graph.nodes import (
     arg,
     aten,
@@ -93,7 +94,7 @@ def _as_slice(node: Node) -> Node | None:
         dim = arg(split, 2, "dim", 0)
         sizes = [piece.shape[dim] for piece in split.meta["val"]]
         if all(static(size) is not None for size in sizes):
-            starts = [0, *itertools.accumulate(map(nodes.hint, sizes))]
+            starts = [0, *itertools.accumulate(map(fixed, sizes))]
             return Emitter(node).slice(arg(split, 0), dim, starts[arg(node, 1)], starts[arg(node, 1) + 1])
     if nodes.is_getitem(node) and is_op(unbind := arg(node, 0), aten.unbind):
         dim = arg(unbind, 1, "dim", 0) % len(shape(arg(unbind, 0)))

@@ -13,7 +13,8 @@ from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.gemms import MM
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, shape, static
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape, static
 
 
 @dataclass(frozen=True, order=True)
@@ -34,7 +35,7 @@ class Columns:
         # A saved copy would keep a sharded weight whole until the backward pass.
         emit = Emitter(emit.before, node, **emit.tags | {"recompute": CheckpointPolicy.MUST_RECOMPUTE})
         before, after = shape(node)[:axis], shape(node)[axis + 1 :]
-        periods = emit.reshape(node, [*before, hint(shape(node)[axis]) // self.period, self.period, *after])
+        periods = emit.reshape(node, [*before, fixed(shape(node)[axis]) // self.period, self.period, *after])
         taken = emit.contiguous(emit.slice(periods, axis + 1, self.start, self.stop))
         return emit.reshape(taken, [*before, shape(taken)[axis] * (self.stop - self.start), *after])
 
@@ -45,15 +46,17 @@ Piece = tuple[Columns, Node]
 def covered_by(frame: Frame) -> Columns | None:
     """The columns of a frame, if they are one run, or one run in each period."""
     dims = [frame.dims[index] for index in reversed(frame.along("column"))]
-    if not dims or any(static(size) is None for size in (frame.columns, *(dim.extent for dim in dims))):
+    if not dims or any(
+        static(size) is None for dim in dims for size in (frame.columns, dim.step, dim.extent)
+    ):
         return None
     run = 1
-    while dims and hint(dims[0].step) == run:
-        run *= hint(dims.pop(0).extent)
-    period = reach = hint(dims[0].step) if dims else 0
-    while dims and hint(dims[0].step) == reach:
-        reach *= hint(dims.pop(0).extent)
-    if period and (dims or reach != hint(frame.columns)):
+    while dims and fixed(dims[0].step) == run:
+        run *= fixed(dims.pop(0).extent)
+    period = reach = fixed(dims[0].step) if dims else 0
+    while dims and fixed(dims[0].step) == reach:
+        reach *= fixed(dims.pop(0).extent)
+    if period and (dims or reach != fixed(frame.columns)):
         return None
     return Columns(frame.offset, frame.offset + run, period)
 
@@ -121,7 +124,7 @@ def assemble(emit: Emitter, use: Node, whole: Node, results: Sequence[Piece]) ->
     """Rebuild `use` from its results for each piece: add them up, or put them side by side."""
     if sums_over_columns(use, whole):
         return emit.like(emit.total([result for _, result in results]), use)
-    axis, width = int(_operand_axis(arg(use, 0), whole) != 0), hint(shape(whole)[-1])
+    axis, width = int(_operand_axis(arg(use, 0), whole) != 0), fixed(shape(whole)[-1])
     (first, model), parts, done = results[0], [], 0
     before, after = shape(model)[:axis], shape(model)[axis + 1 :]
     if first.period:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from coda_compile.passes.graph import tags
+from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.nodes import (
     CAST,
@@ -35,6 +35,7 @@ from coda_compile.torch_internals import detect_fake_mode, enable_python_dispatc
 _INHERITED = (
     tags.IDIOM,
     tags.WHY_NOT_FP8,
+    tags.SHARE,
     *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom"),
     *("recompute", "ac_graph_id", "partitioner_tag"),
 )
@@ -156,8 +157,9 @@ _COMBINERS = {
 
 
 def replace(old: Node, new: Node) -> None:
-    """Hand `old`'s users to `new`, and drop what that leaves dead."""
+    """Hand `old`'s users to `new`, move any that came before it, and drop what that leaves dead."""
     old.replace_all_uses_with(new)
+    nodes.delay_users([new], new)
     erase_if_dead(old)
 
 

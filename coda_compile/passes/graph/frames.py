@@ -16,6 +16,7 @@ from coda_compile.ir.kinds import ROW_BLOCK
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.guards import fixed
 from coda_compile.passes.graph.nodes import Size, arg, aten, fake, hint, is_op, same, shape, static
 
 Axis = Literal["row", "column"]
@@ -88,11 +89,11 @@ class Frame:
         return length if is_long and same(self.count("row") * length, self.rows) else None
 
     def residues(self, period: int) -> set[int]:
-        """The columns that the frame covers, modulo a period."""
+        """The columns that the frame may cover, modulo a period."""
         covered = {self.offset % period}
         for dim in (self.dims[index] for index in self.along("column")):
-            steps = range(min(hint(dim.extent), period))
-            covered = {(column + i * hint(dim.step)) % period for column in covered for i in steps}
+            step, steps = fixed(dim.step % period), range(min(static(dim.extent) or period, period))
+            covered = {(column + i * step) % period for column in covered for i in steps}
         return covered
 
     def with_dims(self, dims: Sequence[Dim], **changes: int) -> Frame:
@@ -203,8 +204,8 @@ def parts_of_join(node: Node) -> tuple[int, Node | None, list[tuple[Node, range]
     if extent is None or any(isinstance(x, Node) for x in node.args[2:]):
         raise Decline(f"{nodes.op_name(node)} has bounds that are not fixed")
     if is_cat:
-        parts = [part for part in arg(node, 0) if hint(nodes.numel(part))]
-        starts = [0, *itertools.accumulate(hint(shape(part)[index]) for part in parts)]
+        parts = [part for part in arg(node, 0) if not same(nodes.numel(part), 0)]
+        starts = [0, *itertools.accumulate(fixed(shape(part)[index]) for part in parts)]
         return index, None, [(part, range(*starts[i : i + 2])) for i, part in enumerate(parts)]
     if is_op(node, aten.select_scatter):
         taken = range(arg(node, 3) % extent, arg(node, 3) % extent + 1)

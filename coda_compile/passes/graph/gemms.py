@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir.sizes import ALIGNMENT, dtype_name
@@ -12,8 +10,9 @@ from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.guards import has_rows, holds
 from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, same, shape
-from coda_compile.torch_internals import has_declared_range, inductor_config, saved_tensor_hooks
+from coda_compile.torch_internals import inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
 _THINNESS, _THICKEST = 4, 128
@@ -63,31 +62,12 @@ def check_operands(gemm: Node, a: Node, b: Node, context: Context, token_axis: i
         raise Decline("the GEMM's operands have different types")
     if nodes.is_data_dependent(a) or nodes.is_data_dependent(b):
         raise Decline("the GEMM's size depends on tensor values; pad it to a fixed size")
-    if min(map(hint, (*shape(a), *shape(b)))) < 2:
+    if not all(holds(side >= 2) for side in (*shape(a), *shape(b))):
         raise Decline("the GEMM has a side of length 0 or 1")
     if not has_rows(rows := shape(a)[token_axis], options.min_rows):
         raise Decline(
             f"{hint(rows)} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
-
-
-def has_rows(rows: nodes.Size, least: int) -> bool:
-    """Dynamic rows get a guard, so that no graph, cached or not, serves both small and large batches."""
-    if statically_known_true(rows >= least) or statically_known_true(rows < least):
-        return hint(rows) >= least
-    # A guard must not narrow a range that the user declared, or leave a dynamic size only the value 2.
-    return (
-        has_declared_range(rows)
-        or (hint(rows) < least and not _is_spread(rows, least))
-        or bool(rows >= least)
-    )
-
-
-def _is_spread(rows: torch.SymInt, least: int) -> bool:
-    """Whether every symbol can also be 3 while the rows stay under the limit."""
-    expression = rows.node.expr
-    smallest = dict.fromkeys(expression.free_symbols, 2)
-    return all(expression.subs(smallest | {symbol: 3}) < least for symbol in smallest)
 
 
 def _check_padding(width: nodes.Size) -> None:
@@ -172,10 +152,10 @@ def is_plain_sum(node: Node) -> bool:
 
 
 def stored_result(gemm: Node) -> Node:
-    """A GEMM's result after the scale and bias that only it feeds."""
+    """A GEMM's result after the scale and bias that only it feeds, whatever the graph returns."""
     node = best = gemm
-    while len(node.users) == 1:
-        (node,) = node.users
+    while len(users := [user for user in node.users if user.op != "output"]) == 1:
+        (node,) = users
         large = [x for x in nodes.tensor_inputs(node) if _is_dense(x, gemm)]
         is_affine = is_op(node, aten.add, aten.sub, aten.mul) and len(large) == 1
         is_affine |= is_plain_sum(node) and all(x.target is MM for x in large) and any(map(is_thin, large))
@@ -204,7 +184,7 @@ def is_ragged(gemm: Node) -> bool:
 
 
 def needs_our_kernel(gemm: Node) -> bool:
-    return is_ragged(gemm) or tags.NEEDS_OUR_KERNEL in gemm.meta
+    return is_ragged(gemm) or tags.NEEDS_OUR_KERNEL in gemm.meta or tags.SHARE in gemm.meta
 
 
 def inner_emitter(gemm: Node) -> Emitter:

@@ -56,6 +56,11 @@ def eligible(graph: Graph, context: Context) -> list[Node]:
     return [node for node in nodes.find(graph, GROUPED_MM) if is_eligible(node, context)]
 
 
+def has_our_gemms(graph: Graph, context: Context) -> bool:
+    """Whether any GEMM, plain or grouped, is ours to take."""
+    return bool(gemms.eligible(graph, context) or eligible(graph, context))
+
+
 def as_masked(node: Node) -> tuple[Node, Node | None]:
     """Match `where(mask [M, 1], 0, x)` behind any casts; return `(x, mask)`, or else `(node, None)`."""
     choice = nodes.origin(node)

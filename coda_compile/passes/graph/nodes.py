@@ -96,7 +96,7 @@ def static(size: Size) -> int | None:
 
 
 def hint(size: Size) -> int:
-    """The size in the call that is being compiled."""
+    """The size in the call that is being compiled. What must be true in every call is asked of `guards`."""
     return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 

@@ -16,6 +16,8 @@ KEEP_APART = "coda_keep_apart"
 EARLY_WEIGHT_GRADIENT = "coda_early_weight_gradient"
 # weight_gradients, row_copies -> gemms. A GEMM that our kernel should run, even with no epilogue.
 NEEDS_OUR_KERNEL = "coda_needs_our_kernel"
+# sliced -> gemms, row_chunks. A wgrad over some of the rows, which our kernel adds up without rounding it.
+SHARE = "coda_share"
 # scale -> products, shift. A product or sum that stands for a GEMM's result, and is never taken apart.
 GEMM_RESULT = "coda_gemm_result"
 # adjoint -> exponent, memory_passes. A row sum that gives a norm's backward statistic.
@@ -37,7 +39,8 @@ LOGITS = "coda_logits"
 # exponent -> speculation. A `where` whose condition is nearly always false, and the GEMM that it depends on.
 LIKELY_FALSE = "coda_likely_false"
 
-# rounding -> elementwise. A step that an epilogue must compute as accurately as Inductor does.
+# rounding, choices -> elementwise, repeatable. A step that epilogues and Inductor both compute to float32's
+# accuracy.
 PRECISE = "coda_precise"
 # recompute -> recompute, budget. We, and not the user's checkpointing, ask the partitioner to save it.
 ADVISED = "coda_advised"
@@ -52,7 +55,8 @@ READ_BY_EAGER = "coda_read_by_eager"
 
 # fuse, mutation -> leftovers. Why no epilogue took a node.
 REASON = "coda_reason"
-# labels -> names, obstacles. The user's word for the arithmetic that a node is a part of, such as "RMSNorm".
+# labels -> names, obstacles, for the report alone. The user's word for the arithmetic that a node is a part
+# of, such as "RMSNorm".
 IDIOM = "coda_idiom"
 # fuse -> leftovers. On a memory pass of ours: the operations that it took over, and their idioms.
 PASS_OPS = "coda_pass_ops"

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from coda_compile.passes.graph import nodes, writes
 from coda_compile.passes.graph.context import Context, Decline
-from coda_compile.passes.graph.dynamo_graphs import example, with_blocks
+from coda_compile.passes.graph.dynamo_graphs import example, is_transformed, with_blocks
 from coda_compile.passes.graph.frames import inverse
 from coda_compile.passes.patterns import registry
 from coda_compile.passes.patterns.recording import record
@@ -32,6 +32,10 @@ def apply_patterns(graph: Graph, context: Context) -> None:
             # Numbers may follow from the sizes, so the outline is matched without them.
             if binding := next(_bindings(_root(pattern.outlines[0]), node, {}, exact=False), None):
                 with context.attempt(node):
+                    if is_transformed(graph):
+                        raise Decline(
+                            f"the pattern {pattern.name} does not apply under forward mode or torch.func"
+                        )
                     inputs = [binding[x] for x in pattern.outlines[0].find_nodes(op="placeholder")]
                     _replace(pattern, node, inputs, context)
 

@@ -6,6 +6,7 @@ nothing as wide as the projection is scaled or stored on its own.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -62,16 +63,12 @@ def _scale_afterwards(gemm: Node) -> Node:
 
 
 def _as_term_of(base: Node, emit: Emitter, left: Node, right: Node, context: Context) -> Node:
-    """A product with the base GEMM's type and layout.
-
-    One in float32 that is only added to a 16-bit one, and then rounded, may round its operands.
-    """
-    dtype, axis = fake(base).dtype, gemms.contiguous_axis(arg(base, 1))
-    right = emit.cast(right, dtype)
+    """A product with the base GEMM's layout."""
+    axis = gemms.contiguous_axis(arg(base, 1))
     if not same(fake(right).stride(axis), 1):
         order = [1 - axis, axis]
         right = emit.permute(emit.contiguous(emit.permute(right, order)), order)
-    product = emit(MM, emit.cast(left, dtype), right)
+    product = emit(MM, left, right)
     gemms.check(product, context)
     return product
 
@@ -80,7 +77,7 @@ def _match_dgrad(gemm: Node, context: Context) -> None:
     """Match `dh @ A + dy @ W`. The fusion stage adds up GEMMs that have one type and layout."""
     others = gemms.summands(gemms.outermost_sum(gemm), shared=False)
     base = next((x for x in others if _is_base(x, gemm, context)), None)
-    if base and _is_rounded_to(fake(base).dtype, gemm):
+    if base and fake(base).dtype == fake(gemm).dtype:
         emit = Emitter(gemm)
         replace(gemm, emit.like(_as_term_of(base, emit, arg(gemm, 0), arg(gemm, 1), context), gemm))
         context.rewrote(base, "adapters", "the adapter's input gradient is one more term of the dgrad")
@@ -125,9 +122,14 @@ def _join(second: Node, context: Context) -> None:
 def _add_first(
     base: Node, bias: Node | None, second: Node, scale: float, end: Node, context: Context
 ) -> None:
+    emit, narrow = Emitter(end, base), arg(second, 0)
+    # What looks like an adapter may be features, such as times, whose differences a rounding would wipe out.
+    if fake(second).dtype != fake(base).dtype:
+        raise Decline("the adapter has another type than its GEMM, so its product stays apart; use autocast")
     if not _is_rounded_to(fake(base).dtype, end):
         raise Decline("the sum with the adapter is kept in float32, so the adapter's product stays apart")
-    emit, narrow = Emitter(end, base), arg(second, 0)
+    if abs(math.frexp(scale)[0]) != 0.5 and not nodes.is_op(nodes.origin(narrow), aten.mm):
+        raise Decline("the narrow product's scale would round an operand that no GEMM has rounded")
     inner = Emitter(end, base, **gemms.inner_emitter(base).tags)
     left = narrow if scale == 1 else inner(aten.mul.Tensor, narrow, scale)
     product = _as_term_of(base, inner, left, arg(second, 1), context)

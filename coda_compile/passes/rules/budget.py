@@ -13,9 +13,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.graph import nodes, tags
+from coda_compile.passes.graph import grouped, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg, fake
+from coda_compile.passes.rules.choices import find_choices
 from coda_compile.torch_internals import (
     OpOverload,
     inductor_config,
@@ -27,11 +28,13 @@ from coda_compile.torch_internals import (
 
 Halves = tuple[GraphModule, GraphModule]
 _SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)  # of the user's budget
-_LEAST_BUDGET = 1e-6  # at zero, the partitioner would also recompute the random seeds
+_LEAST_BUDGET = 1e-6  # at zero, the partitioner would also recompute random seeds and choices
 
 
 def remember_original(graph: Graph, context: Context) -> None:
-    if memory_budget(graph) < 1 and any(map(nodes.is_backward, graph.nodes)):
+    if memory_budget(graph) >= 1 or not any(map(nodes.is_backward, graph.nodes)):
+        return
+    if grouped.has_our_gemms(graph, context) or find_choices(graph):
         graph.output_node().meta[tags.ORIGINAL_GRAPH] = _copy_of(graph)
 
 
@@ -109,6 +112,7 @@ def _unsafe_nodes(joint: Graph, forward: Graph, backward: Graph) -> list[Node]:
     for pinned in nodes.find(joint, pin):
         if not nodes.is_backward(pinned) and not _is_reproducible(pinned, saved):
             unsafe += [node for node in _statistics(pinned) if node.name in saved]
+    unsafe += [arg(node, 0) for node in unsafe if nodes.is_getitem(node)]
     return [node for node in unsafe if "recompute" not in node.meta and not nodes.is_backward(node)]
 
 
@@ -123,16 +127,19 @@ def _is_reproducible(node: Node, saved: Collection[str]) -> bool:
 
 
 def _statistics(value: Node) -> set[Node]:
-    """The smaller tensors that the forward pass derives from a value, through no GEMM and no other pin."""
+    """What the forward pass derives from a value in other sizes, through no GEMM and no other pin."""
 
     def follows(user: Node) -> bool:
-        is_cheap = nodes.is_light(user) or nodes.is_getitem(user) or nodes.is_op(user, *nodes.REDUCTIONS)
+        is_cheap = (
+            nodes.is_light(user)
+            or nodes.is_getitem(user)
+            or nodes.is_op(user, *nodes.REDUCTIONS, nodes.aten.gather)
+        )
         return is_cheap and user.target is not pin and not nodes.is_backward(user)
 
     derived: set[Node] = set()
     list(nodes.users_through(value, follows, derived))
-    size = nodes.hint(nodes.numel(value))
-    return {node for node in derived if nodes.is_tensor(node) and nodes.hint(nodes.numel(node)) < size}
+    return {x for x in derived if nodes.is_tensor(x) and not nodes.same(nodes.numel(x), nodes.numel(value))}
 
 
 def _draws_numbers(node: Node) -> bool:

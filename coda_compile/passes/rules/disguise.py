@@ -24,9 +24,12 @@ def hide_from_inductor(graph: Graph, context: Context) -> None:
     # It would pad these by copying their weights, which TMA makes needless.
     for gemm in filter(gemms.is_ragged, gemms.eligible(graph, context)):
         replace(gemm, Emitter(gemm, **{**gemm.meta, tags.HIDDEN: True})(aten.matmul.default, *gemm.args))
-    # It would fold these into the next cast, and then save float32.
+    # It would fold these into the next cast, and then save float32, or round only where it saves.
     for cast in nodes.find(graph, nodes.CAST):
-        if cast.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+        is_rounding = (
+            nodes.is_float_cast(cast) and not nodes.is_widening(cast) and not nodes.is_backward(cast)
+        )
+        if is_rounding or cast.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
             emit = Emitter(cast, **{**cast.meta, tags.HIDDEN: True})
             replace(cast, emit(aten._to_copy.default, arg(cast, 0), dtype=arg(cast, 1)))
 

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.guards import holds
 from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
 
 _PUT = aten.index_put.default
@@ -40,7 +41,7 @@ def _is_table_gradient(node: Node, ids: Node, values: Node) -> bool:
         and len(shape(node)) == 2
         and fake(ids).dtype == torch.int64
         and not nodes.is_data_dependent(ids)
-        and hint(nodes.numel(ids)) > 0
+        and holds(nodes.numel(ids) > 0)
         and nodes.same_shape(shape(values), (*shape(ids), shape(node)[1]))
         and len(node.users) == 1
         and all(nodes.is_float_cast(user) and not nodes.is_widening(user) for user in node.users)

@@ -14,9 +14,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_compile.passes.graph import nodes, tags
+from coda_compile.passes.graph import grouped, nodes, tags
 from coda_compile.passes.graph.context import Context
-from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.emit import Emitter, refresh_views, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_backward, is_op
 
 COPIED = "the backward pass reads an input that eager's does not, so it gets a copy"
@@ -31,6 +31,8 @@ class ReadByEager:
 
 
 def note_what_eager_reads(graph: Graph, context: Context) -> None:
+    if not (grouped.has_our_gemms(graph, context) or any(map(nodes.is_attention, graph.nodes))):
+        return
     read = {
         tensor
         for node in graph.nodes
@@ -51,10 +53,11 @@ def note_what_eager_reads(graph: Graph, context: Context) -> None:
 def protect_from_writes(graph: Graph, context: Context) -> None:
     notes = graph.output_node().meta
     read = notes.pop(tags.READ_BY_EAGER, None)
-    if read and any(map(is_backward, graph.nodes)):
+    if any(map(is_backward, graph.nodes)):
         # Under a budget, Inductor too recomputes from any input.
-        _copy_inputs(graph, None if tags.ORIGINAL_GRAPH in notes else read.inputs)
-        _copy_outputs(graph, read.outputs)
+        _copy_inputs(graph, read.inputs if read and tags.ORIGINAL_GRAPH not in notes else None)
+        if read:
+            _copy_outputs(graph, read.outputs)
 
 
 def _is_copied_by_attention(tensor: Node, reader: Node) -> bool:
@@ -87,15 +90,27 @@ def _copy_inputs(graph: Graph, exempt: frozenset[str] | None) -> None:
         is_exposed = exempt is not None and source.name not in exempt and _may_be_read_again(source)
         if is_exposed or source in written or source.meta.get("desc", source) in later:
             readers = {user for user in source.users if user.op != "output" and user not in writes}
-            copy = Emitter(first, source, recompute=CheckpointPolicy.MUST_SAVE)(aten.clone.default, source)
-            copy.meta[tags.REASON] = COPIED
+            copy = _copy(Emitter(first, source), source)
             source.replace_all_uses_with(copy, readers.__contains__)
+            refresh_views([copy])
+
+
+def _copy(emit: Emitter, source: Node) -> Node:
+    """Of each element once, however the input is expanded."""
+    distinct = source
+    for dim, (size, stride) in enumerate(zip(nodes.shape(source), fake(source).stride())):
+        if nodes.same(stride, 0) and not nodes.same(size, 1):
+            distinct = emit.slice(distinct, dim, 0, 1)
+    copy = emit(aten.clone.default, distinct)
+    copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, tags.REASON: COPIED}
+    return emit.expand(copy, nodes.shape(source))
 
 
 def _may_be_read_again(source: Node) -> bool:
-    if nodes.is_tangent(source) or not nodes.is_dense(source):
+    ends = [] if nodes.is_tangent(source) else list(nodes.users_through(source, _may_run_again))
+    # A copy closes the gaps between an input's elements.
+    if not nodes.is_dense(source) and any(is_op(x, *nodes.STRIDE_READERS) for x in ends):
         return False
-    ends = list(nodes.users_through(source, _may_run_again))
     # A copy must not come between an input and a view of it that the caller gets.
     return any(map(is_backward, ends)) and all(user.op != "output" for user in nodes.consumers(source))
 

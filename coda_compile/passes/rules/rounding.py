@@ -65,41 +65,24 @@ def pin_shared_values(graph: Graph, context: Context) -> None:
         # The shift rule reads a norm's input in the type that it has, so that input is not widened.
         can_widen = not meeting.is_centred and fake(meeting.value).dtype == torch.float32
         sources, between = _sources(value, can_widen)
-        if meeting.is_centred or any(_follows_our_gemm(source, context) for source in sources):
+        if meeting.is_centred or any(follows_our_gemm(source, context) for source in sources):
             steps |= between
             for source in sources:
                 pinned[source].append(meeting)
+        else:
+            # Inductor computes it in the forward pass, and an epilogue may again: neither rounds a step.
+            for step in nodes.light_ancestors(meeting.value):
+                step.meta[tags.PRECISE] = True
     for value in sorted(pinned):
         if nodes.is_light(value) or is_op(value, *nodes.GEMMS, *nodes.REDUCTIONS):
             _pin(value, pinned[value])
-    _widen(sorted(steps - pinned.keys()), {})
+    _widen(sorted(steps - pinned.keys()))
 
 
 def pin_in_place(value: Node) -> Node:
     pinned = Emitter.after(value)(pin, value)
     value.replace_all_uses_with(pinned, lambda user: user is not pinned)
     return pinned
-
-
-def pin_before_rounding(pinned: Node) -> None:
-    """For a value that two launches compute: neither rounds it, whether it stores the value or not."""
-    if fake(pinned).dtype == torch.float32:
-        return
-    emit, steps = Emitter(pinned), set[Node]()
-    exact = emit(pin, emit.cast(arg(pinned, 0)))
-    replace(pinned, rounded := emit.cast(exact, fake(pinned).dtype))
-
-    def is_narrow_step(node: Node) -> bool:
-        has_narrow_input = any(fake(x).element_size() == 2 for x in _large_inputs(node))
-        return (
-            nodes.is_elementwise(node)
-            and has_narrow_input
-            and not nodes.is_backward(node)
-            and fake(node).is_floating_point()
-        )
-
-    list(nodes.users_through(rounded, is_narrow_step, steps))
-    _widen(sorted(steps), {rounded: exact})
 
 
 def drop_needless_pins(graph: Graph, context: Context) -> None:
@@ -187,11 +170,11 @@ def _is_stored_result(node: Node) -> bool:
     return source.target is gemms.MM and gemms.stored_result(source) is node
 
 
-def _follows_our_gemm(node: Node, context: Context, steps: int = 8) -> bool:
+def follows_our_gemm(node: Node, context: Context, steps: int = 8) -> bool:
     if gemms.is_eligible(node, context) or grouped.is_eligible(node, context):
         return True
     inputs = _large_inputs(node) if steps and nodes.is_light(node) else []
-    return any(_follows_our_gemm(x, context, steps - 1) for x in inputs)
+    return any(follows_our_gemm(x, context, steps - 1) for x in inputs)
 
 
 def _pin(value: Node, meetings: list[_Meeting]) -> None:
@@ -206,8 +189,9 @@ def _pin(value: Node, meetings: list[_Meeting]) -> None:
         pinned.meta.pop("recompute", None)
 
 
-def _widen(steps: list[Node], wide: dict[Node, Node]) -> None:
-    """Compute these steps in float32, as `wide` maps their inputs. Other users get the results rounded."""
+def _widen(steps: list[Node]) -> None:
+    """Compute these steps in float32. Other users get the results rounded."""
+    wide: dict[Node, Node] = {}
     for step in steps:
         emit = Emitter(step)
         is_exact = nodes.is_float_cast(step) or is_op(step, *nodes.VIEWS)

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from agreement import check, fusions
+import torch.nn.functional as F
+from agreement import check, fusions, options_for, recording, weight
 from rotations import attention, by_halves, causal, half_split, inputs
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 aten = torch.ops.aten
 
@@ -44,6 +46,42 @@ def test_a_result_that_the_caller_gets_in_another_layout(backward_strides, dynam
     assert ours["q"] != eager["q"]
     assert ours["result"] == ours["gradient"] == ours["q"]
     assert (eager["dropout"], ours["dropout"]) == ("0.0", "-0.0")
+
+
+def test_under_dropout_both_passes_take_a_key_that_is_not_eagers(backward_strides):
+    def cudnn(q, k, v):
+        return aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.125, True)[0]
+
+    check(attention(by_halves, attend=cudnn), *inputs())
+    *_, eager, ours = backward_strides
+    assert ours["gradient"] == ours["q"]
+    assert 0 < float(eager["dropout"]) - float(ours["dropout"]) < 1e-8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.1, 0.125, 0.5])
+def test_two_gradient_layouts_under_dropout(dropout):
+    """Whatever the mask, attention is linear in its values, so `<dV, V> = <dO, O>` in each head."""
+
+    def function(x, w, first, second):
+        q = by_head(F.silu(x @ w))
+        results = [
+            F.scaled_dot_product_attention(q, q, by_head(v), dropout_p=dropout) for v in (first, second)
+        ]
+        return results[0].transpose(1, 2).flatten(2), results[1].flatten(0, 1)
+
+    def by_head(x):
+        return x.unflatten(-1, (4, 64)).transpose(1, 2)
+
+    x, *values = (torch.randn(2, 384, 256, device="cuda").bfloat16().requires_grad_() for _ in range(3))
+    w = weight(256, 256).to("cuda", torch.bfloat16)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), recording() as report:
+        outputs = torch.compile(function, backend="coda", options=options_for("cuda"))(x, w, *values)
+        torch.autograd.backward(outputs, [y.detach().clone() for y in outputs])
+    for v, y in zip(values, (by_head(outputs[0]), outputs[1].unflatten(0, (2, 4)))):
+        products = by_head(v.grad.float() * v).sum((2, 3)), y.float().square().sum((2, 3))
+        torch.testing.assert_close(*products, rtol=0.02, atol=0)
+    assert report.fusions
 
 
 @pytest.mark.gpu

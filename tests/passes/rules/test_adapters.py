@@ -92,8 +92,39 @@ def test_float32_adapters_on_a_bfloat16_model(device):
     with recording() as report:
         actual = results(model, compiled, inputs)
     assert_close_enough(actual, results(model, model, inputs), results(wide, wide, inputs))
-    assert len(with_adapter_terms(report, "forward")) == PROJECTIONS * LAYERS
-    assert with_adapter_terms(report, "backward")
+    assert sum("use autocast" in entry.reason for entry in report.declined) >= PROJECTIONS * LAYERS
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1), (torch.bfloat16, 0.3)])
+def test_narrow_features_whose_differences_count(dtype, scale, device):
+    """Start and end times, and weights that read the durations."""
+    starts, rates = torch.randint(128, 250, (256, 4)).to(device, dtype), torch.randn(64, 4).to(device, dtype)
+    times = torch.cat((starts, starts + torch.rand_like(starts) * 2), 1)
+
+    def function(w, x):
+        durations = F.linear(
+            times.to(torch.promote_types(dtype, x.dtype)),
+            torch.cat((-rates, rates), 1).to(torch.promote_types(dtype, x.dtype)),
+        )
+        return F.gelu((F.linear(x, w) + scale * durations).to(x.dtype))
+
+    report = check(Function(function, weight(64, 64)), torch.randn(256, 64), device=device)
+    assert "adapters" not in rules(report)
+    assert fusions(report, "forward", "erf")
+
+
+def test_adapters_that_share_their_first_weight(device):
+    def function(gain, gate, a, gate_b, up, up_b, x):
+        normed = F.rms_norm(x, (64,), gain, 1e-6)
+        first, second = (
+            F.linear(normed, w) + F.linear(F.linear(normed, a), b) * 2
+            for w, b in ((gate, gate_b), (up, up_b))
+        )
+        return F.silu(first) * second
+
+    model = Function(function, *weights(), weight(256, 64), weight(256, 8))
+    report = check(model, torch.randn(48, 64, requires_grad=True), device=device)
+    assert rules(report).count("adapters") >= 2 and "adjoint" in rules(report)
 
 
 def test_adapters_with_dropout():

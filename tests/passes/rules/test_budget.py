@@ -5,10 +5,17 @@ import torch
 import torch.nn.functional as F
 from agreement import Function, check, fusions, options_for, recording, rules, saved_bytes
 from language_models import Loss, causal_model, tokens
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.compile_fx import compile_fx
 
 
 def budget(share):
     return torch._functorch.config.patch(activation_memory_budget=share)
+
+
+def inductor_without_codegen(graph, inputs):
+    """Its passes and its partitioner, with none of our code."""
+    return compile_fx(graph, inputs, lambda half, *unused, **settings: make_boxed_func(half))
 
 
 @pytest.mark.parametrize("share", [0.0, 0.2, 0.5, 0.9])
@@ -17,9 +24,7 @@ def test_no_more_is_kept_than_under_inductor(share, device, without_codegen):
     with budget(share):
         report = check(model, batch, device=device)
         ours = saved_bytes(model, torch.compile(model, backend="coda", options=options_for(device)), batch)
-        # With no GEMM large enough, the graph is partitioned as Inductor has it, and the test builds no C++.
-        plain = {"backend": "coda", "options": options_for(device, min_rows=2**30)} if device == "cpu" else {}
-        assert ours <= saved_bytes(model, torch.compile(model, **plain), batch)
+        assert ours <= saved_bytes(model, torch.compile(model, backend=inductor_without_codegen), batch)
     assert "scale" in rules(report)
     assert fusions(report, "backward", "mul")
 

@@ -214,7 +214,7 @@ def test_a_learned_scalar_before_a_norm(device):
     model = Function(function, torch.ones(1), weight(256, 256), weight(256, 512), weight(512, 256))
     report = check_fp8(model, lambda: torch.randn(256, 256), device=device, draws=32)
     assert "scale" in rules(report)
-    assert any("learned scalar" in entry.reason for entry in report.declined)
+    assert any("learned scale" in entry.reason for entry in report.declined)
 
 
 def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
@@ -335,3 +335,17 @@ def test_names_without_fp8_say_that_they_do_nothing():
 def test_bad_values_are_refused(name, value):
     with pytest.raises(ValueError, match=f"coda.{name} must be"):
         coda_compile.explain(mlp(), {f"coda.{name}": value})
+
+
+@interpreted
+@pytest.mark.parametrize(
+    "last_step", [torch.relu, torch.tanh, lambda z: z + 1, lambda z: (z / 30).tanh() * 30]
+)
+def test_watching_a_compile_does_not_change_its_precision(last_step):
+    model = Function(lambda w, x: last_step(F.linear(x, w)), weight(1024, 128)).bfloat16()
+    x = torch.randn(256, 128).bfloat16()
+    with recording() as report:
+        watched = in_fp8(model)(x)
+    torch.compiler.reset()
+    assert torch.equal(in_fp8(model)(x), watched)
+    assert bool(fp8_modules(report, "forward")) == (last_step in (torch.relu, torch.tanh))

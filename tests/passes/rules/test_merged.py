@@ -30,7 +30,8 @@ def test_a_small_one_that_only_attention_reads_stays_whole_and_still_fuses(autoc
     report = check(block(), x, device=device, autocast=autocast, min_rows=1)
     assert not split_phases(report)
     assert "stays merged" in str(report)
-    assert {"scale", "shift", "adjoint"} <= set(rules(report))
+    assert {"scale", "shift"} <= set(rules(report))
+    assert "kept with its bias" in str(report)
     assert fusions(report, "forward", "mul")
     assert fusions(report, "backward", "sum")
 

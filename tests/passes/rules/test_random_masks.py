@@ -75,8 +75,8 @@ def test_a_random_mask(seed, device):
 
     model = attention(mask, queries, pick.choice([1, 2, HEADS]), pick.choice([None, 0.1]))
     x = torch.randn(BATCH, keys, 64, requires_grad=True)
-    # This backend is the definition, also for a query that sees no key.
-    with sdpa_kernel(SDPBackend.MATH):
+    # Eager then takes the math kernel on a GPU, which is the definition also for a query that sees no key.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         report = check(model, x, padding, documents, device=device, draws=4, disable=["causal"])
     assert rules(report).count("masks") == 1, names
 

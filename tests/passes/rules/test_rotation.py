@@ -23,13 +23,22 @@ def test_pairings(rotate, device):
     assert rules(report).count("rotation") == 2
 
 
-@pytest.mark.parametrize(
-    "form", [{"merged": True}, {"bias": True}, {"merged": True, "bias": True, "qk_norm": True}], ids=str
-)
+@pytest.mark.parametrize("form", [{"merged": True}, {"merged": True, "qk_norm": True}], ids=str)
 def test_projections(form, device, without_codegen):
     report = check(attention(half_split, **form), *inputs(per_sample=True), device=device, min_rows=1)
     assert_one_launch_and_one_pass(report)
-    assert ("merged" in rules(report)) == form.get("merged", False)
+    assert "merged" in rules(report)
+
+
+@pytest.mark.parametrize("form", [{}, {"merged": True, "qk_norm": True}], ids=str)
+@pytest.mark.parametrize("min_rows", [0, 1])
+def test_projections_with_biases(form, min_rows, device, without_codegen):
+    """The statistic needs them without their biases, and attention keeps them with."""
+    model = attention(half_split, bias=True, **form)
+    report = check(model, *inputs(per_sample=True), device=device, min_rows=min_rows)
+    assert len(fusions(report, "forward", "cat", "add")) == 1
+    assert ("adjoint" in rules(report)) == (min_rows == 0)
+    assert "rotation" not in rules(report)
 
 
 def test_a_backward_that_is_not_the_adjoint_keeps_the_unrotated_result():

@@ -93,11 +93,15 @@ def test_accuracy_beside_the_loss(name, device):
     assert fusions(report, "forward", "amax")
 
 
-@pytest.mark.parametrize(("temperature", "emulate"), [(None, False), (None, True), (0.7, True)])
-def test_log_probabilities_are_the_same_without_gradients(temperature, emulate, device):
+@pytest.mark.parametrize("temperature", [None, 0.7])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"emulate_precision_casts": True}, {"coda.disable": ["exponent"]}, {"coda.low_memory_loss": True}],
+)
+def test_log_probabilities_are_the_same_without_gradients(temperature, options, device):
     x, w = (y.to(device, torch.bfloat16) for y in (torch.randn(256, WIDTH), weight(520, WIDTH) * 4))
     labels = torch.randint(520, (256,), device=device)
-    options = options_for(device) | {"emulate_precision_casts": emulate}
+    options = options_for(device) | options
 
     def function(x):
         z = F.linear(x, w).float()

@@ -142,9 +142,8 @@ def test_each_product_runs_once_and_one_chunk_is_alive(device):
         alive -= set(re.findall(r"del (buf\d+)", line))
         most = max(most, len(alive))
     assert most == 1
-    assert len(re.findall(rf"empty_strided_\w+\(\({VOCABULARY}, {WIDTH}\)", forward)) == 1, (
-        "the weight's gradient is summed in place"
-    )
+    types = re.findall(rf"empty_strided_\w+\(\({VOCABULARY}, {WIDTH}\), .*torch\.(\w+)", forward)
+    assert types == ["float32", "bfloat16"], "the weight's gradient is summed in place, and rounded once"
 
 
 @pytest.mark.one_torch
@@ -196,7 +195,25 @@ def test_float16_keeps_its_loss_scale():
 @pytest.mark.usefixtures("without_codegen")
 def test_a_checkpointed_loss():
     model = head(lambda z, y, b, s: checkpoint(cross_entropy, z, y, use_reentrant=False))
-    assert "rows" not in chunks(check(model, *inputs(), low_memory_loss=True))
+    assert chunks(check(model, *inputs(), low_memory_loss=True)) == {"vocabulary"}
+
+
+@pytest.mark.parametrize("parts", ["chunks of rows", "a loop over samples", "both"])
+def test_shares_of_a_weight_gradient_that_nearly_cancel(parts, device):
+    """Two samples of much the same tokens have opposite advantages."""
+
+    def function(w, x, labels):
+        logits = F.linear(x, w)
+        if parts == "chunks of rows":
+            return (each_row(logits.flatten(0, 1), labels.flatten()).view(2, -1).mean(1) * signs).sum()
+        return each_row(logits[0], labels[0]).mean() - each_row(logits[1], labels[1]).mean()
+
+    signs, labels = torch.tensor([1, -1], device=device), (torch.rand(2, 1024) ** 4 * 200).long()
+    x = torch.randn(2, 1024, WIDTH) * 0.3 + torch.randn(WIDTH)
+    model = Function(function, weight(200, WIDTH) / 4)
+    report = check(model, x, labels[[0, 0]], device=device, low_memory_loss=parts != "a loop over samples")
+    assert chunks(report) == (set() if parts == "a loop over samples" else {"rows"})
+    assert any("rows are sliced" in x.detail for x in report.rewrites) == (parts != "chunks of rows")
 
 
 @pytest.mark.parametrize("autocast", [False, True])

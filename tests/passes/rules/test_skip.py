@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from agreement import (
     check,
     in_float32,
     options_for,
+    planned,
     recording,
     results,
     trained,
@@ -25,6 +27,10 @@ import coda_compile
 from coda_compile.api.explaining import explain_without_running
 from coda_compile.ir.program import LIVE_BLOCK
 from coda_compile.kernels import reference
+from coda_compile.kernels.target import Reference
+from coda_compile.passes.fusion import fuse
+from coda_compile.passes.graph.zero_rows import ZeroRows
+from coda_compile.passes.rules.loss import unlabelled
 
 ROWS, WIDTH, VOCABULARY = 4 * LIVE_BLOCK + 8, 64, 200
 
@@ -269,3 +275,34 @@ def test_random_steps_between_masks_and_gemms(flags):
         for key, exact in results(model, model, given).items():
             assert (actual[key] - exact).norm() <= 1e-4 * exact.norm(), (steps, key)
     assert sum(not all(x) for x in flags) >= len(STEPS)
+
+
+def test_tuning_knows_which_gemms_skip(monkeypatch):
+    """Here cuBLAS wins whenever the tuner may offer it."""
+
+    def tune(target, program, problem, device, may_unfuse):
+        return None if may_unfuse and not program.skips else program
+
+    model = head(F.cross_entropy).bfloat16()
+    expected = explain_without_running(model, options_for("cpu"))(*cast(inputs(), "cpu", torch.bfloat16))
+    monkeypatch.setattr(fuse._Fuser, "_tunes", lambda fuser: True)
+    monkeypatch.setattr(Reference, "tune", tune)
+    tuned = explain_without_running(model, options_for("cpu"))(*cast(inputs(), "cpu", torch.bfloat16))
+    assert skips(tuned, "backward") == skips(expected, "backward") == ["rows", "depth"]
+    assert skips(tuned, "forward") == ["rows"]
+
+
+def test_many_routers_share_one_sweep_over_the_graph(monkeypatch):
+    def function(w, x):
+        for _ in range(6):
+            x = x + F.linear(x, w).float().softmax(-1).to(x.dtype)
+        return x
+
+    visits = Counter()
+    monkeypatch.setattr(
+        unlabelled,
+        "ZeroRows",
+        type("Counting", (ZeroRows,), {"visit": lambda self, node: visits.update([node])}),
+    )
+    planned(Function(function, weight(WIDTH, WIDTH)).bfloat16(), torch.randn(ROWS, WIDTH).bfloat16())
+    assert set(visits.values()) == {1}

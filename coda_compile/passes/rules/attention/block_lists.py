@@ -9,8 +9,8 @@ import operator
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from coda_compile.ir.sizes import ceil_div
 from coda_compile.ops.mask_formula import BATCH, BLOCK, HEAD, KEY, QUERY
 from coda_compile.ops.masked_attention import (
     BLOCKS,
@@ -23,6 +23,7 @@ from coda_compile.ops.visible_counts import visible_counts
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.guards import block_slack
 from coda_compile.passes.graph.nodes import arg, aten, shape
 from coda_compile.passes.rules.attention import mask_reader
 from coda_compile.passes.rules.attention.mask_reader import Table
@@ -62,21 +63,18 @@ def _size(emit: Emitter, tensor: Node, dim: int) -> int | Node:
         return emit(aten.sym_size.int, tensor, dim)
 
 
+def _block_count(emit: Emitter, length: int | Node) -> int | Node:
+    if isinstance(length, int):
+        return ceil_div(length, BLOCK)
+    return emit(operator.floordiv, emit(operator.add, length, block_slack(length.meta["val"], BLOCK)), BLOCK)
+
+
 def _squeezed(emit: Emitter, table: Table, batch: int | Node) -> Node:
     """With one dimension for each axis that indexes it. The batch indexes a single number."""
     node, axes = table
     for dim in reversed([dim for dim, axis in enumerate(axes) if axis is None]):
         node = emit(aten.select.int, node, dim, 0)
     return node if shape(node) else emit.contiguous(emit(aten.expand.default, node, [batch]))
-
-
-def _block_count(emit: Emitter, length: int | Node) -> int | Node:
-    if isinstance(length, int):
-        return (length + BLOCK - 1) // BLOCK
-    # One spare block if there may be only one, since a size of 1 would be compiled apart. It is added
-    # before the division: Inductor fails to see that two products of sums are the same size.
-    spare = 0 if statically_known_true(length.meta["val"] > BLOCK) else BLOCK
-    return emit(operator.floordiv, emit(operator.add, length, spare + BLOCK - 1), BLOCK)
 
 
 def _lists(emit: Emitter, counts: Node) -> list[Node]:

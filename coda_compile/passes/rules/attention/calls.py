@@ -1,4 +1,4 @@
-"""Calls of `scaled_dot_product_attention` with a mask, in Dynamo's graph.
+"""Calls of `scaled_dot_product_attention` with a mask, in Dynamo's graph, and their replacement.
 
 The rules run there, before attention has picked a kernel, so that the backward pass follows.
 """
@@ -6,20 +6,53 @@ The rules run there, before attention has picked a kernel, so that the backward 
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
+from torch.nn.attention import SDPBackend
 
-from coda_compile.passes.graph import nodes, writes
+from coda_compile.passes.graph import dynamo_graphs, nodes, writes
 from coda_compile.passes.graph.context import Decline
-from coda_compile.passes.graph.dynamo_graphs import Outer, example, with_blocks
-from coda_compile.passes.graph.nodes import same, same_shape
-from coda_compile.torch_internals import is_checkpointed_block
+from coda_compile.passes.graph.dynamo_graphs import Outer, example
+from coda_compile.passes.graph.frames import inverse
+from coda_compile.passes.graph.nodes import aten, same, same_shape
+from coda_compile.torch_internals import (
+    FakeTensor,
+    TorchDispatchMode,
+    attention_kernels,
+    by_priority,
+    is_checkpointed_block,
+    set_attention_kernels,
+    using_attention_kernels,
+)
 
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+OPERANDS = ("query", "key", "value")
+_PARAMETERS = (*OPERANDS, "attn_mask", "dropout_p", "is_causal")
+
+
+class Trial(NamedTuple):
+    """What a call does on fake tensors."""
+
+    result: torch.Tensor
+    kernel: tuple[Any, Any, Any] | None  # the operator and its arguments, or None for plain math
+
+
+class _FindKernel(TorchDispatchMode):
+    found: tuple[Any, Any, Any] | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten.scaled_dot_product_attention.default:  # as in inference mode
+            with self:
+                return op.decompose(*args, **kwargs)
+        if "attention" in op.name() and "math" not in op.name():
+            self.found = op, args, kwargs
+        return op(*args, **kwargs)
 
 
 @dataclass
@@ -27,55 +60,123 @@ class Call:
     node: Node
     outer: Outer
     arguments: dict[str, Any]
+    kernels: list[SDPBackend]  # that the user allows here, best first
+    is_transformed: bool
 
     @property
     def mask(self) -> Node:
         return self.arguments["attn_mask"]
 
+    @property
+    def has_plain_tensors(self) -> bool:
+        return all(type(example(self.arguments[name])) is FakeTensor for name in (*OPERANDS, "attn_mask"))
+
     def shape(self, name: str) -> tuple[nodes.Size, ...]:
         return tuple(example(self.arguments[name]).shape)
 
-    def check_mask_fits(self) -> None:
-        """A mask with more batches or heads than the query would also widen the result."""
+    def check_replaceable(self) -> None:
+        if self.is_transformed:
+            raise Decline("the graph uses forward mode or torch.func, so the attention mask stays")
+        # A mask with more batches or heads than the query would also widen the result.
         mask, query = self.shape("attn_mask"), self.shape("query")
         pairs = zip(reversed(mask[:-2]), reversed(query[:-2]))
         if len(mask) > len(query) or not all(same(own, 1) or same(own, other) for own, other in pairs):
             raise Decline("the attention mask is larger than the query, so it stays")
 
+    def try_with(self, **changes: Any) -> Trial | None:
+        """None if no kernel that the user allows takes these arguments."""
+        original = example(self.node)
+
+        def operand(node: Node) -> Any:
+            """With autocast's casts."""
+            value = example(node)
+            return value.to(original.dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+        with (
+            original.fake_mode,
+            torch.autocast(original.device.type, enabled=False),
+            using_attention_kernels(self.kernels),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            arguments: Any = map_arg(self.arguments | changes, operand)
+            try:
+                with _FindKernel() as finder:
+                    return Trial(F.scaled_dot_product_attention(**arguments), finder.found)
+            except RuntimeError:
+                return None
+
     def drop_mask(self, is_causal: bool) -> None:
-        arguments = self.arguments | {"attn_mask": None, "is_causal": is_causal} | ungrouped(self.arguments)
-        self.node.args, self.node.kwargs = tuple(arguments.pop(name) for name in _PARAMETERS[:3]), arguments
-        self.node.graph.owning_module.recompile()
+        changes: dict[str, Any] = {"attn_mask": None, "is_causal": is_causal}
+        trial = None
+        if self.has_plain_tensors:
+            groups = self.without_repeats()
+            if groups and (trial := self.try_with(**changes, **groups)) and trial.kernel:
+                changes |= groups
+            elif not (trial := self.try_with(**changes)):
+                raise Decline("no attention kernel that is enabled would take the call without its mask")
+        arguments = self.arguments | changes
+        operands = [arguments.pop(name) for name in OPERANDS]
+        result = self.emit(F.scaled_dot_product_attention, *operands, **arguments)
+        self.replace_with(result, trial.result if trial else example(self.node))
+
+    def without_repeats(self) -> dict[str, Any]:
+        """A dense mask also makes callers copy each key and value head for its group of queries."""
+        key, value = (_before_repeat(self.arguments[name]) for name in ("key", "value"))
+        # A query with one head is broadcast over the keys' heads, which groups cannot express.
+        is_grouped = same_shape(self.shape("query")[:-2], self.shape("value")[:-2])
+        if is_grouped and key and value and same_shape(example(key).shape[:2], example(value).shape[:2]):
+            return {"key": key, "value": value, "enable_gqa": True}
+        return {}
+
+    def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        graph = self.node.graph
+        with graph.inserting_before(self.node):
+            node = (graph.call_method if isinstance(target, str) else graph.call_function)(
+                target, args, kwargs
+            )
+        node.meta |= {key: x for key, x in self.node.meta.items() if key != "example_value"}
+        return node
+
+    def replace_with(self, result: Node, laid_out_as: torch.Tensor) -> None:
+        """The result gets the original's strides, on which the model's views may count."""
+        original, graph = example(self.node), self.node.graph
+        strides = zip(original.shape, original.stride(), laid_out_as.stride())
+        if not all(same(size, 1) or same(old, new) for size, old, new in strides):
+            order = nodes.memory_order(original)
+            result = self.emit(
+                "permute", self.emit("contiguous", self.emit("permute", result, order)), inverse(order)
+            )
+        result.meta["example_value"] = original
+        self.node.replace_all_uses_with(result)
+        graph.erase_node(self.node)
+        graph.owning_module.recompile()
 
 
 def masked_calls(graph: Graph) -> Iterator[Call]:
     # Inductor first shows each block on its own, where nothing is known about a mask from outside.
     if is_checkpointed_block(graph):
         return
-    for block, outer in with_blocks(graph):
-        for node in nodes.find(block, F.scaled_dot_product_attention):
+    kernels, is_transformed = attention_kernels(), dynamo_graphs.is_transformed(graph)
+    for node, outer in list(dynamo_graphs.in_order(graph)):
+        if node.target is set_attention_kernels:
+            chosen = [getattr(SDPBackend, nodes.arg(name, 0)) for name in nodes.arg(node, 0)]
+            has_priority = nodes.arg(node, 1)
+            kernels = chosen if has_priority else by_priority(chosen)
+        elif node.target is F.scaled_dot_product_attention:
             arguments: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | node.kwargs
+            arguments |= {
+                name: _as_number(arguments[name]) for name in ("dropout_p", "scale") if name in arguments
+            }
             if isinstance(arguments.get("attn_mask"), Node) and arguments.get("is_causal", False) is False:
-                yield Call(node, outer, arguments)
+                yield Call(node, outer, arguments, kernels, is_transformed)
 
 
-def ungrouped(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A dense mask also makes callers copy each key and value head for its group of queries."""
-    key, value = (_before_repeat(arguments[name]) for name in ("key", "value"))
-    # Only the kernels for 16-bit heads of up to 256 take groups; others would fall back to plain math.
-    heads = example(arguments["value"])
-    has_kernel = not heads.is_cuda or (heads.element_size() == 2 and nodes.hint(heads.shape[-1]) <= 256)
-    # A query with one head is broadcast over the keys' heads, which groups cannot express.
-    is_grouped = same_shape(example(arguments["query"]).shape[:-2], heads.shape[:-2])
-    if (
-        has_kernel
-        and is_grouped
-        and key
-        and value
-        and same_shape(example(key).shape[:2], example(value).shape[:2])
-    ):
-        return {"key": key, "value": value, "enable_gqa": True}
-    return {}
+def _as_number(argument: Any) -> Any:
+    """Under `dynamic=True` a float is a node, although the call has a guard on its value."""
+    value = example(argument) if isinstance(argument, Node) else argument
+    is_known = isinstance(value, float) or (isinstance(value, torch.SymFloat) and value.node.has_hint())
+    return float(value) if is_known else argument
 
 
 def _before_repeat(node: Node) -> Node | None:

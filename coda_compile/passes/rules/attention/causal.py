@@ -14,15 +14,15 @@ from coda_compile.passes.rules.attention.index_formulas import Formulas
 def drop_causal_masks(graph: Graph, context: Context) -> None:
     for call in masked_calls(graph):
         try:
+            call.check_replaceable()
             if obstacle := why_not(Formulas.is_causal, call, graph, context):
                 raise Decline(obstacle)
             if not same_shape(call.shape("attn_mask")[-2:], [call.shape(x)[-2] for x in ("query", "key")]):
                 raise Decline("the attention mask is broadcast, so it stays")
-            call.check_mask_fits()
+            call.drop_mask(is_causal=True)
         except Decline as decline:
             # Otherwise the next rule has the last word.
             if not context.enabled("masks"):
                 context.declined(call.node, str(decline))
         else:
-            call.drop_mask(is_causal=True)
             context.rewrote(call.node, "causal", "the mask is exactly causal, so attention takes no mask")

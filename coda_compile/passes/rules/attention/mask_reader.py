@@ -41,8 +41,12 @@ class _Value:
 
 def read(mask: Node) -> tuple[MaskFormula, list[Table]]:
     """A tensor that varies along both queries and keys is a table only if its formula cannot be read."""
-    reader = _Reader()
+    reader = _Reader(follows_steps=True)
     result = reader.value(mask, tuple(AXES))
+    # The kernels stage a tile of each such table in shared memory, which has room for one of booleans.
+    if sum(fake(table[0]).element_size() for table in reader.tables if is_dense(table)) > 1:
+        reader = _Reader(follows_steps=False)
+        result = reader.value(mask, tuple(AXES))
     assert result.step == len(reader.steps) - 1
     return MaskFormula(tuple(reader.steps)), reader.tables
 
@@ -52,7 +56,8 @@ def is_dense(table: Table) -> bool:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, follows_steps: bool) -> None:
+        self._follows_steps = follows_steps
         self.steps: list[Step] = []
         self.tables: list[Table] = []
         self._values: dict[Table, _Value] = {}
@@ -79,7 +84,7 @@ class _Reader:
         if (source_axes := _source_axes(node, axes)) is not None:
             return self.value(arg(node, 0), source_axes)
         # What is small and depends on data is computed once, and not in each block.
-        if _is_step(node) and (is_dense((node, axes)) or _is_index_sum(node)):
+        if self._follows_steps and _is_step(node) and (is_dense((node, axes)) or _is_index_sum(node)):
             return self._step(node, axes)
         self.tables.append((node, axes))
         return self._add(

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.nn.attention import SDPBackend
 
 from coda_compile.ir.sizes import dtype_name
-from coda_compile.ops.masked_attention import masked_attention
-from coda_compile.passes.graph import gemms
+from coda_compile.ops.masked_attention import laid_out_like, masked_attention
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example
-from coda_compile.passes.graph.nodes import hint, same, same_shape, static
+from coda_compile.passes.graph.guards import fixed, has_rows, holds
+from coda_compile.passes.graph.nodes import same, same_shape, static
 from coda_compile.passes.rules.attention.additive_masks import possible_numbers
-from coda_compile.passes.rules.attention.calls import Call, masked_calls, ungrouped
+from coda_compile.passes.rules.attention.calls import OPERANDS, Call, masked_calls
 from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
 from coda_compile.passes.rules.attention.fixed_masks import why_not
 from coda_compile.passes.rules.attention.index_formulas import HIDING, Formulas
-from coda_compile.torch_internals import FakeTensor
 
-_OPERANDS = ("query", "key", "value")
 _HEAD_SIZES = range(16, 257)
 _LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid
 
@@ -30,7 +28,7 @@ _LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid
 def choose_kernels(graph: Graph, context: Context) -> None:
     for call in masked_calls(graph):
         with context.attempt(call.node):
-            call.check_mask_fits()
+            call.check_replaceable()
             if not why_not(Formulas.shows_all, call, graph, context):
                 call.drop_mask(is_causal=False)
                 context.rewrote(call.node, "masks", "the mask hides nothing, so attention takes no mask")
@@ -48,9 +46,12 @@ def _stays(cause: str) -> Decline:
 
 def _check_operands(call: Call, context: Context) -> None:
     result, target = example(call.node), context.target
-    query, key, value = map(call.shape, _OPERANDS)
-    if not all(type(example(call.arguments[name])) is FakeTensor for name in (*_OPERANDS, "attn_mask")):
+    query, key, value = map(call.shape, OPERANDS)
+    if not call.has_plain_tensors:
         raise _stays("attention gets a tensor subclass")
+    # The block-sparse kernel is a flash kernel. torch itself puts cuDNN's first on Hopper.
+    if [x for x in call.kernels if x != SDPBackend.CUDNN_ATTENTION][:1] != [SDPBackend.FLASH_ATTENTION]:
+        raise _stays("sdpa_kernel asks for another kernel than flash attention")
     if target.device_type not in (None, result.device.type):
         raise _stays(f"attention runs on {result.device.type}")
     if dtype_name(result.dtype) not in target.gemm_dtypes:
@@ -64,13 +65,13 @@ def _check_operands(call: Call, context: Context) -> None:
     heads, key_heads, *sizes = map(static, (query[1], key[1], query[3], value[3]))
     if not heads or not key_heads or heads % key_heads or not all(size in _HEAD_SIZES for size in sizes):
         raise _stays("attention needs a fixed number of heads, of a fixed size from 16 to 256")
-    if hint(value[3]) > hint(key[3]):
+    if fixed(value[3]) > fixed(key[3]):
         raise _stays("attention's values are wider than its keys, by which the kernels' tiles are chosen")
-    if hint(query[2]) < 2 or hint(key[2]) < 2:
+    if not (holds(query[2] >= 2) and holds(key[2] >= 2)):
         raise _stays("attention has a single query or key")
-    if hint(query[0]) > _LARGEST_BATCH:
+    if not holds(query[0] <= _LARGEST_BATCH):
         raise _stays(f"attention has a batch of more than {_LARGEST_BATCH}")
-    if not gemms.has_rows(query[0] * query[2], context.options.min_rows):
+    if not has_rows(query[0] * query[2], context.options.min_rows):
         raise _stays("attention has fewer queries than coda.min_rows")
 
 
@@ -85,26 +86,17 @@ def _check_only_hides(call: Call, graph: Graph, context: Context) -> None:
 
 
 def _skip_hidden_blocks(call: Call) -> None:
-    old, arguments = call.node, call.arguments | ungrouped(call.arguments)
-    graph, dtype = old.graph, example(old).dtype
-
-    def emit(target: Any, *args: Any) -> Node:
-        node = (
-            graph.call_method(target, args) if isinstance(target, str) else graph.call_function(target, args)
-        )
-        node.meta |= {key: x for key, x in old.meta.items() if key != "example_value"}
-        return node
-
-    with graph.inserting_before(old):
-        # The casts are autocast's.
-        operands = [emit("to", arguments[name], dtype) for name in _OPERANDS]
-        mask = call.mask if example(call.mask).dtype == torch.bool else emit("eq", call.mask, 0)
-        for _ in range(4 - len(call.shape("attn_mask"))):
-            mask = emit("unsqueeze", mask, 0)
-        scale = arguments.get("scale")
-        scale = hint(call.shape("query")[3]) ** -0.5 if scale is None else float(scale)
-        result = emit(operator.getitem, emit(masked_attention, *operands, [mask], [], "", scale), 0)
-    result.meta["example_value"] = example(old)
-    old.replace_all_uses_with(result)
-    graph.erase_node(old)
-    graph.owning_module.recompile()
+    arguments, original, emit = call.arguments | call.without_repeats(), example(call.node), call.emit
+    # The casts are autocast's.
+    operands = [emit("to", arguments[name], original.dtype) for name in OPERANDS]
+    # As in eager, the backward pass gets a copy, so the model may go on to change its mask.
+    mask = emit("clone", call.mask) if example(call.mask).dtype == torch.bool else emit("eq", call.mask, 0)
+    for _ in range(4 - len(call.shape("attn_mask"))):
+        mask = emit("unsqueeze", mask, 0)
+    scale = arguments.get("scale")
+    scale = fixed(call.shape("query")[3]) ** -0.5 if scale is None else float(scale)
+    with original.fake_mode:
+        layout = laid_out_like(example(arguments["query"]).to(original.dtype), original.shape[-1])
+    call.replace_with(
+        emit(operator.getitem, emit(masked_attention, *operands, [mask], [], "", scale), 0), layout
+    )

@@ -14,7 +14,8 @@ from coda_compile.passes.graph import grouped, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.grouped import GROUPED_MM
-from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 
 
 def split_gates(graph: Graph, context: Context) -> None:
@@ -54,7 +55,7 @@ def _run_of_columns(node: Node) -> tuple[int, int] | None:
     ends = arg(node, 2, "start"), arg(node, 3, "end")
     if any(isinstance(end, Node) for end in ends):
         return None
-    start, stop, _ = slice(*ends).indices(hint(shape(arg(node, 0))[1]))
+    start, stop, _ = slice(*ends).indices(fixed(shape(arg(node, 0))[1]))
     return (start, stop) if start % 8 == stop % 8 == 0 and start < stop else None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.notices import warn_once
-from coda_compile.passes.fusion.obstacles import is_product, returned_logits
+from coda_compile.passes.fusion.obstacles import is_product, returned_results, widens_like_a_head
 from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.names import module_of
@@ -32,7 +32,7 @@ def choose_precisions(graph: Graph, context: Context) -> None:
         return
     products = list(filter(is_product, nodes.find(graph, gemms.MM, aten.addmm.default, grouped.GROUPED_MM)))
     forward = [gemm for gemm in products if not nodes.is_backward(gemm)]
-    reasons = _judge(forward, set(returned_logits(graph)), context)
+    reasons = _judge(forward, set(filter(widens_like_a_head, returned_results(graph))), context)
     by_call = defaultdict(list)
     for gemm, reason in reasons.items():
         gemm.meta[tags.WHY_NOT_FP8] = reason

@@ -12,7 +12,8 @@ from coda_compile.passes.fusion import experts, gathers
 from coda_compile.passes.graph import gemms, grouped, nodes, quantized
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, shape
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
 
 
 def check(gemm: Node, context: Context) -> None:
@@ -51,7 +52,7 @@ def split_joined(gemm: Node) -> list[Node]:
     parts, emit = arg(joined, 0), Emitter(gemm)
     if any((nodes.static(shape(part)[1]) or 1) % BLOCK for part in parts):
         return [gemm]
-    ends = itertools.pairwise([0, *itertools.accumulate(hint(shape(part)[1]) for part in parts)])
+    ends = itertools.pairwise([0, *itertools.accumulate(fixed(shape(part)[1]) for part in parts)])
     weights = [emit.slice(arg(gemm, 1), 1, *run) for run in ends]
     terms = [emit(grouped.GROUPED_MM, *pair, grouped.offsets_of(gemm)) for pair in zip(parts, weights)]
     replace(gemm, emit.total(terms))
@@ -86,7 +87,7 @@ def quantized_weights(gemm: Node, forms: dict[tuple[Node, str], list[Node]]) -> 
             data, scales = (emit.permute(x, [0, 2, 1]) for x in (data, scales))
         else:
             dim, start = arg(view, 1), arg(view, 2, "start") or 0
-            stop = start + hint(shape(view)[dim])
+            stop = start + fixed(shape(view)[dim])
             data, scales = (
                 emit.slice(data, dim, start, stop),
                 emit.slice(scales, dim, start // BLOCK, stop // BLOCK),

@@ -42,7 +42,7 @@ def _before_any_bias(gemm: Node, saved: Node) -> Node:
     """A large bias would take the few bits that FP8 has."""
     node = gemm
     while node is not saved:
-        (user,) = node.users
+        (user,) = (x for x in node.users if x.op != "output")
         if nodes.is_op(user, aten.add, aten.sub) and any(
             x.target is not gemms.MM for x in user.all_input_nodes
         ):

@@ -17,14 +17,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.notices import warn_once
-from coda_compile.ops.pin import pin
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.columns import Columns, Piece, assemble, splitter, sums_over_columns
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, same, shape, static
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import arg, aten, is_op, same, shape, static
 from coda_compile.passes.rules import recompute, rounding
-from coda_compile.passes.rules.loss.heads import TOTAL, WEIGHTED_TOTAL, find_heads
+from coda_compile.passes.rules.loss.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL, find_heads
+from coda_compile.passes.rules.loss.ranges import at_most_zero
 
 _CHUNKS = 8
 _TILE_COLUMNS = 768  # a whole number of tiles of any width
@@ -90,8 +91,6 @@ def _chunk(heads: list[Node], context: Context) -> None:
     if not (rounds := _rounds(heads)):
         return
     family = _family(heads)
-    for pinned in sorted(node for node in family if node.target is pin):
-        rounding.pin_before_rounding(pinned)
     # The last norm's statistic must see the very numbers that the gradient's GEMMs read.
     products = [use.node for uses in rounds for use in uses if use.node.target is gemms.MM]
     for gradient in sorted({nodes.narrowest(x) for gemm in products for x in family & {*gemm.args}}):
@@ -103,7 +102,7 @@ def _chunk(heads: list[Node], context: Context) -> None:
     family, rounds = _family(heads), _rounds(heads)
     for number, uses in enumerate(rounds):
         _run_round(
-            heads, family, uses, _chunk_starts(hint(shape(heads[0])[1]), len(rounds) - 1 - number), context
+            heads, family, uses, _chunk_starts(fixed(shape(heads[0])[1]), len(rounds) - 1 - number), context
         )
 
 
@@ -121,7 +120,7 @@ def _run_round(
     last = max(use.node for use in uses)
     nodes.delay_users([use.node for use in uses], last)
     shares: dict[Node, list[Piece]] = {use.node: [] for use in uses}
-    for start, stop in zip(starts, [*starts[1:], hint(shape(heads[0])[1])]):
+    for start, stop in zip(starts, [*starts[1:], fixed(shape(heads[0])[1])]):
         chunk = _Chunk(heads, family, last, start, stop)
         for use, whole, split in uses:
             emit = Emitter(last, use, **{tags.KEEP_APART: True})
@@ -230,5 +229,6 @@ class _Chunk:
         if is_op(node, *nodes.RESHAPES) and nodes.is_transparent(node):
             return emit.reshape(self.of(arg(node, 0)), sizes)
         if nodes.is_elementwise(node):
-            return emit(node.target, *map(self.of, node.args), **node.kwargs)
+            copy = emit(node.target, *map(self.of, node.args), **node.kwargs)
+            return at_most_zero(emit, copy) if is_op(node, aten.sub) and AT_MOST_ZERO.match(node) else copy
         return emit.slice(node, -1, self._start, self._stop)

@@ -27,6 +27,7 @@ from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 from coda_compile.passes.rules.loss.at_label import AtLabel
 from coda_compile.passes.rules.loss.early_copies import EarlyCopies
 from coda_compile.passes.rules.loss.heads import PROBABILITIES, find_heads
+from coda_compile.passes.rules.loss.ranges import at_least_one
 
 # Stored values then lie between exp(-25) and exp(39) at a row's maximum.
 _HEADROOM, _WIDEST_GAP = 25.0, 64.0
@@ -79,8 +80,10 @@ def _match(gradient: Node) -> _Match | None:
         return None
     parts = products.factors(found["hot"])
     matrices = [part for part in parts if part.kind in ("full", "column")]
+    if len(matrices) != 1 or matrices[0].power != 1:
+        return None
     one_hot = nodes.origin(matrices[0].value)
-    if len(matrices) != 1 or matrices[0].power != 1 or tags.ONE_HOT not in one_hot.meta:
+    if tags.ONE_HOT not in one_hot.meta:
         return None
     weight = found["weight"]
     if is_op(gradient, aten.add):
@@ -177,7 +180,7 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     labels = emit.matrix(forward.of(arg(match.one_hot, 0)))
     at_label = AtLabel(emit, labels, head)
     estimate, peak = at_label.of(match.logits), emit.cast(emit.matrix(match.peak))
-    is_near = emit(aten.le.Scalar, emit(aten.sub.Tensor, peak, estimate), _WIDEST_GAP)
+    is_near = emit.as_glue()(aten.le.Scalar, emit(aten.sub.Tensor, peak, estimate), _WIDEST_GAP)
     is_any_far = emit(aten.any.dims, emit(aten.logical_not.default, is_near))
     offset = emit(aten.where.self, is_any_far, peak, emit(aten.add.Tensor, estimate, _HEADROOM))
     offset.meta[tags.LIKELY_FALSE] = head.meta[tags.LIKELY_FALSE] = True
@@ -211,9 +214,9 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
     matrix = emit(aten.index_put.default, stored, indices, emit.reshape(correction, [shape(head)[0]]))
     matrix.meta |= {tags.GLUE: True, tags.IN_PLACE: True}
 
-    replacements = {
-        match.total: emit(aten.mul.Tensor, total, emit(aten.exp.default, emit(aten.sub.Tensor, offset, peak)))
-    }
+    # The label's term is added last, so that a token whose label is certain has a loss of exactly zero.
+    factor, own = (emit(aten.exp.default, emit(aten.sub.Tensor, x, peak)) for x in (offset, picked))
+    replacements = {match.total: at_least_one(emit, emit.total([emit(aten.mul.Tensor, rest, factor), own]))}
     for user in nodes.users_through(nodes.origin(match.logits), nodes.is_transparent):
         if is_op(user, aten.gather) and user is not picked and _formula(arg(user, 2)) == _formula(labels):
             replacements[user] = picked

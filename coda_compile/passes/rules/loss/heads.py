@@ -29,7 +29,9 @@ TOTAL = call(aten.sum, POWERS).named("total")
 WEIGHTED_TOTAL = call(aten.sum, POWERS * _LESS_PEAK)
 LOG_TOTAL = call(aten.log, TOTAL)
 _LOG_SUM_EXP = inside(nodes.without_reshapes, LOG_TOTAL + inside(nodes.without_reshapes, value("peak")))
-LOG_PROBABILITIES = (_LESS_PEAK - LOG_TOTAL) | (full("logits") - row("offset").that(_LOG_SUM_EXP))
+_LESS_LOG_SUM_EXP = full("logits") - row("offset").that(_LOG_SUM_EXP)
+AT_MOST_ZERO = _LESS_PEAK | _LESS_LOG_SUM_EXP
+LOG_PROBABILITIES = (_LESS_PEAK - LOG_TOTAL) | _LESS_LOG_SUM_EXP
 PROBABILITIES = call(aten.exp, LOG_PROBABILITIES)
 
 

@@ -14,10 +14,11 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.notices import warn_once
-from coda_compile.ops.sequencing import after, donate
+from coda_compile.ops.sequencing import after
 from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.guards import has_rows, holds
 from coda_compile.passes.graph.linearity import proportional_nodes
 from coda_compile.passes.graph.nodes import aten, fake, hint
 from coda_compile.passes.rules import recompute
@@ -25,6 +26,7 @@ from coda_compile.passes.rules.loss.early_copies import EarlyCopies
 from coda_compile.passes.rules.loss.heads import find_heads
 from coda_compile.passes.rules.loss.row_copies import RowChunk
 from coda_compile.passes.rules.loss.row_regions import RowRegion
+from coda_compile.passes.rules.loss.shares import add_share
 
 
 def choose_row_chunks(graph: Graph, context: Context) -> None:
@@ -37,7 +39,7 @@ def choose_row_chunks(graph: Graph, context: Context) -> None:
             # float16 gradients would underflow without the loss scale, which is that one number.
             is_float16 = any(fake(head).dtype == torch.float16 for head in region.heads)
             rows = region.rows // _chunk_count(region, context)
-            if not is_float16 and gemms.has_rows(rows, max(context.options.min_rows, 2)):
+            if not is_float16 and has_rows(rows, context.options.min_rows) and holds(rows >= 2):
                 for head in region.heads:
                     head.meta[tags.IN_ROW_CHUNKS] = number
 
@@ -92,9 +94,10 @@ def _chunk(region: RowRegion, context: Context) -> None:
                 chunk.of(node)
         for result, own in pieces.items():
             piece = chunk.of(result)
-            if region.sums_rows(result) and own:
-                adding = Emitter(before, piece)
-                piece = adding(aten.add.Tensor, adding.as_glue()(donate, own.pop()), piece)
+            if region.sums_rows(result):
+                piece = add_share(Emitter(before, piece), own.pop() if own else None, piece)
+                if stop is region.rows and tags.SHARE not in result.meta:
+                    piece = Emitter(before, piece).cast(piece, fake(result).dtype)
             own.append(piece)
     joined = {
         result: own[0] if len(own) == 1 else emit(aten.cat.default, own) for result, own in pieces.items()

@@ -12,14 +12,28 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes.graph import gemms, nodes
+from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.broadcasts import classify
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.guards import holds
 from coda_compile.passes.graph.nodes import Size, arg, aten, fake, hint, is_op, same, shape
 from coda_compile.passes.rules.loss.heads import is_row_view, readers_of_rows
+from coda_compile.passes.rules.loss.shares import add_share
 
+_FROM_VALUES = "which rows of the logits the loss takes depends on tensor values, so all are computed"
 _JOINS = (aten.slice_scatter.default, aten.select_scatter.default, aten.cat.default)
+
+
+def _from_the_front(start: Size, size: Size) -> Size:
+    """Where a slice begins, as one formula for every call."""
+    if holds(start >= 0):
+        return start
+    if holds(start < 0) and holds(size + start >= 0):
+        return size + start
+    if holds(size + start < 0):
+        return 0
+    raise Decline(_FROM_VALUES)
 
 
 @dataclass(frozen=True)
@@ -34,9 +48,7 @@ class _Rows:
 
     @staticmethod
     def along(sizes: tuple[Size, ...], dim: int, start: Any, count: Size) -> _Rows:
-        start = (start.meta["val"] if isinstance(start, Node) else start) or 0
-        if hint(start) < 0:
-            start = sizes[dim] + start if hint(sizes[dim] + start) > 0 else 0
+        start = _from_the_front(start.meta["val"] if isinstance(start, Node) else start or 0, sizes[dim])
         inner = math.prod(sizes[dim + 1 : -1])
         bounds = math.prod(sizes[:dim]), sizes[dim] * inner, start * inner, (start + count) * inner
         return _Rows(str(bounds), *bounds)
@@ -94,6 +106,10 @@ class _Slicing:
         views = [x for x in readers if is_row_view(x) and not nodes.is_backward(x)]
         if not views:
             return []
+        if any(map(nodes.is_data_dependent, views)):
+            raise Decline(_FROM_VALUES)
+        if not all(holds(nodes.numel(view) > 0) for view in views):
+            raise Decline("the loss takes an empty slice of the logits")
         parts = dict.fromkeys(map(_rows_of, views))
         tokens, width = map(hint, shape(arg(self._head, 0)))
         if not self._context.cost.splits_head(len(parts), tokens, width):
@@ -142,15 +158,20 @@ class _Slicing:
             return total(parts, lambda rows, x: rows.put(emit, emit(gemms.MM, x, right)))
         if not gemms.is_transpose(left):
             return None
+
+        def weight_gradient(pairs: list[tuple[Node, Node]]) -> Node:
+            own = Emitter(use)
+            own.tags |= {tags.SHARE: True} if len(pairs) > 1 else {}
+            result = None
+            for transposed, other in pairs:
+                result = add_share(emit, result, own(gemms.MM, emit.permute(transposed, [1, 0]), other))
+            assert result
+            return result
+
         if parts := self._parts(arg(left, 0)):
-            return total(
-                parts, lambda rows, x: emit(gemms.MM, emit.permute(x, [1, 0]), self._take(right, rows))
-            )
+            return weight_gradient([(x, self._take(right, rows)) for rows, x in parts.items()])
         if parts := self._parts(right):
-            inputs = arg(left, 0)
-            return total(
-                parts, lambda rows, x: emit(gemms.MM, emit.permute(self._take(inputs, rows), [1, 0]), x)
-            )
+            return weight_gradient([(self._take(arg(left, 0), rows), x) for rows, x in parts.items()])
         return None
 
     def _take(self, node: Node, rows: _Rows) -> Node:

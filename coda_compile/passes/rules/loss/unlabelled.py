@@ -6,6 +6,7 @@ They become zeros (or the bias) rather than nothing, so the softmax stays finite
 from __future__ import annotations
 
 import functools
+import heapq
 
 import torch
 from torch.fx import Graph, Node
@@ -23,19 +24,28 @@ _ALWAYS_FINITE = (aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.tanh, a
 
 
 def clear_unread_logits(graph: Graph, context: Context) -> None:
+    # Every router is a head too, so all heads share one sweep over the graph, and are rewritten after it.
+    zero_rows_by_count: dict[str, ZeroRows] = {}
+    found: dict[Node, list[Mask]] = {}
     for head in find_heads(graph, context):
+        if (rows := str(shape(head)[0])) not in zero_rows_by_count:
+            zero_rows_by_count[rows] = ZeroRows(shape(head)[0])
+            for node in graph.nodes:
+                zero_rows_by_count[rows].visit(node)
         with context.attempt(head):
-            if masks := _masks_of_readers(head):
-                _clear_rows(head, masks)
+            found[head] = _masks_of_readers(head, zero_rows_by_count[rows])
+    for head in filter(found.get, found):
+        with context.attempt(head):
+            _clear_rows(head, found[head])
 
 
-def _masks_of_readers(head: Node) -> list[Mask]:
+def _masks_of_readers(head: Node, zeros: ZeroRows) -> list[Mask]:
     """A row of the logits is read only if it is live in one of these. None are found if all rows count."""
-    zeros = ZeroRows(shape(head)[0])
     dependent, found, obstacles = {head}, [], []
-    for node in head.graph.nodes:
-        zeros.visit(node)
-        if dependent.isdisjoint(node.all_input_nodes) or is_op(node, aten.sym_size, aten.sym_numel):
+    pending, seen = sorted(head.users), set(head.users)
+    while pending:
+        node = heapq.heappop(pending)
+        if is_op(node, aten.sym_size, aten.sym_numel):
             continue
         if not _is_safe_step(node, dependent, zeros):
             obstacles.append(node)
@@ -45,6 +55,10 @@ def _masks_of_readers(head: Node) -> list[Mask]:
         if masks is not None and not any(zeros.is_gradient(x.node) or x.node in dependent for x in masks):
             dependent.remove(node)
             found += sorted(masks)
+            continue
+        for user in node.users.keys() - seen:
+            seen.add(user)
+            heapq.heappush(pending, user)
     if found and obstacles:
         reader = "the caller" if obstacles[0].op == "output" else nodes.op_name(obstacles[0])
         raise Decline(f"the logits of unlabelled rows are computed too, since {reader} reads them")

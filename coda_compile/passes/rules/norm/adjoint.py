@@ -6,13 +6,10 @@ norm's backward fits that GEMM's epilogue. The identity holds for any `dz`.
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
@@ -23,16 +20,19 @@ from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.match import column, full
 from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
 from coda_compile.passes.rules.adapters import Adapter, as_scaled
-from coda_compile.passes.rules.norm import rotation, shift
+from coda_compile.passes.rules.loss.heads import feeds_softmax
+from coda_compile.passes.rules.norm import offsets, rotation, shift
+from coda_compile.passes.rules.norm.learned_scales import sensitive_statistics
 from coda_compile.passes.rules.norm.scale import Projection, ScaledNorm
 
 
 @dataclass
 class _Term:
     gradient: Node
-    result: Node  # with its bias, which is the form that the backward pass keeps
-    biases: list[Node]
-    rotated: rotation.Rotated | None
+    projection: Projection
+    result: Node
+    biases: list[Node]  # that are in the result
+    rotated: rotation.Rotated | None = None
 
 
 def move_statistics(graph: Graph, context: Context) -> None:
@@ -46,8 +46,7 @@ def move_statistics(graph: Graph, context: Context) -> None:
         for x in nodes.find(graph, aten.sum.dim_IntList)
         if nodes.is_backward(x) and nodes.reduces_last(x, aten.sum)
     ]
-    is_fp8 = context.options.precision == "fp8"
-    sensitive = _sources_of_a_learned_scale(graph, nodes.FLOATS if is_fp8 else (torch.float32,))
+    sensitive = sensitive_statistics(graph, context)
     for total in totals:
         with context.attempt(total):
             parts = products.factors(arg(total, 0), by_sample=True)
@@ -56,7 +55,7 @@ def move_statistics(graph: Graph, context: Context) -> None:
                 if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):
                     if total in sensitive:
                         raise Decline(
-                            "a learned scalar on the stream would get a noisier gradient; "
+                            "a learned scale on the stream would get a noisier gradient; "
                             "the norm's backward fuses if the stream and the GEMMs are both bfloat16"
                         )
                     # A trained head's gradient lies in a few columns, whose roundings do not average out.
@@ -69,29 +68,6 @@ def move_statistics(graph: Graph, context: Context) -> None:
     for total in totals:
         if not total._erased:
             _move_plain_sum(total, moved, context)
-
-
-def _sources_of_a_learned_scale(graph: Graph, finer_types: Collection[torch.dtype]) -> set[Node]:
-    """The nodes that flow, through no GEMM, into the gradient of a scalar that multiplies a stream.
-
-    A norm's backward removes the part of the gradient that lies along its input. With this rule, the GEMM's
-    rounding error stays in that direction, and such a scalar's gradient consists of that part alone. That
-    shows if the stream's type is finer than the GEMM's.
-    """
-    pending = [
-        product
-        for total in nodes.find(graph, aten.sum.default, aten.sum.dim_IntList)
-        if nodes.is_backward(total) and nodes.same(nodes.numel(total), 1)
-        if is_op(product := arg(total, 0), aten.mul)
-        if all(nodes.fake(nodes.origin(x)).dtype in finer_types for x in nodes.tensor_inputs(product))
-    ]
-    sources: set[Node] = set()
-    while pending:
-        node = pending.pop()
-        if node not in sources and nodes.is_backward(node):
-            sources.add(node)
-            pending += node.all_input_nodes if nodes.is_light(node) else []
-    return sources
 
 
 def _move_plain_sum(total: Node, moved: dict[Node, Projection], context: Context) -> None:
@@ -224,17 +200,22 @@ def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
             result, biases = user, [*biases, found["bias"]]
         elif len(nodes.tensor_inputs(user)) == 2 and not context.cost.allows_extra_passes:
             raise Decline("a projection's result is not kept on its own, and the statistic would need it")
-    if (user := nodes.only_user(result)) and user.target is pin:
-        result = user
-    reaches = list(
-        nodes.users_through(result, lambda user: nodes.is_light(user) and not nodes.is_backward(user))
-    )
-    if not any(map(nodes.is_backward, reaches)):
+    kept = user if (user := nodes.only_user(result)) and user.target is pin else result
+    ends = list(nodes.users_through(kept, lambda user: nodes.is_light(user) and not nodes.is_backward(user)))
+    if not any(map(nodes.is_backward, ends)):
         raise Decline(
             "the backward pass does not keep a projection's result, and the statistic would need it"
         )
-    rotated = rotation.find(result, gradient, context.target) if context.enabled("rotation") else None
-    return _Term(gradient, result, biases, rotated)
+    if feeds_softmax(projection.result):  # logits that are never stored, and so can be read unrounded
+        return _Term(gradient, projection, projection.bare, [])
+    if not biases:
+        rotated = rotation.find(kept, gradient, context.target) if context.enabled("rotation") else None
+        return _Term(gradient, projection, kept, [], rotated)
+    is_saved_by_policy = "recompute" in kept.meta and not nodes.is_checkpointed(kept)
+    is_stored = kept.target is pin or is_saved_by_policy or any(map(nodes.is_attention, ends))
+    if is_stored and not context.cost.allows_extra_passes:
+        raise Decline("a projection's result is kept with its bias, which could take the statistic's bits")
+    return _Term(gradient, projection, result, biases)
 
 
 def _extra_reads(term: _Term) -> int:
@@ -243,28 +224,19 @@ def _extra_reads(term: _Term) -> int:
     while is_op(source, *nodes.VIEWS) or nodes.is_transparent(source):
         source = arg(source, 0)
     matrices = 2 if not nodes.is_light(source) else 1 if term.rotated else 0
-    # A bias's own gradient reads the result's gradient anyway.
-    return (matrices - bool(term.biases and matrices)) * hint(shape(term.gradient)[1])
+    return matrices * hint(shape(term.gradient)[1])
 
 
 def _statistic(term: _Term, dgrad: Node) -> Node:
     emit = Emitter(dgrad)
-    gradient = emit.cast(term.gradient)
-    bias = emit.total([emit.cast(emit.matrix(bias)) for bias in term.biases]) if term.biases else None
     if term.rotated:
-        product = emit(aten.mul.Tensor, *map(emit.cast, term.rotated.matrices(emit)))
-        if bias:
-            product = emit(
-                aten.sub.Tensor, product, products.with_vectors(emit, aten.mul.Tensor, gradient, bias)
-            )
-        return _tagged_sum(emit, product)
-    result = emit.cast(emit.matrix(term.result))
-    if bias:
-        result = products.with_vectors(emit, aten.sub.Tensor, result, bias)
-        # An infinite bias masks a column. Its gradient is zero, and must not make NaN.
-        is_finite = emit(aten.lt.Scalar, emit(aten.abs.default, result), math.inf)
-        result = emit(aten.where.self, is_finite, result, emit.full([], 0))
-    return _tagged_sum(emit, emit(aten.mul.Tensor, gradient, result))
+        return _tagged_sum(emit, emit(aten.mul.Tensor, *map(emit.cast, term.rotated.matrices(emit))))
+    saved, bias = term.result, None
+    if term.biases:
+        saved, bias = offsets.save_between(term.projection, term.biases, term.result)
+    result = emit.cast(emit.matrix(saved))
+    result = products.with_vectors(emit, aten.sub.Tensor, result, bias) if bias else result
+    return _tagged_sum(emit, emit(aten.mul.Tensor, emit.cast(term.gradient), result))
 
 
 def _tagged_sum(emit: Emitter, product: Node) -> Node:

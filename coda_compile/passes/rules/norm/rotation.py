@@ -22,7 +22,8 @@ from coda_compile.passes.graph import frames, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import Frame
-from coda_compile.passes.graph.nodes import aten, hint, is_op, same, shape
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import aten, is_op, same, shape
 
 _TRIAL_ROWS = 4
 
@@ -55,7 +56,7 @@ def find(result: Node, gradient: Node, target: Target) -> Rotated | None:
         return None
     if end.period or unrotate.traced[gradient].frame.key != frames.of_matrix(rows, columns).key:
         return None
-    holds = _identity_holds((rotate, forward[-1]), (unrotate, gradient), hint(columns))
+    holds = _identity_holds((rotate, forward[-1]), (unrotate, gradient), fixed(columns))
     return Rotated((forward[-1], end), (backward[0], end)) if holds else None
 
 
@@ -146,7 +147,9 @@ def _identity_holds(rotate: tuple[Tracer, Node], unrotate: tuple[Tracer, Node], 
                 return False
             inputs = []
             for operand in operands:
-                sizes = [_TRIAL_ROWS] * (operand.spec.kind == "table") + [hint(operand.frame.count("column"))]
+                sizes = [_TRIAL_ROWS] * (operand.spec.kind == "table") + [
+                    fixed(operand.frame.count("column"))
+                ]
                 elements = sample(operand.source, *sizes)
                 inputs.append(elements[..., operand.indices()] if operand.spec.period else elements)
             values = evaluation.evaluate(

@@ -7,6 +7,7 @@ norm fit into epilogues.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import filterfalse
 
@@ -29,8 +30,10 @@ class Projection:
     gemm: Node
     weight: Node
     result: Node
+    bare: Node  # the result before its offset
+    adapter: Adapter | None
+    scales: Sequence[Factor] = ()  # that are applied after the GEMM
     offset: Node | None = None
-    adapter: Adapter | None = None
 
 
 @dataclass
@@ -73,10 +76,8 @@ def _adapters(siblings: list[Node], context: Context) -> dict[Node, Adapter]:
 
 def _as_they_are(siblings: list[Node], context: Context) -> list[Projection]:
     adapters = _adapters(siblings, context)
-    return [
-        Projection(gemm, arg(gemm, 1), adapter.total if adapter else gemm, None, adapter)
-        for gemm, adapter in zip(siblings, map(adapters.get, siblings))
-    ]
+    results = {gemm: adapters[gemm].total if gemm in adapters else gemm for gemm in siblings}
+    return [Projection(x, arg(x, 1), results[x], results[x], adapters.get(x)) for x in siblings]
 
 
 def _open(operand: Node) -> tuple[list[Factor], Factor | None]:
@@ -151,12 +152,13 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
     operand = emit.cast(operand, fake(siblings[0]).dtype)
     if moments:
         operand, remainder = shift.centred_where_needed(emit, operand, moments, rest)
-    adapters, unscaled_gemms = _adapters(siblings, context), {}
+    adapters, unscaled_gemms = _adapters(siblings, context), dict[Node, Node]()
     for gemm in sorted(siblings, key=adapters.__contains__):
         adapter, weight = adapters.get(gemm), arg(gemm, 1)
         replaced = adapter.total if adapter else gemm
         emit = Emitter(replaced, gemm, **gemms.inner_emitter(gemm).tags)
-        value = unscaled_gemms[weight] = emit(gemms.MM, operand, weight)
+        value = product = emit(gemms.MM, operand, weight)
+        unscaled_gemms.setdefault(weight, product)  # the first, since adapters may share a weight
         if adapter:
             narrow = unscaled_gemms[adapter.first]
             narrow = narrow if adapter.scale == 1 else emit(aten.mul.Tensor, narrow, adapter.scale)
@@ -167,7 +169,7 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
                 emit, aten.mul.Tensor, remainder, _project(emit, weight, adapter, rest)
             )
             value = emit(aten.sub.Tensor, value, drift)
-        value = products.multiply(emit, value, norm.scales)
+        value = bare = products.multiply(emit, value, norm.scales)
         moved = _project(emit, weight, adapter, [offset]) if offset else None
         if moved:
             # The projection's own bias joins in, so that the epilogue reads one vector for both.
@@ -182,7 +184,7 @@ def _move_scale(siblings: list[Node], centring: shift.Centring, context: Context
         if moments or offset:
             context.rewrote(gemm, "shift", "the norm's mean and bias are applied after the GEMM")
         replace(replaced, result)
-        norm.projections.append(Projection(unscaled_gemms[weight], weight, result, moved, adapter))
+        norm.projections.append(Projection(product, weight, result, bare, adapter, norm.scales, moved))
     return norm
 
 

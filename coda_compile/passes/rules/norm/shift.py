@@ -19,6 +19,7 @@ from coda_compile.ops.centre_rows import centre_rows
 from coda_compile.passes.graph import nodes, products
 from coda_compile.passes.graph.broadcasts import Factor
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.guards import fixed
 from coda_compile.passes.graph.match import column, full, sample
 from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 
@@ -119,7 +120,7 @@ def _moments_by_groups(emit: Emitter, x: Node) -> Moments:
 
     matrix = emit.matrix(x)
     rows, width = shape(matrix)
-    size = math.gcd(nodes.hint(width), _WIDEST_GROUP)
+    size = math.gcd(fixed(width), _WIDEST_GROUP)
     groups = emit.reshape(emit.cast(matrix), [rows, width // size, size])
     means = mean(groups)
     if nodes.fake(x).dtype == torch.float32:

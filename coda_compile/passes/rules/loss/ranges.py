@@ -1,0 +1,83 @@
+"""Keeps what eager guarantees of a softmax: no logit is above its maximum, and no total is below 1.
+
+Otherwise a confident token's cross-entropy can be -1e-7, and a power or a root of it NaN. Pinned logits need
+nothing. But an epilogue and Inductor may differ in the last bit of a float32 step, such as a temperature.
+"""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+
+from coda_compile.ops.pin import pin
+from coda_compile.passes.graph import nodes
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.nodes import arg, aten, is_op
+from coda_compile.passes.rules.loss.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL
+from coda_compile.passes.rules.rounding import follows_our_gemm
+
+
+def keep_ranges(graph: Graph, context: Context) -> None:
+    peaks = {
+        logits: peak
+        for peak in nodes.find(graph, aten.amax.default)
+        if nodes.reduces_last(peak, aten.amax) and not nodes.is_backward(peak)
+        if (logits := _unrounded_source(arg(peak, 0))).target is not pin and follows_our_gemm(logits, context)
+    }
+    differences = [
+        node
+        for node in (nodes.find(graph, aten.sub.Tensor) if peaks else ())
+        if AT_MOST_ZERO.match(node) and _unrounded_source(arg(node, 0)) in peaks
+    ]
+    for difference in differences:
+        _bound_difference(difference)
+    for logits, peak in peaks.items():
+        for pick in list(nodes.users_through(logits, _keeps_values)):
+            if is_op(pick, aten.gather) and nodes.picks_columns(pick) and not nodes.is_backward(pick):
+                _bound_pick(pick, peak)
+
+
+def _keeps_values(node: Node) -> bool:
+    return nodes.is_transparent(node) and (nodes.is_widening(node) or not nodes.is_float_cast(node))
+
+
+def _unrounded_source(node: Node) -> Node:
+    while _keeps_values(node):
+        node = arg(node, 0)
+    return node
+
+
+def at_least_one(emit: Emitter, total: Node) -> Node:
+    """Unless it is zero, as the total of a row of `-inf` is."""
+    return emit(aten.maximum.default, total, emit(aten.sign.default, total))
+
+
+def at_most_zero(emit: Emitter, value: Node) -> Node:
+    return emit(aten.clamp_max.default, value, 0)
+
+
+def _bound_difference(difference: Node) -> None:
+    """An epilogue takes the row sums before it knows the maximum, so those are bounded afterwards."""
+    powers = [user for user in difference.users if is_op(user, aten.exp)]
+    products = [x for power in powers for x in power.users if {*x.args} == {power, difference}]
+    totals = [x for power in powers for x in power.users if TOTAL.match(x)]
+    weighted = [x for product in products for x in product.users if WEIGHTED_TOTAL.match(x)]
+    emit = Emitter.after(difference)
+    _hand_over(difference, at_most_zero(emit, difference))
+    for total in (x for x in (*totals, *weighted) if is_op(x, aten.sum)):
+        terms = emit(aten.exp.default, difference)
+        total.update_arg(0, terms if total in totals else emit(aten.mul.Tensor, terms, difference))
+        bound = at_least_one if total in totals else at_most_zero
+        _hand_over(total, bound(Emitter.after(total).as_glue(), total))
+
+
+def _bound_pick(pick: Node, peak: Node) -> None:
+    emit = Emitter(max(pick, peak).next, pick).as_glue()
+    limit = emit.cast(emit.reshape(peak, [*nodes.shape(pick)[:-1], 1]), nodes.fake(pick).dtype)
+    _hand_over(pick, emit(aten.where.self, emit(aten.gt.Tensor, pick, limit), limit, pick))
+
+
+def _hand_over(value: Node, bounded: Node) -> None:
+    own = nodes.ancestors_after([bounded], value)
+    value.replace_all_uses_with(bounded, lambda user: user not in own)
+    nodes.delay_users([bounded], bounded)
