@@ -1,261 +1,283 @@
-"""Random blocks of GEMMs, norms, activations and near misses of each rule, against eager.
+"""Random models against eager, each at three sizes, of which one is an edge case.
 
-They run in float32 on the reference target, where any wrong rewrite stands far out of the rounding.
-`CODA_RANDOM_GRAPHS` sets how many. The default number uses every entry of every table.
+Most run in float32 on the reference target, where any wrong rewrite stands far out of the rounding. The rest
+run as users do: in bfloat16, with default options, and unwatched. Some of both go through real Inductor.
+`CODA_RANDOM_GRAPHS` sets how many, and `CODA_RANDOM_SEED` which. The default draw uses every table's entries.
 """
 
 import copy
+import functools
 import os
 import random
+from dataclasses import dataclass
 
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, in_float32, recording, results
-from torch.utils.checkpoint import checkpoint
+from agreement import Errors, Function, QuickMatmuls, in_float32, results
+from graph_parts import (
+    ENDS,
+    GEMMS,
+    MASKS,
+    NORMS,
+    OTHERS,
+    ROUTERS,
+    SLICES,
+    SQUARE,
+    WIDTH,
+    finer,
+    masked_attention,
+    routed,
+)
+from interpreting import interpret
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-pytestmark = pytest.mark.quick
+from coda_compile import backend
+from coda_compile.ops.launch import run
+from coda_compile.options import Options
 
-WIDTH = 32
-CASES = int(os.environ.get("CODA_RANDOM_GRAPHS", "30"))
-
-
-def inverse_rms(x, dim=-1):
-    return torch.rsqrt(x.square().mean(dim, keepdim=True) + 1e-3)
-
-
-def heads(x):
-    return x.unflatten(-1, (-1, 16))
-
-
-def first(x):
-    """One row of each sample."""
-    return x[..., :1, :]
-
-
-def rotated(x, table):
-    low, high = heads(x).chunk(2, -1)
-    return (heads(x) * table[..., None, :16] + torch.cat((-high, low), -1) * table[..., None, 16:]).flatten(
-        -2
-    )
-
-
-class Steeper(torch.autograd.Function):
-    """Its backward is not its forward's derivative, which no rule may assume."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 2 + gradient.roll(1, -1)
+CASES = int(os.environ.get("CODA_RANDOM_GRAPHS", "36"))
+SEED = int(os.environ.get("CODA_RANDOM_SEED", "0"))
+SETUPS = (
+    *("thrifty", "checkpointed", "selective", "budget", "frozen", "updated vectors", "low memory"),
+    *("confident", "matrix", "default options"),
+)
+DYNAMISMS = ("automatic", "marked", "declared range")
+# Samples, their length, and the number that a slice takes.
+USUAL, SQUARES = [(3, 40, 12), (4, 23, 9), (2, 72, 20)], [(2, 16, 5), (3, 32, 31), (4, 24, 7)]
+EDGES = {"a slice from 0": (3, 24, 23), "one block": (2, 16, 8), "one row": (1, 2, 1)}
+RANKINGS = torch.ops.aten.topk.default, torch.ops.aten.argmax.default
 
 
-def attended(merged):
-    q, k, v = (part.reshape(-1, 1, 16, WIDTH) for part in merged.chunk(3, -1))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True).reshape(*merged.shape[:-1], WIDTH)
+@dataclass
+class Case:
+    blocks: list  # each has a norm, a GEMM, further steps, and which earlier value they read
+    head: str | None  # the norm before a GEMM that gives the logits
+    slice: str | None
+    end: str
+    setups: set
+    dynamism: str
+    edge: tuple  # its name, and in which of the three calls it comes
+    has_codegen: bool
+
+    @property
+    def parts(self):
+        return {self.end, self.head}.union(*([norm, *others] for norm, _, others, _ in self.blocks))
+
+    @property
+    def is_bfloat16(self):
+        """Grouped GEMMs take nothing else."""
+        return "default options" in self.setups or "router: sorted tokens" in self.parts
+
+    @property
+    def sizes(self):
+        name, place = self.edge
+        sizes = list(SQUARES if self.parts & SQUARE else USUAL)
+        sizes[place] = sizes[place] if self.parts & SQUARE else EDGES[name]
+        if "matrix" in self.setups:
+            return [((samples * length,), samples * length - length + n) for samples, length, n in sizes]
+        factor = Options().min_rows // 64 if "default options" in self.setups else 1
+        return [((samples * factor if samples > 1 else 1, length), n) for samples, length, n in sizes]
 
 
-def entropy(logits, labels, **settings):
-    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **settings)
+STEPS = (
+    {name: lambda x, y, w, g, b, real, step=step: step(x, y, w, g, b) for name, step in OTHERS.items()}
+    | {
+        f"mask: {name}": lambda x, y, w, g, b, real, mask=mask: masked_attention(mask, x, w, real)
+        for name, mask in MASKS.items()
+    }
+    | {
+        f"router: {name}": lambda x, y, w, g, b, real, router=router: routed(router, x, w)
+        for name, router in ROUTERS.items()
+    }
+)
 
 
-# Each takes the newest value, an earlier one, a matrix and two vectors. All keep the shape.
-NORMS = {
-    "rms": lambda x, y, w, g, b: g * (x * inverse_rms(x)),
-    "rms functional": lambda x, y, w, g, b: F.rms_norm(x, (WIDTH,), 1 + g, 1e-3),
-    "rms divided": lambda x, y, w, g, b: x / (x.square().mean(-1, True) + 1e-3).sqrt() * g,
-    "rms with a bias": lambda x, y, w, g, b: x * inverse_rms(x) * g + b,
-    "layer": lambda x, y, w, g, b: F.layer_norm(x, (WIDTH,), g, b, 1e-3),
-    "layer, bare": lambda x, y, w, g, b: F.layer_norm(x, (WIDTH,), eps=1e-3),
-    "layer by hand": lambda x, y, w, g, b: (c := x - x.mean(-1, True)) * inverse_rms(c) * g + b,
-    "modulated": lambda x, y, w, g, b: F.layer_norm(x, (WIDTH,), eps=1e-3) * (g + first(y)) + first(y).cos(),
-    "modulated rms": lambda x, y, w, g, b: x * inverse_rms(x) * g / (2 + first(y).sin()) + b,
-    "over rows": lambda x, y, w, g, b: x * inverse_rms(x, -2) * g,
-    "of another value": lambda x, y, w, g, b: x * inverse_rms(y) * g,
-    "another's mean": lambda x, y, w, g, b: (
-        (x - torch.var_mean(y, -1, correction=0, keepdim=True)[1]) * inverse_rms(x)
-    ),
-    "detached": lambda x, y, w, g, b: x * inverse_rms(x).detach() * g,
-    "signed": lambda x, y, w, g, b: x * x.mean(-1, True) * g,
-    "gated": lambda x, y, w, g, b: x * inverse_rms(x) * y,
-    "no keepdim": lambda x, y, w, g, b: x * inverse_rms(x).squeeze(-1).flatten()[:WIDTH],
-    "per head": lambda x, y, w, g, b: (heads(x) * inverse_rms(heads(x)) * g[:16]).flatten(-2),
-    "unit length": lambda x, y, w, g, b: F.normalize(x, dim=-1) * g * WIDTH**0.5,
-    "twice scaled": lambda x, y, w, g, b: x * inverse_rms(x) * inverse_rms(y) / (1 + g * g),
-    "squared": lambda x, y, w, g, b: (x * inverse_rms(x)).square(),
-    "unbiased": lambda x, y, w, g, b: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-3).sqrt() + b,
-    "steeper": lambda x, y, w, g, b: Steeper.apply(x * inverse_rms(x) * g),
-    "none": lambda x, y, w, g, b: x,
-}
-GEMMS = {
-    "linear": lambda x, y, w, g, b: F.linear(x, w),
-    "bias": lambda x, y, w, g, b: F.linear(x, w, b),
-    "untransposed": lambda x, y, w, g, b: x @ w + b,
-    "gated": lambda x, y, w, g, b: F.silu(F.linear(x, w)) * F.linear(x, w.T),
-    "twice": lambda x, y, w, g, b: F.linear(x, w).tanh() * F.linear(x, w),
-    "sum": lambda x, y, w, g, b: F.linear(x, w) + F.linear(y, w.T),
-    "adapter": lambda x, y, w, g, b: F.linear(x, w.detach(), b) + F.linear(F.linear(x, w[:8]), w[:, :8]),
-    "scaled adapter": lambda x, y, w, g, b: (0.3 * (x @ w[:, :8] @ w[:8]) + F.linear(x, w)).sin(),
-    "another's adapter": lambda x, y, w, g, b: (F.linear(x, w, b) + y @ w[:, :8] @ w[:8] * 2).sin(),
-    "steeper adapter": lambda x, y, w, g, b: (x @ w + Steeper.apply(x @ w[:, :8]) @ w[:8]).sin(),
-    "detached adapter": lambda x, y, w, g, b: (x @ w + x.detach() @ w[:, :8] @ w[:8]).sin(),
-    "adapter used twice": lambda x, y, w, g, b: (
-        (x @ w + (h := x @ w[:, :8]) @ w[:8]).sin() * h.mean(-1, True)
-    ),
-    "steeper": lambda x, y, w, g, b: Steeper.apply(F.linear(x, w)) + b,
-    "one detached": lambda x, y, w, g, b: F.linear(x, w).tanh() * F.linear(x.detach(), w.T, b),
-    "scaled bias": lambda x, y, w, g, b: torch.add(F.linear(x, w) * g, b, alpha=2),
-    "stacked": lambda x, y, w, g, b: torch.cat((F.linear(x, w[:16]), F.linear(y, w[16:])), -1),
-    "part unused": lambda x, y, w, g, b: F.linear(x, torch.cat((w.T, w, w)))[..., WIDTH:-WIDTH].sin(),
-    "merged": lambda x, y, w, g, b: torch.mul(
-        *F.linear(x, torch.cat((w, w.T)), torch.cat((g, b))).chunk(2, -1)
-    ),
-    "unbound": lambda x, y, w, g, b: torch.mul(
-        *F.linear(x, torch.cat((w, w.T))).unflatten(-1, (2, -1)).unbind(-2)
-    ),
-    "head by head": lambda x, y, w, g, b: torch.mul(
-        *F.linear(x, torch.cat((w, w.T)), torch.cat((g, b))).unflatten(-1, (2, -1)).chunk(2, -1)
-    ).flatten(-2),
-    "attended": lambda x, y, w, g, b: attended(
-        F.linear(x, torch.cat((w, w.T, w.flip(0))), torch.cat((g, b, -g)))
-    ),
-}
-OTHERS = {
-    "gelu": lambda x, y, w, g, b: F.gelu(x),
-    "softplus": lambda x, y, w, g, b: F.softplus(x),
-    "residual": lambda x, y, w, g, b: x + y,
-    "scaled residual": lambda x, y, w, g, b: torch.add(y, x, alpha=0.5),
-    "product": lambda x, y, w, g, b: x * y.sigmoid(),
-    "cast": lambda x, y, w, g, b: x.double().to(x.dtype),
-    "rope": lambda x, y, w, g, b: rotated(x, y.detach().cos()),
-    "learned rope": lambda x, y, w, g, b: rotated(x, y),
-    "swapped halves": lambda x, y, w, g, b: torch.cat(x.chunk(2, -1)[::-1], -1),
-    "odd split": lambda x, y, w, g, b: torch.cat((x[..., 3:], x[..., :3]), -1),
-    "pairs": lambda x, y, w, g, b: torch.stack((x[..., 1::2], -x[..., ::2]), -1).flatten(-2),
-    "transposed": lambda x, y, w, g, b: x.reshape(-1, WIDTH, WIDTH).transpose(1, 2).reshape(x.shape) + x,
-    "heads reordered": lambda x, y, w, g, b: heads(x).transpose(-1, -2).flatten(-2),
-    "softmax": lambda x, y, w, g, b: x.softmax(-1),
-    "less the column mean": lambda x, y, w, g, b: x - x.flatten(0, -2).mean(0),
-    "less the total": lambda x, y, w, g, b: x - x.mean(),
-    "straight through": lambda x, y, w, g, b: x + (x.tanh() - x).detach(),
-    "over its maximum": lambda x, y, w, g, b: x / (x.abs().amax(-1, True) + 1),
-    "less the head's mean": lambda x, y, w, g, b: (heads(x) - heads(x).mean(-1, True)).flatten(-2),
-    "masked columns": lambda x, y, w, g, b: x.masked_fill(torch.arange(WIDTH) % 3 == 0, 0.5),
-    "half in place": lambda x, y, w, g, b: (z := x.clone(), z[..., :16].mul_(2))[0],
-    "first sample": lambda x, y, w, g, b: x * y[:1].cos(),
-    "gated by sample": lambda x, y, w, g, b: y + first(y).sin() * x,
-    "less the sample's sum": lambda x, y, w, g, b: x - x.sum(-2, True) / 8,
-    "rolled": lambda x, y, w, g, b: x.roll(1, -2),
-}
-ENDS = {
-    "value": lambda x, y, labels: x,
-    "two values": lambda x, y, labels: (x, y, x.clone()),
-    "cross-entropy": lambda x, y, labels: entropy(x, labels),
-    "cross-entropy and more": lambda x, y, labels: (entropy(x, labels, label_smoothing=0.1), y),
-    "cross-entropy over rows": lambda x, y, labels: entropy(x.flatten(0, -2).T, labels.flatten()[:WIDTH]),
-    "ignored labels": lambda x, y, labels: entropy(x, labels % 4, ignore_index=1, reduction="none"),
-    "class weights": lambda x, y, labels: entropy(x, labels, weight=torch.arange(1, WIDTH + 1).to(x)),
-    "soft labels": lambda x, y, labels: F.cross_entropy(x.flatten(0, -2), y.flatten(0, -2).softmax(-1)),
-    "next token": lambda x, y, labels: entropy(x[..., :-1, :], labels[..., 1:]),
-    "two labels": lambda x, y, labels: entropy(x, labels) + entropy(x, labels // 2),
-    "tempered": lambda x, y, labels: entropy(x * y[..., :1].sigmoid(), labels),
-    "z-loss": lambda x, y, labels: entropy(x, labels) + x.logsumexp(-1).square().mean(),
-    "picked": lambda x, y, labels: x.log_softmax(-1).gather(-1, labels[..., None]),
-    "with the accuracy": lambda x, y, labels: (entropy(x, labels), x.detach().amax(-1)),
-    "with predictions": lambda x, y, labels: (entropy(x, labels), x.gather(-1, x.argmax(-1, True)).detach()),
-    "entropy": lambda x, y, labels: (x.softmax(-1) * x.log_softmax(-1) * y[..., :1]).sum(-1),
-    "mean of another": lambda x, y, labels: (x.softmax(-1) * y.log_softmax(-1)).sum(-1),
-    "column sums": lambda x, y, labels: (x * y).sum(tuple(range(x.dim() - 1))),
-}
-SETUPS = ("thrifty", "checkpointed", "changing rows", "frozen", "updated vectors", "low memory")
-
-
-def dealt(table, count, pick):
-    """Names out of a table, which repeat only when all have been used."""
-    return [name for _ in range(0, count, len(table)) for name in pick.sample(list(table), len(table))][
-        :count
-    ]
+def dealt(table, pick):
+    """Entries of a table, which repeat only when all have been used."""
+    while True:
+        yield from pick.sample(list(table), len(table))
 
 
 def draw_cases():
-    pick = random.Random(0)
-    depths = dealt((1, 2, 3), CASES, pick)
-    norms, gemms = (iter(dealt(table, sum(depths), pick)) for table in (NORMS, GEMMS))
-    others = iter(dealt(OTHERS, 2 * sum(depths), pick))
-    for depth, end, setup in zip(depths, dealt(ENDS, CASES, pick), dealt(SETUPS, CASES, pick)):
+    pick = random.Random(SEED)
+    edges = [(name, place) for name in EDGES for place in range(3)]
+    tables = (1, 1, 2, 3), NORMS, GEMMS, STEPS, [*SLICES, *[None] * 5], ENDS, SETUPS, DYNAMISMS, edges
+    depths, norms, gemms, steps, slices, ends, setups, dynamisms, edges = (dealt(x, pick) for x in tables)
+    for number in range(CASES):
         blocks = [
-            (next(norms), next(gemms), [next(others) for _ in range(pick.randint(0, 2))], pick.randrange(10))
-            for _ in range(depth)
+            (next(norms), next(gemms), [next(steps) for _ in range(pick.randint(0, 2))], pick.randrange(10))
+            for _ in range(next(depths))
         ]
-        setups = {setup, *pick.sample(SETUPS, pick.randint(0, 2))} if pick.random() < 0.8 else set()
-        yield blocks, end, pick.choice([(32,), (2, 16), (4, 16)]), setups
+        head = pick.choice(["rms", "layer", "none", next(iter(pick.sample(list(NORMS), 1))), None])
+        own = {next(setups) for _ in range(pick.randint(0, 3))}
+        has_codegen = number % 12 == 11
+        yield Case(blocks, head, next(slices), next(ends), own, next(dynamisms), next(edges), has_codegen)
 
 
 DRAWN = list(draw_cases())
 
 
-def stack_of(blocks, end, setups):
-    def block(index, values, matrix, vectors):
-        norm, gemm, others, earlier = blocks[index]
-        for step in (NORMS[norm], GEMMS[gemm], *(OTHERS[name] for name in others)):
+def model_of(case):
+    setups = case.setups
+    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    policy = {"context_fn": saving} if "selective" in setups else {}
+
+    def block(index, values, matrix, vectors, real):
+        norm, gemm, others, earlier = case.blocks[index]
+        for step in (NORMS[norm], GEMMS[gemm]):
             values = [*values, step(values[-1], values[earlier % len(values)], matrix, *vectors)]
+        for name in others:
+            values = [*values, STEPS[name](values[-1], values[earlier % len(values)], matrix, *vectors, real)]
         return values
 
-    def function(matrices, vectors, x, labels, state):
+    def function(matrices, vectors, x, labels, real, taken, state):
         values = [x]
-        for index in range(len(blocks)):
+        for index in range(len(case.blocks)):
             own = state[index].clone() if "updated vectors" in setups else vectors[index]
-            if "checkpointed" in setups and index != 1:
-                values = checkpoint(block, index, values, matrices[index], own, use_reentrant=False)
-            else:
-                values = block(index, values, matrices[index], own)
+            arguments = index, values, matrices[index], own, real
+            is_checkpointed = ("checkpointed" in setups or "selective" in setups) and index != 1
+            values = (
+                checkpoint(block, *arguments, use_reentrant=False, **policy)
+                if is_checkpointed
+                else block(*arguments)
+            )
         if "updated vectors" in setups:
             state.mul_(2)
-        return ENDS[end](values[-1], values[len(values) // 2], labels)
+        logits, earlier = values[-1], values[len(values) // 2]
+        if case.head:
+            logits = F.linear(NORMS[case.head](logits, earlier, matrices[3], *vectors[3]), matrices[3])
+        if labels is None:
+            return logits
+        tensors = finer(logits), finer(earlier), labels[..., None]
+        if case.slice and case.end not in SQUARE:
+            tensors = [SLICES[case.slice](tensor, len(taken)) for tensor in tensors]
+        return ENDS[case.end](tensors[0], tensors[1], tensors[2].squeeze(-1))
 
-    model = Function(function, torch.randn(3, WIDTH, WIDTH) * WIDTH**-0.5, vectors_of_blocks())
+    matrices = torch.randn(4, WIDTH, WIDTH) * WIDTH**-0.5
+    matrices[3] *= 12 if "confident" in setups else 1
+    model = Function(function, matrices, vectors_of_blocks())
     model.weights[0].requires_grad_("frozen" not in setups)
-    return model
+    return model.to(torch.bfloat16 if case.is_bfloat16 else torch.float32)
 
 
 def vectors_of_blocks():
-    return torch.randn(3, 2, WIDTH) * 0.3 + 0.7
+    return torch.randn(4, 2, WIDTH) * 0.3 + 0.7
 
 
-def assert_agrees(model, compiled, x, labels):
-    state, wide = vectors_of_blocks(), copy.deepcopy(model).double()
-    actual, eager = (results(model, call, [x, labels, state.clone()]) for call in (compiled, model))
-    for name, truth in results(wide, wide, [x.double(), labels, state.double()]).items():
-        ours, theirs = ((run[name] - truth).norm() for run in (actual, eager))
-        assert ours <= 20 * theirs + 1e-4 * truth.norm() + 1e-6, name
+def inputs_for(case, model, rows, taken):
+    x, state = (y.to(model.weights[0].dtype) for y in (torch.randn(*rows, WIDTH), vectors_of_blocks()))
+    real = torch.arange(rows[-1]) < torch.randint(1, rows[-1] + 1, (*rows[:-1], 1))
+    labels, rest = torch.randint(WIDTH, rows), [real, torch.empty(taken, dtype=torch.bool), state]
+    if "confident" in case.setups:
+        with torch.no_grad():
+            likeliest = model(x, None, *copy.deepcopy(rest)).argmax(-1)
+        labels = likeliest.where(torch.rand(rows) < 0.9, labels)
+    return [x.requires_grad_(), labels, *rest]
 
 
-def test_the_draws_use_every_entry():
-    blocks = [block for case in DRAWN for block in case[0]]
-    assert {block[0] for block in blocks} == NORMS.keys()
-    assert {block[1] for block in blocks} == GEMMS.keys()
-    assert {name for block in blocks for name in block[2]} == OTHERS.keys()
-    assert {case[1] for case in DRAWN} == ENDS.keys()
-    assert set().union(*(case[3] for case in DRAWN)) == set(SETUPS)
-
-
-@pytest.mark.parametrize("case", range(CASES))
-def test_random_blocks_agree_with_eager(case, without_codegen):
-    blocks, end, rows, setups = DRAWN[case]
-    model = stack_of(blocks, end, setups)
-    options = in_float32(min_rows=int("thrifty" in setups), low_memory_loss="low memory" in setups)
+def compiled_for(case, model):
+    if "default options" in case.setups:
+        options = {"coda.target": "reference"}
+    else:
+        options = in_float32(min_rows=int("thrifty" in case.setups))
+    options["coda.low_memory_loss"] = "low memory" in case.setups
     compiled = torch.compile(model, backend="coda", options=options)
 
-    def call(x, labels, state):
-        for tensor in (x, labels) if "changing rows" in setups else ():
-            torch._dynamo.maybe_mark_dynamic(tensor, len(rows) - 1)
-        return compiled(x, labels, state)
+    def call(*inputs):
+        for tensor in inputs[:4] if case.dynamism != "automatic" else ():
+            for dim in range(tensor.dim() - tensor.is_floating_point()):
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        # torch itself adds guards on the length for a slice, a chunk, a remainder or a rolled row.
+        if case.dynamism == "declared range" and inputs[1].dim() == 2 and len(inputs[1]) > 1 and is_plain:
+            for tensor in inputs[:3]:
+                torch._dynamo.mark_dynamic(tensor, 0, min=2, max=1024)
+        return compiled(*inputs)
 
-    with recording() as report:
-        for factor in (1, 3) if "changing rows" in setups else (1,):
-            x = torch.randn(*rows[:-1], rows[-1] * factor, WIDTH, requires_grad=True)
-            assert_agrees(model, call, x, torch.randint(WIDTH, x.shape[:-1]))
-    # With a threshold, a GEMM with nothing to gain stays with cuBLAS, and the report need not say so.
-    assert any(fusion.ops for fusion in report.fusions) or ("thrifty" in setups and report.leftovers)
+    is_plain = case.parts.isdisjoint({*SQUARE, "in chunks"}) and case.slice != "last sample"
+    return call
+
+
+@pytest.fixture
+def graphs(request, monkeypatch):
+    """What the passes leave, each with whether it is a backward graph."""
+    seen = []
+    compile_graph = (
+        backend.compile_fx_inner if DRAWN[request.node.callspec.params["number"]].has_codegen else interpret
+    )
+
+    def remembering(graph, inputs, **settings):
+        seen.append((graph.graph, settings.get("is_backward", False)))
+        return compile_graph(graph, inputs, **settings)
+
+    monkeypatch.setattr(backend, "compile_fx_inner", remembering)
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
+        yield seen
+
+
+@pytest.mark.quick
+def test_the_draws_use_every_entry():
+    blocks = [block for case in DRAWN for block in case.blocks]
+    assert {block[0] for block in blocks} == NORMS.keys()
+    assert {block[1] for block in blocks} == GEMMS.keys()
+    assert {name for block in blocks for name in block[2]} == STEPS.keys()
+    assert {case.slice for case in DRAWN} == {*SLICES, None}
+    assert {case.end for case in DRAWN} == ENDS.keys()
+    assert set().union(*(case.setups for case in DRAWN)) == set(SETUPS)
+    assert len({case.edge for case in DRAWN}) == 3 * len(EDGES)
+
+
+def errors_at_each_size(case, model, compiled):
+    exact_type = torch.float32 if case.is_bfloat16 else torch.float64
+    wide, errors = copy.deepcopy(model).to(exact_type), Errors()
+    for rows, taken in case.sizes:
+        inputs = inputs_for(case, model, rows, taken)
+        exact = results(
+            wide, wide, [x.to(exact_type, copy=True) if x.is_floating_point() else x for x in inputs]
+        )
+        with QuickMatmuls():
+            eager = results(model, model, copy.deepcopy(inputs))
+        actual = results(model, compiled, copy.deepcopy(inputs))
+        errors.add(actual, eager, exact)
+        for name, truth in exact.items():
+            ours, theirs = ((own[name] - truth).norm() for own in (actual, eager))
+            # The slack is for a single rounding that decides a small tensor's error.
+            slack = 2**-4 if case.is_bfloat16 else 1e-4
+            assert ours <= 20 * theirs + slack * truth.norm() + 1e-6, f"{name} at {rows}, taking {taken}"
+    return errors
+
+
+def assert_agrees(case, graphs):
+    model = model_of(case)
+    compiled = compiled_for(case, model)
+    with torch._functorch.config.patch(activation_memory_budget=0.3 if "budget" in case.setups else 1.0):
+        errors = errors_at_each_size(case, model, compiled)
+        try:
+            if case.is_bfloat16:
+                errors.assert_close_enough()
+        except AssertionError:
+            # Some of these models are so ill-conditioned that one row decides the error. A fault repeats.
+            for _ in range(2):
+                errors_at_each_size(case, model, compiled).assert_close_enough()
+    rankings = [
+        x for graph, is_backward in graphs if is_backward for x in graph.nodes if x.target in RANKINGS
+    ]
+    assert not any(node.args[0].meta["val"].is_floating_point() for node in rankings), (
+        "a choice is made again"
+    )
+    targets = {node.target for graph, _ in graphs for node in graph.nodes}
+    # With a threshold, a GEMM with nothing to gain stays with cuBLAS.
+    assert run in targets or case.setups & {"thrifty", "default options"}
+
+
+@pytest.mark.filterwarnings("error:coda. .* failed with")
+@pytest.mark.parametrize(
+    "number", [pytest.param(x, marks=[pytest.mark.quick] * (x < 8)) for x in range(CASES)]
+)
+def test_a_random_model_agrees_with_eager(number, graphs):
+    print(DRAWN[number])
+    torch.manual_seed(SEED + number)
+    assert_agrees(DRAWN[number], graphs)
