@@ -1,1 +1,1 @@
-"""Benchmarks of whole training steps (`step`), one layer (`layer`) and single kernels (`kernels`)."""
+"""Each module here is a command. `workloads` holds what they run, and `harness` how they run it."""

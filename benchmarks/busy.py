@@ -10,10 +10,10 @@ from contextlib import contextmanager
 
 import torch
 
-from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
-from benchmarks.compilers import spin
-from benchmarks.kernel_rows import ROWS, Size
-from benchmarks.kernel_runner import TOLERANCE, Launch, elapsed_ms, relative_error
+from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
+from benchmarks.harness.compilers import spin
+from benchmarks.harness.kernel_runner import TOLERANCE, Launch, elapsed_ms, relative_error
+from benchmarks.workloads.kernel_rows import ROWS, Size
 
 CONTENDERS = ("cublas", "coda")
 

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import kernel_quack
-from benchmarks.command import (
+from benchmarks.harness.command import (
     add_contenders,
     make_parser,
     positive_float,
@@ -19,9 +18,10 @@ from benchmarks.command import (
     recording,
     render_stored,
 )
-from benchmarks.kernel_rows import ROWS, Size
-from benchmarks.kernel_runner import Launch
-from benchmarks.programs import bind_program, fastest, time_in_turns
+from benchmarks.harness.kernel_runner import Launch
+from benchmarks.harness.programs import bind_program, fastest, time_in_turns
+from benchmarks.workloads import kernel_quack
+from benchmarks.workloads.kernel_rows import ROWS, Size
 from coda_compile.api.standalone import fuse
 from coda_compile.ir.program import Problem
 

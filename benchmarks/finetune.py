@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import coda_compile
-from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
-from benchmarks.compilers import QuickProducts, strict_options
-from benchmarks.text import add_model_and_text, read_paragraphs
+from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
+from benchmarks.harness.compilers import QuickProducts, strict_options
+from benchmarks.workloads.text import add_model_and_text, read_paragraphs
 
 CONTENDERS = ("float32", "eager", "inductor", "coda")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
-from benchmarks.compilers import FP8, QuickProducts, convert_for, strict_options
-from benchmarks.text import add_model_and_text, read_paragraphs
+from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
+from benchmarks.harness.compilers import FP8, QuickProducts, convert_for, strict_options
+from benchmarks.workloads.text import add_model_and_text, read_paragraphs
 
 
 def _gradients(contender: str, batches: torch.Tensor, arguments: argparse.Namespace) -> list[torch.Tensor]:

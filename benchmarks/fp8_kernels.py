@@ -7,16 +7,11 @@ from functools import partial
 
 import torch
 
-from benchmarks.command import (
-    add_contenders,
-    make_parser,
-    recording,
-    render_stored,
-)
-from benchmarks.kernel_rows import ROWS, Size
-from benchmarks.kernel_runner import Launch
+from benchmarks.harness.command import add_contenders, make_parser, recording, render_stored
+from benchmarks.harness.kernel_runner import Launch
+from benchmarks.harness.programs import bind_program, time_in_turns
 from benchmarks.kernels import add_kernels, case_name, chosen_sizes
-from benchmarks.programs import bind_program, time_in_turns
+from benchmarks.workloads.kernel_rows import ROWS, Size
 from coda_compile.api.standalone import fuse
 from coda_compile.ir import fp8
 from coda_compile.ir.program import Problem, Program

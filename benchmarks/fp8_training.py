@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.command import add_contenders, make_parser, positive_int, recording, render_stored
-from benchmarks.compilers import FP8, convert_for, strict_options
+from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
+from benchmarks.harness.compilers import FP8, convert_for, strict_options
 from examples.train import train
 
 _TOLERANCE = 0.01  # of bfloat16's final loss, over all seeds

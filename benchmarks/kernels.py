@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from benchmarks.command import (
+from benchmarks.harness.command import (
     add_contenders,
     make_parser,
     positive_float,
@@ -15,10 +15,10 @@ from benchmarks.command import (
     recording,
     render_stored,
 )
-from benchmarks.kernel_rows import ROWS, Size
-from benchmarks.kernel_runner import KernelRunner
-from benchmarks.results import Entry
-from benchmarks.workers import Pool, Worker, call_together, retire, shuffled_rounds
+from benchmarks.harness.kernel_runner import KernelRunner
+from benchmarks.harness.results import Entry
+from benchmarks.harness.workers import Pool, Worker, call_together, retire, shuffled_rounds
+from benchmarks.workloads.kernel_rows import ROWS, Size
 
 CONTENDERS = ("cublas", "inductor", "quack", "coda")
 # MLP size and vocabulary by width. The last is for trying the benchmark itself.

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from benchmarks import training
-from benchmarks.command import make_parser, positive_int, recording, render_stored
-from benchmarks.trainer import Problem
+from benchmarks.harness import training
+from benchmarks.harness.command import make_parser, positive_int, recording, render_stored
+from benchmarks.harness.trainer import Problem
 
 HEAD_SIZE = 128
 # As the paper's authors benchmark it: as many KV heads as query heads, and an MLP of 8/3 of the width,

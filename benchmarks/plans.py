@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.models import OTHER_WORKLOADS, SETUPS, WORKLOADS, Workload, build_problem
+from benchmarks.workloads.models import OTHER_WORKLOADS, SETUPS, WORKLOADS, Workload, build_problem
 from coda_compile.api.explaining import explain_without_running
 
 _LAYERS = 2

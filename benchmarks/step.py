@@ -5,10 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from benchmarks import training
-from benchmarks.command import make_parser, positive_int, recording, render_stored
-from benchmarks.compilers import FP8
-from benchmarks.models import LIGER_FAMILIES, OTHER_WORKLOADS, SETUPS, WORKLOADS, build_problem, why_not
+from benchmarks.harness import training
+from benchmarks.harness.command import make_parser, positive_int, recording, render_stored
+from benchmarks.harness.compilers import FP8
+from benchmarks.workloads.models import (
+    LIGER_FAMILIES,
+    OTHER_WORKLOADS,
+    SETUPS,
+    WORKLOADS,
+    build_problem,
+    why_not,
+)
 
 
 def main() -> None:

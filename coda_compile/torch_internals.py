@@ -1,4 +1,7 @@
-"""Every private torch name that we use, so that a new torch release is met in one place."""
+"""What we import from torch's private modules, so that a new torch release is mostly met in one place.
+
+Private attributes of nodes, operators and symbolic sizes, such as `_erased`, are read where they are needed.
+"""
 
 from __future__ import annotations
 

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from coda_compile.passes.graph import nodes
+from coda_compile.passes.hints import hint
 
 _MOST_ELEMENTS = 2**20  # enough for lengths and positions, and too few for a dense mask
 
@@ -47,7 +48,7 @@ def _is_float(argument: Any) -> bool:
 
 
 def _is_cheap(node: Node) -> bool:
-    is_large = nodes.is_tensor(node) and nodes.hint(nodes.numel(node)) > _MOST_ELEMENTS
+    is_large = nodes.is_tensor(node) and hint(nodes.numel(node)) > _MOST_ELEMENTS
     # A custom operator may do any amount of work for a small result.
     is_custom = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
     return not (is_large or is_custom or nodes.is_impure(node))
@@ -57,7 +58,7 @@ def _blank(node: Node) -> Any:
     """Untouched memory costs nothing. Integers are zeros, since they may serve as indices."""
     like = node.meta.get("val")
     if not isinstance(like, torch.Tensor):
-        return nodes.hint(like)
-    sizes, strides = (list(map(nodes.hint, values)) for values in (like.shape, like.stride()))
+        return hint(like)
+    sizes, strides = (list(map(hint, values)) for values in (like.shape, like.stride()))
     blank = torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
     return blank.zero_() if like.dtype in nodes.INDICES else blank

@@ -10,8 +10,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from coda_compile.passes import hooks
+from coda_compile.passes.inductor import budget
 from coda_compile.passes.pipeline import Stage
-from coda_compile.passes.rules import budget
 from coda_compile.torch_internals import compile_fx, inductor_config
 
 

@@ -159,7 +159,7 @@ def _publish(path: Path, code: bytes) -> None:
 def _toolchain() -> str:
     """All that decides the object code, besides the program."""
     versions = [importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")]
-    sources = source_digest("ir/*.py", "kernels/sm90/*.py")
+    sources = source_digest("ir/*.py", "kernels/sm90/**/*.py")
     return " ".join([*versions, _cuda_flavour(), platform.machine(), _cpu_features(), sources])
 
 

@@ -1,4 +1,4 @@
-"""`coda::centre_rows`: the shift rule's cure for rows with a large mean."""
+"""`coda::centre_rows`: subtracts large row means before the GEMM, to avoid cancellation."""
 
 from __future__ import annotations
 

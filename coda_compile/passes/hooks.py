@@ -16,9 +16,9 @@ from coda_compile.options import Options
 from coda_compile.passes import dumps, pipeline
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
+from coda_compile.passes.inductor import budget
 from coda_compile.passes.patterns import registry
 from coda_compile.passes.pipeline import Stage
-from coda_compile.passes.rules import budget
 from coda_compile.report import failures, journal
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import (

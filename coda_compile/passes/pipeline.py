@@ -8,29 +8,26 @@ from dataclasses import dataclass
 
 from torch.fx import Graph
 
-from coda_compile.passes.fusion import (
-    attention_layouts,
-    centring,
-    fuse,
-    grouped_layouts,
-    launches,
-    leftovers,
-    obstacles,
-    repeatable,
-    skipping,
-)
-from coda_compile.passes.graph import cleanup, grouped, nodes, phases, streams
+from coda_compile.passes.analysis import streams
+from coda_compile.passes.fusion import centring, fuse, launches, skipping
+from coda_compile.passes.graph import cleanup, grouped, nodes, phases
 from coda_compile.passes.graph.context import Context
-from coda_compile.passes.naming import labels
+from coda_compile.passes.inductor import (
+    attention_layouts,
+    budget,
+    combines,
+    disguise,
+    grouped_layouts,
+    repeatable,
+    short_sums,
+)
 from coda_compile.passes.patterns import replacement
+from coda_compile.passes.reporting import ddp, expert_loops, labels, leftovers, obstacles
 from coda_compile.passes.rules import (
     adapters,
     biases,
-    budget,
     choices,
     complex_numbers,
-    ddp,
-    disguise,
     embedding,
     merged,
     mutation,
@@ -40,10 +37,8 @@ from coda_compile.passes.rules import (
 from coda_compile.passes.rules.attention import block_lists, causal, masks
 from coda_compile.passes.rules.experts import (
     bias_gradients,
-    combines,
     gates,
     interleaved,
-    loops,
     permutations,
     recomputed,
     routing_weights,
@@ -90,7 +85,7 @@ class Pass:
 
 PIPELINE = [
     Pass(Stage.DYNAMO, ddp.warn_of_cuts, needs_gemms=False),
-    Pass(Stage.DYNAMO, loops.warn_of_loops, needs_gemms=False),
+    Pass(Stage.DYNAMO, expert_loops.warn_of_loops, needs_gemms=False),
     Pass(Stage.DYNAMO, replacement.apply_patterns, needs_gemms=False),
     Pass(Stage.DYNAMO, causal.drop_causal_masks, ("causal",), needs_gemms=False),
     Pass(Stage.DYNAMO, masks.choose_kernels, ("masks",), needs_gemms=False),
@@ -157,12 +152,12 @@ PIPELINE = [
     Pass(Stage.FUSION, launches.write_side_by_side, ("fuse",)),
     Pass(Stage.FUSION, obstacles.report_other_gemms, ("fuse",), needs_gemms=False),
     Pass(Stage.FUSION, leftovers.report_leftovers, ("fuse",), needs_gemms=False),
-    Pass(Stage.FUSION, launches.keep_short_sums_whole, ("fuse",)),
+    Pass(Stage.FUSION, short_sums.keep_short_sums_whole, ("fuse",)),
     Pass(Stage.FUSION, combines.unroll_combines, ("experts",)),
     Pass(Stage.FUSION, repeatable.widen_sums, ("fuse",)),
     Pass(Stage.FUSION, repeatable.keep_roundings, ("fuse",)),
     Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),
-    Pass(Stage.FUSION, grouped_layouts.keep_tokens_whole, is_needed=True),
+    Pass(Stage.FUSION, grouped_layouts.force_row_major_wgrad_operand, is_needed=True),
     Pass(Stage.FUSION, attention_layouts.fix_layouts, needs_gemms=False, is_needed=True),
 ]
 RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))

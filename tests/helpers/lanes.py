@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from coda_compile.kernels.sm90 import ptx
+from coda_compile.kernels.sm90.epilogue.values import Value
 from coda_compile.kernels.sm90.place import Place
-from coda_compile.kernels.sm90.values import Value
 
 THREADS = np.arange(256, dtype=np.int32)
 

@@ -21,22 +21,13 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks import (
-    batches,
-    busy,
-    expert_kernels,
-    finetune,
-    fp8_error,
-    fp8_kernels,
-    kernel_rows,
-    models,
-    step,
-)
-from benchmarks.profiling import kernel_kind
-from benchmarks.tables import speedup
-from benchmarks.trainer import Trainer
-from benchmarks.training import check_samples
-from benchmarks.workers import Pool, call_together
+from benchmarks import busy, expert_kernels, finetune, fp8_error, fp8_kernels, plans, step
+from benchmarks.harness.profiling import kernel_kind
+from benchmarks.harness.tables import speedup
+from benchmarks.harness.trainer import Trainer
+from benchmarks.harness.training import check_samples
+from benchmarks.harness.workers import Pool, call_together
+from benchmarks.workloads import batches, kernel_rows, models
 from coda_compile.api.standalone import fuse
 
 pytest.importorskip("matplotlib")
@@ -113,7 +104,7 @@ def shrunk(name, setup, **changes):
 @pytest.fixture
 def one_process(monkeypatch, trainer_state):
     """Undoes what a worker leaves to its exit."""
-    monkeypatch.setattr("benchmarks.compilers._tune_under", lambda lock: None)
+    monkeypatch.setattr("benchmarks.harness.compilers._tune_under", lambda lock: None)
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=False), mock.patch.dict(os.environ):
         yield
 
@@ -154,6 +145,14 @@ def test_workloads_agree_with_eager_and_can_be_timed(
     assert entries[contender]["mismatch"] is False, entries
     assert rule in rules(report)
     assert contender == "coda" or "masks" not in rules(report)
+
+
+def test_a_plan_repeats_and_shows_a_missing_rule():
+    workload, options = shrunk("tiny", "plain"), {"coda.min_rows": 1}
+    plan = list(plans.plan_of(workload, options))
+    assert plan[0].startswith("saves ")
+    assert list(plans.plan_of(workload, options)) == plan
+    assert list(plans.plan_of(workload, options | {"coda.disable": ["scale"]})) != plan
 
 
 def test_instruction_batches_are_mostly_padding():

@@ -7,7 +7,8 @@ from coda_compile.ir import fp8
 from coda_compile.ir.kinds import OUTPUT_KINDS
 from coda_compile.ir.primitives import PRIMITIVES
 from coda_compile.ir.program import Program
-from coda_compile.kernels.sm90 import epilogue, maps, reductions, values
+from coda_compile.kernels.sm90.epilogue import maps, reductions, values
+from coda_compile.kernels.sm90.epilogue import tile as epilogue
 from coda_compile.kernels.tensors import random_operands
 
 pytestmark = [pytest.mark.quick, pytest.mark.one_torch]

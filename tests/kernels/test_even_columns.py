@@ -8,8 +8,8 @@ import torch
 from lanes import Int32
 
 from coda_compile.ir.sections import Output
-from coda_compile.kernels.sm90 import reductions
-from coda_compile.kernels.sm90.values import thread_columns
+from coda_compile.kernels.sm90.epilogue import reductions
+from coda_compile.kernels.sm90.epilogue.values import thread_columns
 
 pytestmark = pytest.mark.one_torch
 

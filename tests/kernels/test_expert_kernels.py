@@ -24,7 +24,8 @@ from lanes import Int32, Machine, in_python
 
 from coda_compile.ir.sizes import ITEM_BYTES
 from coda_compile.kernels import binary, cache, reference
-from coda_compile.kernels.sm90 import experts, staging, tiling
+from coda_compile.kernels.sm90 import experts, tiling
+from coda_compile.kernels.sm90.epilogue import staging
 from coda_compile.kernels.tensors import allocate_outputs
 
 # How many rows each expert has, and last how many lie past the last offset.

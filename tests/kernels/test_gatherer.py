@@ -9,8 +9,9 @@ from epilogues import by_expert, expert_wgrad, plain, program_of
 from lanes import THREADS, Int32, Machine, in_python
 
 from coda_compile.ir.program import Tiling
-from coda_compile.kernels.sm90 import experts, gatherer, ptx
-from coda_compile.kernels.sm90.mailbox import Job
+from coda_compile.kernels.sm90 import experts, ptx
+from coda_compile.kernels.sm90.mainloop import gatherer
+from coda_compile.kernels.sm90.schedule.mailbox import Job
 
 TOKENS, SOURCES, WIDTH, PITCH = 400, 50, 200, 208
 ENDS = [3, 3, 140, 300]

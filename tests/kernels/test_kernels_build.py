@@ -7,7 +7,7 @@ import torch
 from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, transposed
 from language_models import Loss, tokens
 
-from benchmarks.models import WORKLOADS, build_model
+from benchmarks.workloads.models import WORKLOADS, build_model
 from coda_compile.api.explaining import explain_without_running
 from coda_compile.kernels import binary
 from coda_compile.kernels.sm90 import tiling

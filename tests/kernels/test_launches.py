@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from coda_compile.api import standalone
 from coda_compile.kernels import cache, reference
-from coda_compile.kernels.sm90 import counters, launcher, tuning
+from coda_compile.kernels.sm90 import launcher, tuning
+from coda_compile.kernels.sm90.schedule import counters
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 

@@ -11,8 +11,8 @@ from lanes import Float32, Int32
 
 from coda_compile.ir import fp8
 from coda_compile.ir.sections import Output
-from coda_compile.kernels.sm90 import quantizer
-from coda_compile.kernels.sm90.values import thread_columns
+from coda_compile.kernels.sm90.epilogue import quantizer
+from coda_compile.kernels.sm90.epilogue.values import thread_columns
 from coda_compile.ops.quantize import quantize
 
 pytestmark = [pytest.mark.one_torch, pytest.mark.filterwarnings("ignore::RuntimeWarning")]

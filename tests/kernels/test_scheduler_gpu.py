@@ -8,8 +8,8 @@ from epilogues import column_sums, norm_backward, plain, problem_for, program_of
 from kernel_runs import carved_out, compare, poisoned, skipping_operands
 
 from coda_compile.kernels import cache
-from coda_compile.kernels.sm90 import counters
 from coda_compile.kernels.sm90.launcher import Launcher
+from coda_compile.kernels.sm90.schedule import counters
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ from cutlass import cute
 
 from coda_compile.ir.program import Argument, Problem, Program
 from coda_compile.ir.sizes import ALIGNMENT, ITEM_BYTES
-from coda_compile.kernels.sm90.column_sums import ColumnSums
+from coda_compile.kernels.sm90.epilogue.column_sums import ColumnSums
 from coda_compile.kernels.sm90.gemm import Gemm
 from coda_compile.kernels.sm90.memory_pass import MemoryPass
 from coda_compile.kernels.sm90.source import module_source

@@ -38,17 +38,17 @@ from cutlass import Int32, cute
 
 from coda_compile.ir.program import Argument, Program
 from coda_compile.kernels.sm90.control import when
-from coda_compile.kernels.sm90.epilogue import Epilogue
+from coda_compile.kernels.sm90.epilogue.staging import Staging
+from coda_compile.kernels.sm90.epilogue.tile import Epilogue
 from coda_compile.kernels.sm90.experts import Share, tiles_of
-from coda_compile.kernels.sm90.fp8_mainloop import Fp8Mainloop
-from coda_compile.kernels.sm90.gatherer import Gatherer
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
-from coda_compile.kernels.sm90.loader import Loader, describe_operand
-from coda_compile.kernels.sm90.mailbox import MAILBOX_BYTES, Job, Mailbox, cluster_rank
-from coda_compile.kernels.sm90.mainloop import Mainloop
-from coda_compile.kernels.sm90.ring import Stages
-from coda_compile.kernels.sm90.scheduler import Scheduler, cluster_grid
-from coda_compile.kernels.sm90.staging import Staging
+from coda_compile.kernels.sm90.mainloop.fp8 import Fp8Mainloop
+from coda_compile.kernels.sm90.mainloop.gatherer import Gatherer
+from coda_compile.kernels.sm90.mainloop.half import Mainloop
+from coda_compile.kernels.sm90.mainloop.loader import Loader, describe_operand
+from coda_compile.kernels.sm90.mainloop.ring import Stages
+from coda_compile.kernels.sm90.schedule.mailbox import MAILBOX_BYTES, Job, Mailbox, cluster_rank
+from coda_compile.kernels.sm90.schedule.scheduler import Scheduler, cluster_grid
 from coda_compile.kernels.sm90.tiling import BARRIER_BYTES, GATHERING_WARPS
 
 _CONSUMER_WARPS = 8

@@ -10,10 +10,10 @@ from cutlass import Boolean, Int32, Int64, cute
 from coda_compile.ir.program import Argument, Program
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import tiling
-from coda_compile.kernels.sm90.epilogue import Epilogue, Tile
+from coda_compile.kernels.sm90.epilogue.staging import Staging, box_tile
+from coda_compile.kernels.sm90.epilogue.tile import Epilogue, Tile
 from coda_compile.kernels.sm90.experts import Share
 from coda_compile.kernels.sm90.place import Place
-from coda_compile.kernels.sm90.staging import Staging, box_tile
 
 
 class Arguments(NamedTuple):

@@ -14,7 +14,7 @@ from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sizes import ALIGNMENT, aligned_strides, ceil_div, dtype_name
 from coda_compile.ir.target import KernelError
 from coda_compile.kernels import cache
-from coda_compile.kernels.sm90 import counters
+from coda_compile.kernels.sm90.schedule import counters
 from coda_compile.kernels.sm90.tiling import column_sum_slots, k_tile
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 from coda_compile.torch_internals import disable_current_modes, sm_carveout

@@ -11,10 +11,10 @@ from cutlass import Int32, cute
 from coda_compile.ir.program import Program
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import when
-from coda_compile.kernels.sm90.epilogue import Epilogue
+from coda_compile.kernels.sm90.epilogue.staging import Staging
+from coda_compile.kernels.sm90.epilogue.tile import Epilogue
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.place import address
-from coda_compile.kernels.sm90.staging import Staging
 from coda_compile.kernels.sm90.tiling import BOX_ROWS, exchange_bytes
 
 

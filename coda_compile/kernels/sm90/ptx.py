@@ -175,7 +175,7 @@ def store_shared(address: Int32, bits: Int32) -> None:
 
 
 def meet(warps: int) -> None:
-    """A barrier for the warps of a cooperative tile or a memory pass. Ping-pong tiles use its number."""
+    """For a cooperative tile or a memory pass. Uses named barrier 1; never call it in a ping-pong kernel."""
     asm(f"barrier.sync 1, {32 * warps};", [], ordered=True)
 
 

@@ -34,7 +34,7 @@ def launch({tensors}, workspace, {settings}):
 import cutlass
 from cutlass import cute
 
-from coda_compile.kernels.sm90 import maps
+from coda_compile.kernels.sm90.epilogue import maps
 
 {epilogue_source(program)}
 

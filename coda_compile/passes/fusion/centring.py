@@ -12,10 +12,11 @@ from coda_compile.ir.sizes import dtype_name
 from coda_compile.ir.target import Target
 from coda_compile.ops.centre_rows import centre_rows
 from coda_compile.ops.launch import rerun, run
+from coda_compile.passes import cost
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, fake, hint, shape
+from coda_compile.passes.graph.nodes import arg, fake, shape
 
 _OPS = (*(Op("load", (), (slot,)) for slot in range(3)), Op("sub", (0, 2)), Op("mul", (3, 1)))
 
@@ -49,7 +50,7 @@ def _program(node: Node, x: Node, gain: Node, target: Target, is_conditional: bo
     kinds = Input("tile", dtype_name(fake(x).dtype)), Input(gain_kind, dtype_name(fake(gain).dtype))
     output = Output("tile", len(_OPS) - 1, dtype_name(fake(node).dtype))
     sections = (Section(0, (*kinds, Input("row", "float32")), _OPS, (output,)),)
-    rows, width = map(hint, shape(x))
-    chosen = target.choose_tiling(sections, Problem(rows, (width,), ()))
+    rows, width = shape(x)
+    chosen = target.choose_tiling(sections, cost.to_tile(Problem(rows, (width,), ())))
     assert chosen
     return Program("bfloat16", 0, sections, chosen, is_conditional=is_conditional).to_json()

@@ -18,7 +18,6 @@ from coda_compile.passes.fusion import (
     weight_gradients,
 )
 from coda_compile.passes.fusion.gemm_groups import GemmSum
-from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.fusion.plan import Plan
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
@@ -26,6 +25,7 @@ from coda_compile.passes.fusion.skipping import Skip, Skips
 from coda_compile.passes.graph import frames, gemms, grouped, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.frames import Frame
+from coda_compile.passes.graph.gemms import is_product
 from coda_compile.passes.graph.names import idioms_of, module_of
 from coda_compile.passes.graph.nodes import aten, is_op, shape
 from coda_compile.report.entries import Fusion
@@ -75,7 +75,7 @@ class _Fuser:
             experts.check(gemm, context)
             return self._launch(gemm, is_needed=True)
         is_needed = gemms.needs_our_kernel(gemm) or (
-            gemm in self._skips.by_gemm and context.cost.runs_to_skip(*map(nodes.hint, shape(gemm)))
+            gemm in self._skips.by_gemm and context.cost.runs_to_skip(*shape(gemm))
         )
         if gemms.is_weight_gradient(gemm) and not (is_needed or context.cost.runs_weight_gradients()):
             return

@@ -9,11 +9,10 @@ from torch.fx import Graph
 from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.ops.launch import run
-from coda_compile.ops.short_sum import short_sum
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 
 
 def patch_results_in_place(graph: Graph, context: Context) -> None:
@@ -58,11 +57,3 @@ def write_side_by_side(graph: Graph, context: Context) -> None:
             results = [emit(operator.getitem, merged, place) for place in places.values()]
             for old, result in zip(places, results):
                 replace(old, result)
-
-
-def keep_short_sums_whole(graph: Graph, context: Context) -> None:
-    """Only sums of our own making; the user's are lowered as ever."""
-    for total in nodes.find(graph, aten.sum.dim_IntList):
-        sizes = hint(nodes.numel(arg(total, 0))), hint(nodes.numel(total))
-        if tags.GLUE in total.meta and context.cost.is_short_sum(*sizes):
-            replace(total, Emitter(total).as_glue()(short_sum, *total.args))

@@ -15,6 +15,7 @@ from coda_compile.ir.sizes import dtype_name
 from coda_compile.ir.target import Target
 from coda_compile.ops.launch import run
 from coda_compile.ops.sequencing import donate
+from coda_compile.passes import cost
 from coda_compile.passes.fusion.gathers import Gather
 from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.operands import Operand
@@ -24,7 +25,7 @@ from coda_compile.passes.fusion.schedule import Schedule
 from coda_compile.passes.graph import gemms, grouped, nodes, quantized
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, refresh_views
-from coda_compile.passes.graph.nodes import fake, hint, static
+from coda_compile.passes.graph.nodes import fake, static
 
 
 @dataclass
@@ -58,16 +59,17 @@ class Plan:
         offsets = grouped.offsets_of(self.gemm_sums[0].terms[0]) if self.gemm_sums else None
         self._offsets = [offsets] if offsets else []
         matrices = [region.tracer.traced[region.roots[0]].frame for region in regions]
-        self.problem = Problem(
-            hint(matrices[0].rows),
-            tuple(hint(frame.columns) for frame in matrices),
-            tuple(hint(nodes.shape(left)[1]) for left in self._lefts),
+        problem = Problem(
+            matrices[0].rows,
+            tuple(frame.columns for frame in matrices),
+            tuple(nodes.shape(left)[1] for left in self._lefts),
             all(static(frame.columns) is not None for frame in matrices),
             bool(self._scaling),
-            hint(nodes.numel(offsets)) if offsets else 0,
+            nodes.numel(offsets) if offsets else 0,
             bool(offsets) and grouped.is_weight_gradient(self.gemm_sums[0].terms[0]),
             is_forward,
         )
+        self.problem = cost.to_tile(problem)
         self.program = self._program()
         self._live: list[Node] = []
         self._gather: Gather | None = None
@@ -114,7 +116,7 @@ class Plan:
         for part in self._parts:
             tiles = [x.output.value for x in part.region.exports if x.output.traits.is_matrix]
             is_stored = any(not part.region.tracer.ops.tiles(value) for value in tiles)
-            total += sum(nodes.byte_size(x.node) * (2 * len(x.terms) - is_stored) for x in part.accumulators)
+            total += sum(cost.byte_count(x.node) * (2 * len(x.terms) - is_stored) for x in part.accumulators)
         return total
 
     def tune(self, may_unfuse: bool) -> None:

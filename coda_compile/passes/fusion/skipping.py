@@ -16,13 +16,15 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ir.program import LIVE_BLOCK
+from coda_compile.passes import cost
+from coda_compile.passes.analysis import zero_rows
+from coda_compile.passes.analysis.zero_rows import Mask, Masks, ZeroRows
 from coda_compile.passes.fusion import memory_passes
-from coda_compile.passes.graph import gemms, nodes, tags, zero_rows
+from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead
 from coda_compile.passes.graph.guards import block_slack
-from coda_compile.passes.graph.nodes import Size, arg, aten, fake, hint, is_op, same, shape
-from coda_compile.passes.graph.zero_rows import Mask, Masks, ZeroRows
+from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, shape
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class _Finder:
         self._live_rows: dict[Mask, Node] = {}
         self._is_padded = any(map(_is_masked_attention, graph.nodes))
         self._read_anyway = {root for roots in memory_passes.roots(graph) for root, _ in roots}
-        flops = sum(2 * hint(nodes.numel(gemm)) * hint(shape(arg(gemm, 0))[1]) for gemm in group)
+        flops = sum(2 * nodes.numel(gemm) * shape(arg(gemm, 0))[1] for gemm in group)
         self._elements_to_scan = context.cost.scannable_elements(flops)
 
     def run(self) -> None:
@@ -141,7 +143,7 @@ class _Finder:
         is_masked_loss = any(tags.LOGITS in x.meta for x in sources) and any(map(self._zeros.of, steps))
         if not (self._is_padded or (is_free and is_masked_loss)):
             return False
-        price = 0 if is_free else hint(nodes.numel(node))
+        price = 0 if is_free else cost.element_count(node)
         if price > self._elements_to_scan:
             return False
         self._elements_to_scan -= price

@@ -13,7 +13,7 @@ from coda_compile.passes.fusion.skipping import Skips
 from coda_compile.passes.graph import gemms, nodes, quantized, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, hint, shape
+from coda_compile.passes.graph.nodes import arg, shape
 
 
 def turn_into_siblings(graph: Graph, context: Context) -> None:
@@ -31,8 +31,8 @@ def turn_into_siblings(graph: Graph, context: Context) -> None:
 
 
 def _fill_one_wave(group: list[Node], context: Context) -> bool:
-    tokens, inputs = map(hint, shape(arg(group[0], 1)))
-    outputs = [hint(shape(gemm)[0]) for gemm in group]
+    tokens, inputs = shape(arg(group[0], 1))
+    outputs = [shape(gemm)[0] for gemm in group]
     return len(group) <= context.target.most_siblings and context.cost.joins_weight_gradients(
         tokens, inputs, outputs
     )

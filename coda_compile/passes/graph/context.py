@@ -12,10 +12,10 @@ from torch.fx import Node
 
 from coda_compile.ir.target import Target
 from coda_compile.options import Options
-from coda_compile.passes.cost import CostModel
+from coda_compile.passes.cost import CostModel, byte_count
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.names import place_of
-from coda_compile.passes.graph.nodes import hint, is_backward
+from coda_compile.passes.graph.nodes import is_backward
 from coda_compile.report.entries import Declined, Entry, Rewrite
 
 
@@ -60,7 +60,7 @@ class Context:
 
     def declined(self, node: Node, reason: str) -> None:
         result = node.meta.get("val", example(node))
-        size = hint(result.numel()) * result.element_size() if isinstance(result, torch.Tensor) else 0
+        size = byte_count(result) if isinstance(result, torch.Tensor) else 0
         self.record(Declined(*self.locate(node), reason, size))
 
     @contextlib.contextmanager

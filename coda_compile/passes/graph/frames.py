@@ -13,11 +13,12 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_compile.ir.kinds import ROW_BLOCK
+from coda_compile.passes import cost
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import fixed
-from coda_compile.passes.graph.nodes import Size, arg, aten, fake, hint, is_op, same, shape, static
+from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, shape, static
 
 Axis = Literal["row", "column"]
 
@@ -63,7 +64,7 @@ class Frame:
     def along(self, axis: Axis) -> list[int]:
         """The dimensions that run along an axis, outermost first."""
         found = [index for index, dim in enumerate(self.dims) if dim.axis == axis]
-        return sorted(found, key=lambda index: -hint(self.dims[index].step))
+        return [found[place] for place in cost.largest_first([self.dims[index].step for index in found])]
 
     def count(self, axis: Axis) -> Size:
         return math.prod(dim.extent for dim in self.dims if dim.axis == axis)

@@ -7,15 +7,20 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir.sizes import ALIGNMENT, dtype_name
 from coda_compile.ops.pin import pin
+from coda_compile.passes import cost
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import has_rows, holds
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_op, same, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 from coda_compile.torch_internals import inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
-_THINNESS, _THICKEST = 4, 128
+_PRODUCTS = (
+    *nodes.GEMMS,
+    *(aten._scaled_mm, aten._scaled_mm_v2, aten._scaled_grouped_mm, aten._scaled_grouped_mm_v2),
+    *(aten._int_mm, aten._weight_int8pack_mm, aten._weight_int4pack_mm),
+)
 
 
 def contiguous_axis(operand: Node) -> int:
@@ -27,7 +32,7 @@ def contiguous_axis(operand: Node) -> int:
     # Inductor lays out what it computes as we ask; anything else would have to be copied each step.
     if source.op != "call_function" or is_op(source, MM.overloadpacket) or nodes.is_getitem(source):
         (pitch, step), start = (down, across) if axis else (across, down), value.storage_offset()
-        if not same(step, 1) or hint(pitch) < hint(value.shape[axis - 2]):
+        if not same(step, 1) or cost.is_smaller(pitch, value.shape[axis - 2]):
             raise Decline(
                 f"an operand's strides {value.stride()} are not those of a matrix; make it contiguous"
             )
@@ -66,7 +71,7 @@ def check_operands(gemm: Node, a: Node, b: Node, context: Context, token_axis: i
         raise Decline("the GEMM has a side of length 0 or 1")
     if not has_rows(rows := shape(a)[token_axis], options.min_rows):
         raise Decline(
-            f"{hint(rows)} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
+            f"{cost.in_words(rows)} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )
 
 
@@ -103,10 +108,14 @@ def left_operand(product: Node) -> Node:
     return arg(product, int(is_op(product, aten.addmm, aten.baddbmm)))
 
 
+def is_product(node: Node) -> bool:
+    """Of any kind. An outer product, as of RoPE's positions and frequencies, does not count."""
+    return is_op(node, *_PRODUCTS) and cost.is_smaller(1, shape(left_operand(node))[-1])
+
+
 def is_thin(gemm: Node) -> bool:
     """Whether one side is far shorter than the other two, as in a low-rank product."""
-    shortest, middle, _ = sorted(map(hint, (*shape(gemm)[-2:], shape(left_operand(gemm))[-1])))
-    return shortest <= min(middle // _THINNESS, _THICKEST)
+    return cost.is_thin((*shape(gemm)[-2:], shape(left_operand(gemm))[-1]))
 
 
 def is_transpose(node: Node) -> bool:

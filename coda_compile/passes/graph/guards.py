@@ -1,7 +1,4 @@
-"""Facts about sizes that a rewrite may count on in every call: each is proved, or gets a guard.
-
-`nodes.hint` tells only of the call that is being compiled, so it may decide what pays, never what is meant.
-"""
+"""Facts about sizes that a rewrite may count on in every call: each is proved, or gets a guard."""
 
 from __future__ import annotations
 
@@ -10,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from coda_compile.passes import cost
 from coda_compile.passes.graph.context import Decline
-from coda_compile.passes.graph.nodes import Size, hint, static
+from coda_compile.passes.graph.nodes import Size, static
 from coda_compile.torch_internals import has_declared_range
 
 
@@ -32,11 +30,11 @@ def fixed(size: Size) -> int:
 def has_rows(rows: Size, least: int) -> bool:
     """Dynamic rows get a guard, so that no graph, cached or not, serves both small and large batches."""
     if statically_known_true(rows >= least) or statically_known_true(rows < least):
-        return hint(rows) >= least
+        return statically_known_true(rows >= least)
     # A guard must not narrow a range that the user declared, or leave a dynamic size only the value 2.
     return (
         has_declared_range(rows)
-        or (hint(rows) < least and not _is_spread(rows, least))
+        or (cost.is_smaller(rows, least) and not _is_spread(rows, least))
         or bool(rows >= least)
     )
 

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
+from coda_compile.passes import cost
 from coda_compile.torch_internals import OpOverload, disable_current_modes, inductor_prims
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -75,10 +76,6 @@ def numel(node: Node) -> Size:
     return math.prod(shape(node))
 
 
-def byte_size(node: Node) -> int:
-    return hint(numel(node)) * fake(node).element_size()
-
-
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are equal in every call."""
     return statically_known_true(a == b)
@@ -95,14 +92,9 @@ def static(size: Size) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def hint(size: Size) -> int:
-    """The size in the call that is being compiled. What must be true in every call is asked of `guards`."""
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
-
-
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions, outermost first."""
-    return sorted(range(tensor.dim()), key=lambda dim: -hint(tensor.stride(dim)))
+    return cost.largest_first(tensor.stride())
 
 
 def is_dense(node: Node) -> bool:

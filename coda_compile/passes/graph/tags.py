@@ -1,9 +1,9 @@
-"""Every key that we put into `node.meta`, with the module that writes it and those that read it."""
+"""Every key that we put into `node.meta`, with the main modules that write it and read it."""
 
 PREFIX = "coda_"
 
-# Emitter.as_glue -> leftovers, launches, rounding. A launch, or a small node that prepares its operands or
-# finishes its results. It is not reported as a memory pass or fused, and its short sums stay in one kernel.
+# Emitter.as_glue -> leftovers, launches, short_sums. A launch, or a small node that prepares its operands
+# or finishes its results. It is not reported as a memory pass or fused. Its short sums stay in one kernel.
 GLUE = "coda_glue"
 # exponent, top_k -> launches, region, row_copies. An `index_put` of a few elements in each row, which may
 # overwrite the launch's result.

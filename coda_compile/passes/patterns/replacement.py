@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from coda_compile.passes.graph import nodes, writes
+from coda_compile.passes.analysis import writes
+from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example, is_transformed, with_blocks
 from coda_compile.passes.graph.frames import inverse

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from coda_compile.passes import cost
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.gemms import MM
 from coda_compile.passes.graph.match import column, full
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, same, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, same, shape
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _scale_afterwards(gemm: Node) -> Node:
     left = arg(gemm, 0)
     is_transposed = gemms.is_transpose(left)
     scaled = as_scaled(nodes.origin(arg(left, 0) if is_transposed else left))
-    if not scaled or hint(nodes.numel(left)) <= hint(nodes.numel(gemm)):
+    if not scaled or not cost.is_smaller(nodes.numel(gemm), nodes.numel(left)):
         return gemm
     emit = Emitter(gemm)
     operand = emit.like(scaled[0], arg(left, 0) if is_transposed else left)
@@ -94,7 +95,7 @@ def _is_base(node: Node, thin: Node, context: Context) -> bool:
     return (
         node.target is MM
         and nodes.same_shape(shape(node), shape(thin))
-        and hint(shape(arg(node, 0))[1]) > hint(shape(arg(thin, 0))[1])
+        and cost.is_smaller(shape(arg(thin, 0))[1], shape(arg(node, 0))[1])
         and fake(node).dtype != torch.float16  # which a scale that moves, or a cast, could overflow
         and gemms.is_eligible(node, context)
     )

@@ -12,10 +12,11 @@ import math
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from coda_compile.passes import cost
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import aten, fake, hint, is_op
+from coda_compile.passes.graph.nodes import aten, fake, is_op
 
 _RANKINGS = (
     *(aten.topk, aten.sort, aten.argsort, aten.argmax, aten.argmin, aten.max, aten.min),
@@ -63,8 +64,8 @@ def find_choices(graph: Graph) -> list[Node]:
 
 def _width(node: Node, widths: dict[Node, int]) -> int:
     if is_op(node, *nodes.GEMMS):
-        return hint(nodes.numel(gemms.left_operand(node)))
-    own = [hint(nodes.numel(x)) for x in nodes.tensor_inputs(node) if is_op(node, *nodes.REDUCTIONS)]
+        return cost.element_count(gemms.left_operand(node))
+    own = [cost.element_count(x) for x in nodes.tensor_inputs(node) if is_op(node, *nodes.REDUCTIONS)]
     return max([0, *own, *(widths.get(x, 0) for x in node.all_input_nodes)])
 
 
@@ -84,4 +85,4 @@ def _is_threshold(node: Node, width: int) -> bool:
     One as wide as an activation, like a leaky ReLU's, decides only its own element, and is costly to save.
     """
     is_arithmetic = tags.GLUE in node.meta or nodes.constant_of(nodes.arg(node, 1)) == math.inf
-    return nodes.is_pointwise(node) and not is_arithmetic and hint(nodes.numel(node)) < width
+    return nodes.is_pointwise(node) and not is_arithmetic and cost.element_count(node) < width

@@ -13,7 +13,7 @@ from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.guards import holds
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 
 _PUT = aten.index_put.default
 _MASKED_PUT = aten._unsafe_masked_index_put_accumulate.default  # newer versions of torch use this
@@ -26,7 +26,7 @@ def sum_by_token(graph: Graph, context: Context) -> None:
         accumulates = is_masked or arg(table, 3, "accumulate", False)
         if more or not accumulates or not _is_table_gradient(table, ids, values):
             continue
-        if context.cost.sums_by_token(hint(shape(table)[0]), hint(nodes.numel(ids))):
+        if context.cost.sums_by_token(shape(table)[0], nodes.numel(ids)):
             with context.attempt(table):
                 if is_masked:
                     ids, values = _unmasked(table, ids, values)

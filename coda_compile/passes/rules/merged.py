@@ -18,7 +18,7 @@ from coda_compile.passes.graph.columns import Columns
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.frames import Frame
-from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
+from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 
 _MOST_PARTS = 4
 
@@ -109,9 +109,9 @@ def _split_projection(gemm: Node, is_split: dict[Node, bool], context: Context) 
     if sum(gemm.graph.output_node() in nodes.consumers(part.node) for part in parts) > 1:
         return
     is_split[_weight(gemm)] = False
-    if all(map(_only_attention_reads, parts)) and not context.cost.splits_projection(hint(nodes.numel(gemm))):
+    if all(map(_only_attention_reads, parts)) and not context.cost.splits_projection(nodes.numel(gemm)):
         raise Decline("the projection stays merged: at this size, more launches cost more than a copy")
-    if parts[0].columns.period and not context.cost.copies_weight(*map(hint, shape(arg(gemm, -2)))):
+    if parts[0].columns.period and not context.cost.copies_weight(*shape(arg(gemm, -2))):
         raise Decline("the projection stays merged: at this size, regrouping its weight by head does not pay")
     is_split[_weight(gemm)] = True
     emit, results = Emitter(gemm), {}

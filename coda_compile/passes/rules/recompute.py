@@ -12,9 +12,10 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ops.pin import pin
+from coda_compile.passes import cost
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, is_backward, is_op
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_backward, is_op
 
 
 def choose_saved_tensors(graph: Graph, context: Context) -> None:
@@ -37,7 +38,7 @@ class _Steering:
     def __init__(self, graph: Graph, forward: list[Node]) -> None:
         self._recomputed: set[Node] = set()
         self._results = set(map(gemms.stored_result, forward))
-        self._sizes = {hint(nodes.numel(x)) for gemm in forward for x in (gemm, arg(gemm, 0))}
+        self._sizes = {cost.element_count(x) for gemm in forward for x in (gemm, arg(gemm, 0))}
         # For each activation, the activations that are kept and that it can be recomputed from.
         self._sources: dict[Node, frozenset[Node]] = {}
         for node in graph.nodes:
@@ -48,7 +49,7 @@ class _Steering:
                 )
 
     def _is_activation(self, node: Node) -> bool:
-        return nodes.is_tensor(node) and not is_backward(node) and hint(nodes.numel(node)) in self._sizes
+        return nodes.is_tensor(node) and not is_backward(node) and cost.element_count(node) in self._sizes
 
     def _is_kept(self, node: Node, inputs: list[frozenset[Node]]) -> bool:
         if _is_view(node) and inputs:
@@ -72,7 +73,7 @@ class _Steering:
         for node in wanted:
             sources = self._sources[node]
             checkpointed = any("recompute" in x.meta and tags.ADVISED not in x.meta for x in sources)
-            if checkpointed or sum(map(nodes.byte_size, sources - saved)) > nodes.byte_size(node):
+            if checkpointed or sum(map(cost.byte_count, sources - saved)) > cost.byte_count(node):
                 continue
             saved |= sources
             recomputed = self._tag(node)

@@ -28,8 +28,8 @@ from coda_compile.api.explaining import explain_without_running
 from coda_compile.ir.program import LIVE_BLOCK
 from coda_compile.kernels import reference
 from coda_compile.kernels.target import Reference
+from coda_compile.passes.analysis.zero_rows import ZeroRows
 from coda_compile.passes.fusion import fuse
-from coda_compile.passes.graph.zero_rows import ZeroRows
 from coda_compile.passes.rules.loss import unlabelled
 
 ROWS, WIDTH, VOCABULARY = 4 * LIVE_BLOCK + 8, 64, 200

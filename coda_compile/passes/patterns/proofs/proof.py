@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coda_compile.passes.graph.nodes import hint
+from coda_compile.passes.hints import hint
 from coda_compile.passes.patterns.proofs import numeric, symbolic
 from coda_compile.passes.patterns.proofs.numeric import PatternError
 

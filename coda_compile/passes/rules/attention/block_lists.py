@@ -20,13 +20,13 @@ from coda_compile.ops.masked_attention import (
     masked_attention_backward,
 )
 from coda_compile.ops.visible_counts import visible_counts
+from coda_compile.passes.analysis.masks import mask_reader
+from coda_compile.passes.analysis.masks.mask_reader import Table
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import block_slack
 from coda_compile.passes.graph.nodes import arg, aten, shape
-from coda_compile.passes.rules.attention import mask_reader
-from coda_compile.passes.rules.attention.mask_reader import Table
 
 
 def list_blocks(graph: Graph, context: Context) -> None:

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 from torch.nn.attention import SDPBackend
 
-from coda_compile.passes.graph import dynamo_graphs, nodes, writes
+from coda_compile.passes.analysis import writes
+from coda_compile.passes.graph import dynamo_graphs, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.dynamo_graphs import Outer, example
 from coda_compile.passes.graph.frames import inverse

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
+from coda_compile.passes.analysis.masks.index_formulas import Formulas
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.nodes import same_shape
 from coda_compile.passes.rules.attention.calls import masked_calls
 from coda_compile.passes.rules.attention.fixed_masks import why_not
-from coda_compile.passes.rules.attention.index_formulas import Formulas
 
 
 def drop_causal_masks(graph: Graph, context: Context) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from coda_compile.passes.graph import nodes, writes
+from coda_compile.passes.analysis import writes
+from coda_compile.passes.analysis.masks import index_formulas
+from coda_compile.passes.analysis.masks.index_formulas import Formulas
+from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import Outer, callable_of, example
-from coda_compile.passes.rules.attention import index_formulas
 from coda_compile.passes.rules.attention.calls import Call
-from coda_compile.passes.rules.attention.index_formulas import Formulas
 from coda_compile.torch_internals import HigherOrderOperator, enable_python_dispatcher
 
 Claim = Callable[[Formulas, torch.Tensor], bool]

@@ -11,15 +11,15 @@ from torch.nn.attention import SDPBackend
 
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.masked_attention import laid_out_like, masked_attention
+from coda_compile.passes.analysis.masks.additive_masks import possible_numbers
+from coda_compile.passes.analysis.masks.index_formulas import HIDING, Formulas
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.guards import fixed, has_rows, holds
 from coda_compile.passes.graph.nodes import same, same_shape, static
-from coda_compile.passes.rules.attention.additive_masks import possible_numbers
 from coda_compile.passes.rules.attention.calls import OPERANDS, Call, masked_calls
 from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
 from coda_compile.passes.rules.attention.fixed_masks import why_not
-from coda_compile.passes.rules.attention.index_formulas import HIDING, Formulas
 
 _HEAD_SIZES = range(16, 257)
 _LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ops.pin import pin
+from coda_compile.passes import cost
 from coda_compile.passes.graph import columns, grouped, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg, is_backward, is_op, shape
@@ -48,7 +49,7 @@ def _is_read_later(values: set[Node]) -> bool:
 
 def _repeats_tokens(node: Node, operand: Node) -> bool:
     lookup = grouped.as_lookup(node)
-    return lookup is not None and nodes.byte_size(lookup[0]) <= nodes.byte_size(operand)
+    return lookup is not None and cost.byte_count(lookup[0]) <= cost.byte_count(operand)
 
 
 def _stored_result(gemm: Node, steps: list[Node], context: Context) -> Node:

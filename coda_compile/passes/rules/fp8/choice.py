@@ -10,13 +10,14 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.notices import warn_once
-from coda_compile.passes.fusion.obstacles import is_product, returned_results, widens_like_a_head
+from coda_compile.passes import cost
+from coda_compile.passes.analysis.heads import readers_of_rows, returned_results, widens_like_a_head
 from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.gemms import is_product
 from coda_compile.passes.graph.names import module_of
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 from coda_compile.passes.rules.fp8 import experts
-from coda_compile.passes.rules.loss.heads import readers_of_rows
 
 HEAD = "it is a head, or feeds a softmax, which magnifies rounding"
 NAMED = "coda.keep_bfloat16 names it"
@@ -51,13 +52,18 @@ def _judge(forward: list[Node], logits: set[Node], context: Context) -> dict[Nod
         if not reasons[gemm]:
             by_input[nodes.origin(arg(gemm, 0))].append(gemm)
     for siblings in by_input.values():
-        depth, width = hint(shape(arg(siblings[0], 0))[1]), sum(hint(shape(gemm)[1]) for gemm in siblings)
+        depth, width = shape(arg(siblings[0], 0))[1], sum(shape(gemm)[1] for gemm in siblings)
         offsets = grouped.offsets_of(siblings[0])
-        each = hint(shape(siblings[0])[0]) // hint(nodes.numel(offsets)) if offsets else None
+        each = shape(siblings[0])[0] // nodes.numel(offsets) if offsets else None
         if not context.cost.gains_from_fp8(depth, width):
-            reasons |= dict.fromkeys(siblings, f"from {depth} to {width} columns is too small{_FORCED}")
+            reasons |= dict.fromkeys(
+                siblings,
+                f"from {cost.in_words(depth)} to {cost.in_words(width)} columns is too small{_FORCED}",
+            )
         elif each is not None and not context.cost.gains_from_fp8_experts(each):
-            reasons |= dict.fromkeys(siblings, f"{each} tokens for each expert are too few{_FORCED}")
+            reasons |= dict.fromkeys(
+                siblings, f"{cost.in_words(each)} tokens for each expert are too few{_FORCED}"
+            )
     return reasons
 
 

@@ -10,12 +10,12 @@ from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.centre_rows import centre_rows
 from coda_compile.ops.quantize import dequantize
 from coda_compile.passes.fusion import weight_gradients
-from coda_compile.passes.fusion.obstacles import is_product
 from coda_compile.passes.fusion.skipping import Skips
 from coda_compile.passes.graph import gemms, grouped, nodes, products, quantized, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, replace
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.graph.gemms import is_product
+from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 from coda_compile.passes.rules.fp8 import experts
 from coda_compile.passes.rules.fp8.choice import LOW_RANK, why_illegal
 from coda_compile.report.entries import Precision
@@ -27,9 +27,9 @@ def quantize_operands(graph: Graph, context: Context) -> None:
     if context.options.precision != "fp8":
         return
     for matrix, wgrads in sibling_groups(graph).items():
-        outputs = [hint(shape(wgrad)[0]) for wgrad in wgrads]
+        outputs = [shape(wgrad)[0] for wgrad in wgrads]
         is_few = len(wgrads) <= context.target.most_siblings
-        if is_few and context.cost.joins_fp8_weight_gradients(hint(shape(matrix)[1]), outputs):
+        if is_few and context.cost.joins_fp8_weight_gradients(shape(matrix)[1], outputs):
             weight_gradients.transpose(wgrads, Skips.of(context))
     reasons = _reasons(graph, context)
     _report(reasons, context)

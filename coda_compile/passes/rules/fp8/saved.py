@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 
 from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.ops.quantize import dequantize
+from coda_compile.passes import cost
 from coda_compile.passes.graph import gemms, nodes, quantized
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
@@ -31,7 +32,7 @@ def save_in_fp8(graph: Graph, context: Context) -> None:
 
 
 def _largest(wgrads: list[Node]) -> Node:
-    return max(wgrads, key=nodes.byte_size)
+    return max(wgrads, key=cost.byte_count)
 
 
 def _is_saved_only_for(matrix: Node, wgrads: list[Node]) -> bool:

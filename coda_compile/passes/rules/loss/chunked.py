@@ -17,6 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.notices import warn_once
+from coda_compile.passes.analysis.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL, find_heads
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.columns import Columns, Piece, assemble, splitter, sums_over_columns
 from coda_compile.passes.graph.context import Context, Decline
@@ -24,7 +25,6 @@ from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import fixed
 from coda_compile.passes.graph.nodes import arg, aten, is_op, same, shape, static
 from coda_compile.passes.rules import recompute, rounding
-from coda_compile.passes.rules.loss.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL, find_heads
 from coda_compile.passes.rules.loss.ranges import at_most_zero
 
 _CHUNKS = 8

@@ -9,13 +9,13 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
+from coda_compile.passes.analysis.heads import find_heads, without_offsets
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.match import column, full, value
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same_shape, shape
 from coda_compile.passes.rules.loss.at_label import AtLabel
-from coda_compile.passes.rules.loss.heads import find_heads, without_offsets
 from coda_compile.passes.rules.loss.row_sums import RowSums
 from coda_compile.passes.rules.loss.top_k import is_from_top_k
 

@@ -10,12 +10,12 @@ import itertools
 
 from torch.fx import Graph, Node
 
+from coda_compile.passes.analysis.heads import LOG_PROBABILITIES, PROBABILITIES, find_heads, without_offsets
 from coda_compile.passes.graph import nodes, products
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.match import full
 from coda_compile.passes.graph.nodes import arg, aten, fake
-from coda_compile.passes.rules.loss.heads import LOG_PROBABILITIES, PROBABILITIES, find_heads, without_offsets
 
 
 def sum_in_the_later_head(graph: Graph, context: Context) -> None:

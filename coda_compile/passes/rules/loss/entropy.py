@@ -10,11 +10,11 @@ import itertools
 import torch
 from torch.fx import Graph, Node
 
+from coda_compile.passes.analysis.heads import LOG_PROBABILITIES, POWERS, PROBABILITIES, TOTAL, find_heads
 from coda_compile.passes.graph import nodes, products
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
-from coda_compile.passes.rules.loss.heads import LOG_PROBABILITIES, POWERS, PROBABILITIES, TOTAL, find_heads
 
 
 def sum_before_normalising(graph: Graph, context: Context) -> None:

@@ -18,6 +18,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
+from coda_compile.passes.analysis.heads import PROBABILITIES, find_heads
 from coda_compile.passes.graph import gemms, nodes, products, tags
 from coda_compile.passes.graph.broadcasts import Factor, classify
 from coda_compile.passes.graph.context import Context
@@ -26,7 +27,6 @@ from coda_compile.passes.graph.match import full, row
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 from coda_compile.passes.rules.loss.at_label import AtLabel
 from coda_compile.passes.rules.loss.early_copies import EarlyCopies
-from coda_compile.passes.rules.loss.heads import PROBABILITIES, find_heads
 from coda_compile.passes.rules.loss.ranges import at_least_one
 
 # Stored values then lie between exp(-25) and exp(39) at a row's maximum.

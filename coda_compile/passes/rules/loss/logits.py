@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
+from coda_compile.passes.analysis.heads import feeds_softmax, find_heads
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.rules.loss import chunked, exponent
-from coda_compile.passes.rules.loss.heads import feeds_softmax, find_heads
 
 
 def tag_rounded_logits(graph: Graph, context: Context) -> None:

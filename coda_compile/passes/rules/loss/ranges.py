@@ -9,11 +9,11 @@ from __future__ import annotations
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
+from coda_compile.passes.analysis.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, is_op
-from coda_compile.passes.rules.loss.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL
 from coda_compile.passes.rules.rounding import follows_our_gemm
 
 

@@ -15,15 +15,15 @@ from torch.fx import Graph, Node
 
 from coda_compile.notices import warn_once
 from coda_compile.ops.sequencing import after
+from coda_compile.passes.analysis.heads import find_heads
+from coda_compile.passes.analysis.linearity import proportional_nodes
 from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import has_rows, holds
-from coda_compile.passes.graph.linearity import proportional_nodes
-from coda_compile.passes.graph.nodes import aten, fake, hint
+from coda_compile.passes.graph.nodes import aten, fake
 from coda_compile.passes.rules import recompute
 from coda_compile.passes.rules.loss.early_copies import EarlyCopies
-from coda_compile.passes.rules.loss.heads import find_heads
 from coda_compile.passes.rules.loss.row_copies import RowChunk
 from coda_compile.passes.rules.loss.row_regions import RowRegion
 from coda_compile.passes.rules.loss.shares import add_share
@@ -73,9 +73,9 @@ def _regions(heads: list[Node]) -> list[RowRegion]:
 def _chunk_count(region: RowRegion, context: Context) -> int:
     head = region.heads[0]
     forward = [x for x in nodes.find(head.graph, gemms.MM, grouped.GROUPED_MM) if not nodes.is_backward(x)]
-    logits, everything = (sum(hint(nodes.numel(x)) for x in own) for own in (region.heads, forward))
-    depth = hint(nodes.shape(gemms.left_operand(head))[1])
-    return context.cost.row_chunks(hint(region.rows), depth, logits, everything - logits)
+    logits, everything = (sum(nodes.numel(x) for x in own) for own in (region.heads, forward))
+    depth = nodes.shape(gemms.left_operand(head))[1]
+    return context.cost.row_chunks(region.rows, depth, logits, everything - logits)
 
 
 def _chunk(region: RowRegion, context: Context) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from coda_compile.passes.analysis.heads import PROBABILITIES
 from coda_compile.passes.graph import nodes, products, tags
 from coda_compile.passes.graph.broadcasts import Factor, classify
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
-from coda_compile.passes.rules.loss.heads import PROBABILITIES
 from coda_compile.passes.rules.loss.top_k import is_sparse
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from coda_compile.passes.analysis.heads import is_row_view, readers_of_rows
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.broadcasts import classify
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import holds
-from coda_compile.passes.graph.nodes import Size, arg, aten, fake, hint, is_op, same, shape
-from coda_compile.passes.rules.loss.heads import is_row_view, readers_of_rows
+from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, shape
 from coda_compile.passes.rules.loss.shares import add_share
 
 _FROM_VALUES = "which rows of the logits the loss takes depends on tensor values, so all are computed"
@@ -111,7 +111,7 @@ class _Slicing:
         if not all(holds(nodes.numel(view) > 0) for view in views):
             raise Decline("the loss takes an empty slice of the logits")
         parts = dict.fromkeys(map(_rows_of, views))
-        tokens, width = map(hint, shape(arg(self._head, 0)))
+        tokens, width = shape(arg(self._head, 0))
         if not self._context.cost.splits_head(len(parts), tokens, width):
             raise Decline("the loop over the logits has too many steps; take the loss of all rows at once")
         results = {x: Emitter(x).like(self._take(arg(x, 0), _rows_of(x)), x) for x in views}

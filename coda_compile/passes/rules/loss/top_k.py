@@ -10,13 +10,13 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
+from coda_compile.passes.analysis.heads import find_heads
 from coda_compile.passes.graph import cleanup, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, aten, fake, hint, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 from coda_compile.passes.rules import recompute
 from coda_compile.passes.rules.loss.at_label import AtLabel
-from coda_compile.passes.rules.loss.heads import find_heads
 
 
 def is_sparse(node: Node) -> bool:
@@ -47,7 +47,7 @@ def patch_picked_columns(graph: Graph, context: Context) -> None:
         width = shape(scatter)[-1]
         if any(nodes.same_shape((nodes.numel(scatter) // width, width), size) for size in sizes):
             with context.attempt(scatter):
-                if not context.cost.compares_picks(hint(shape(arg(scatter, 2))[-1]), hint(width)):
+                if not context.cost.compares_picks(shape(arg(scatter, 2))[-1], width):
                     raise Decline(
                         "the loss picks so many columns that their gradient is made as a whole matrix"
                     )

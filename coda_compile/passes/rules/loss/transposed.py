@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from coda_compile.passes.analysis.heads import readers_of_rows
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, shape
-from coda_compile.passes.rules.loss.heads import readers_of_rows
 
 _INDEXED = (aten.gather, aten.scatter, aten.scatter_add)
 

@@ -12,13 +12,14 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.graph import gemms, nodes, zero_rows
+from coda_compile.passes.analysis import zero_rows
+from coda_compile.passes.analysis.heads import LOG_TOTAL, POWERS, PROBABILITIES, TOTAL, find_heads
+from coda_compile.passes.analysis.zero_rows import Mask, ZeroRows
+from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
-from coda_compile.passes.graph.zero_rows import Mask, ZeroRows
 from coda_compile.passes.rules.loss.early_copies import EarlyCopies
-from coda_compile.passes.rules.loss.heads import LOG_TOTAL, POWERS, PROBABILITIES, TOTAL, find_heads
 
 _ALWAYS_FINITE = (aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.tanh, aten.where)
 

@@ -13,14 +13,14 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
+from coda_compile.passes.analysis.heads import feeds_softmax
 from coda_compile.passes.graph import gemms, nodes, products, tags
 from coda_compile.passes.graph.broadcasts import Factor
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.match import column, full
-from coda_compile.passes.graph.nodes import arg, aten, hint, is_op, shape
+from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 from coda_compile.passes.rules.adapters import Adapter, as_scaled
-from coda_compile.passes.rules.loss.heads import feeds_softmax
 from coda_compile.passes.rules.norm import offsets, rotation, shift
 from coda_compile.passes.rules.norm.learned_scales import sensitive_statistics
 from coda_compile.passes.rules.norm.scale import Projection, ScaledNorm
@@ -133,7 +133,7 @@ def _move_statistic(
     projections = {node: results[key] for node, key in zip(dgrads, wanted) if key}
     dgrads = _without_adapters(dgrads, projections)
     terms = [_term(arg(node, 0), projections[node], context) for node in dgrads]
-    if not context.cost.affords_statistic(sum(map(_extra_reads, terms)), hint(shape(dgrads[0])[1])):
+    if not context.cost.affords_statistic(sum(map(_extra_reads, terms)), shape(dgrads[0])[1]):
         raise Decline("fusing the norm's backward would read more than it saves; coda.min_rows = 0 forces it")
     statistics = [_statistic(term, node) for term, node in zip(terms, dgrads)]
     emit = Emitter(total)
@@ -224,7 +224,7 @@ def _extra_reads(term: _Term) -> int:
     while is_op(source, *nodes.VIEWS) or nodes.is_transparent(source):
         source = arg(source, 0)
     matrices = 2 if not nodes.is_light(source) else 1 if term.rotated else 0
-    return matrices * hint(shape(term.gradient)[1])
+    return matrices * shape(term.gradient)[1]
 
 
 def _statistic(term: _Term, dgrad: Node) -> Node:

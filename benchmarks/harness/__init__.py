@@ -1,0 +1,1 @@
+"""How the benchmarks run: workers that take turns on a GPU, and their results."""

@@ -1,0 +1,1 @@
+"""What the benchmarks run: models, batches, losses, loops and single kernels."""

@@ -1,0 +1,1 @@
+"""What a warp does with its share of a finished tile."""

@@ -1,0 +1,1 @@
+"""Loading a tile's operands into shared memory, and multiplying them."""

@@ -1,0 +1,1 @@
+"""Which tile a cluster takes next, and which k-tiles it needs."""

@@ -1,0 +1,1 @@
+"""What an attention mask holds, read from the calls that make it."""

@@ -1,1 +1,0 @@
-"""The users' words for arithmetic, such as "RMSNorm" or "SwiGLU". Only the report reads them."""

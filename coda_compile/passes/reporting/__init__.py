@@ -1,0 +1,1 @@
+"""Passes that only tell the user something. No rule or launch depends on them."""

@@ -1,0 +1,60 @@
+"""Report what no rule even tries: GEMMs of other kinds, and logits that leave the graph."""
+
+from __future__ import annotations
+
+import functools
+
+from torch.fx import Graph, Node
+
+from coda_compile.passes.analysis.heads import returned_results, widens_like_a_head
+from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.gemms import is_product
+from coda_compile.passes.graph.nodes import shape
+from coda_compile.report import reasons
+
+_OTHER_KINDS = {
+    **dict.fromkeys(("bmm", "baddbmm"), reasons.BATCHED),
+    **dict.fromkeys(
+        ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), reasons.SCALED
+    ),
+    **dict.fromkeys(("_int_mm", "_weight_int8pack_mm", "_weight_int4pack_mm"), reasons.QUANTIZED),
+    "convolution": reasons.CONVOLUTION,
+}
+
+
+def report_other_gemms(graph: Graph, context: Context) -> None:
+    for node in graph.nodes if context.is_watched else ():
+        if nodes.op_name(node) in _OTHER_KINDS and is_product(node):
+            context.declined(node, _inside_attention(node) or _OTHER_KINDS[nodes.op_name(node)])
+
+
+def _inside_attention(product: Node) -> str | None:
+    calls = product.meta.get("source_fn_stack") or product.meta.get("fwd_source_fn_stack") or [("", None)]
+    if "scaled_dot_product_attention" not in str(calls[-1][1]):
+        return None
+    return reasons.UNFUSED_ATTENTION if nodes.fake(product).is_cuda else reasons.ATTENTION_OFF_GPU
+
+
+def report_returned_logits(graph: Graph, context: Context) -> None:
+    """On the joint graph of a training step, once it has its labels."""
+    if not context.is_watched or not any(map(nodes.is_backward, graph.nodes)):
+        return
+    for head in returned_results(graph):
+        users = nodes.users_through(head, functools.partial(_precedes_loss, head))
+        if any(map(_is_loss, users)):
+            context.declined(head, reasons.LOGITS_RETURNED)
+        elif widens_like_a_head(head):
+            context.declined(head, reasons.LOSS_OUTSIDE)
+
+
+def _precedes_loss(head: Node, node: Node) -> bool:
+    """Whether a node is still the head's matrix, or most of it, as without each sequence's last row."""
+    is_step = (
+        nodes.is_light(node) and not _is_loss(node) and not nodes.is_backward(node) and nodes.is_tensor(node)
+    )
+    return is_step and nodes.same_shape(shape(node)[-1:], shape(head)[-1:]) and not gemms.is_plain_sum(node)
+
+
+def _is_loss(node: Node) -> bool:
+    return node.meta.get(tags.IDIOM) == "cross-entropy"
