@@ -5,8 +5,9 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, check, in_float32, options_for, recording, results, rules, weight
+from agreement import Function, in_float32, options_for, recording, results, rules, weight
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import coda_compile
 
@@ -159,13 +160,15 @@ def test_a_batch_that_outgrows_the_grid_of_block_sparse_attention():
         heads = F.linear(x, w)[:, None]
         return F.scaled_dot_product_attention(heads, heads, heads, real[:, None, None])
 
-    sizes = iter([3000, 4000, 66000])
-
-    def inputs():
-        return torch.randn(size := next(sizes), 8, 16), (torch.arange(8) < 6).repeat(size, 1)
-
-    report = check(
-        Function(lambda w, pair: function(w, *pair), weight(16, 16)), inputs, device="cuda", draws=3
-    )
+    # Without gradients, since eager's own backward pass fails on the last batch.
+    compiled, w = torch.compile(function, backend="coda"), torch.eye(16, device="cuda").bfloat16()
+    with recording() as report:
+        for size in (3000, 4000, 66000):
+            x = torch.randn(size, 8, 16, device="cuda").bfloat16()
+            real = (torch.arange(8, device="cuda") < 6).repeat(size, 1)
+            ours, eager = compiled(w, x, real), function(w, x, real)
+            with sdpa_kernel(SDPBackend.MATH):
+                exact = function(w.float(), x.float(), real)
+            assert (ours - exact).norm() <= 1.5 * (eager - exact).norm()
     assert rules(report).count("masks") == 2
     assert any("batch of more than" in entry.reason for entry in report.declined)

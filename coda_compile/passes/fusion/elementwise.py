@@ -18,6 +18,7 @@ from coda_compile.passes.graph.nodes import fake
 
 Rule = Callable[..., int]
 _LARGEST_UNROLLED_POWER = 8
+_LIFT = 2.0**64
 
 
 def _primitive(name: str) -> Rule:
@@ -28,7 +29,12 @@ def _divide(ops: Ops, x: int, y: int) -> int:
     divisor = ops.table[y]
     if divisor.name == "constant" and divisor.attrs[0]:
         return ops("mul", x, ops.constant(1 / divisor.attrs[0]))
-    return ops("mul", x, ops("reciprocal", y))
+    if divisor.name == "add" or not ops.tiles(y):
+        return ops("mul", x, ops("reciprocal", y))
+    # A stored probability may be subnormal, and then only the quotient is in range.
+    is_tiny = ops("lt", ops("abs", y), ops.constant(1 / _LIFT))
+    lift = ops("where", is_tiny, ops.constant(_LIFT), ops.constant(1))
+    return ops("mul", ops("mul", x, ops("reciprocal", ops("mul", y, lift))), lift)
 
 
 def _sigmoid(ops: Ops, x: int) -> int:

@@ -43,7 +43,10 @@ def _is_spread(rows: torch.SymInt, least: int) -> bool:
     """Whether every symbol can also be 3 while the rows stay under the limit."""
     expression = rows.node.expr
     smallest = dict.fromkeys(expression.free_symbols, 2)
-    return all(expression.subs(smallest | {symbol: 3}) < least for symbol in smallest)
+    try:
+        return all(expression.subs(smallest | {symbol: 3}) < least for symbol in smallest)
+    except ZeroDivisionError:  # the sizes cannot all be so small
+        return False
 
 
 def block_slack(length: Size, block: int) -> int:

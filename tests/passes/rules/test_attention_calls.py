@@ -210,6 +210,22 @@ def test_an_expanded_query_at_three_sizes(name, device):
     )
 
 
+def test_one_head_of_keys_that_is_saved_for_all_at_three_sizes(device):
+    def function(w, batch):
+        x, real = batch
+        q, k = (y.unflatten(2, (2, 16)).transpose(1, 2) for y in (x @ w, F.linear(x, w)))
+        k = k[:, :1, None].expand(-1, 1, 2, -1, -1).flatten(1, 2)
+        return attend(q, k, k.cos(), real[:, None, None])
+
+    sizes = iter([(2, 40), (3, 150), (5, 56)])
+
+    def batch():
+        count, length = next(sizes)
+        return heads(count, length, 32).requires_grad_(), real_tokens(*range(9, 9 + count), length=length)
+
+    assert "masks" in rules(check(Function(function, weight(32, 32)), batch, device=device, draws=3))
+
+
 def with_repeated_heads(wq, wk, wv, x):
     def repeated(y):
         return y[:, :, None].expand(-1, -1, 4, -1, -1).reshape(len(y), 8, *y.shape[2:])

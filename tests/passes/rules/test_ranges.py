@@ -67,3 +67,16 @@ def test_a_maximum_of_rounded_logits_bounds_nothing(without_codegen):
     with recording() as report:
         assert compiled((torch.eye(64) + torch.rand(64, 64) / 10).bfloat16(), x, labels)[0].max() < 1e-4
     assert fusions(report, "forward", "amax")
+
+
+def test_a_quotient_of_subnormal_probabilities_is_finite(device):
+    x, w = torch.randn(ROWS, WIDTH, device=device).bfloat16(), torch.eye(WIDTH, device=device).bfloat16()
+    p = torch.logspace(0, -44, WIDTH, device=device).expand(ROWS, -1).contiguous()
+
+    def function(x, p, q):
+        return F.linear(x, w).float().sign() * p / q
+
+    with recording() as report:
+        actual = torch.compile(function, backend="coda", options=options_for(device))(x, p, p.clone())
+    torch.testing.assert_close(actual, x.float().sign())
+    assert fusions(report, "forward", "div")

@@ -85,18 +85,29 @@ def _check_only_hides(call: Call, graph: Graph, context: Context) -> None:
         raise _stays("a query could see no key, and would then average all values; hide with -inf")
 
 
+def _is_dynamic_broadcast(operand: Node) -> bool:
+    """Inductor may save one with other strides, which the backward pass then takes to be fixed numbers."""
+    strides = [static(stride) for stride in example(operand).stride()]
+    return 0 in strides and None in strides
+
+
 def _skip_hidden_blocks(call: Call) -> None:
     arguments, original, emit = call.arguments | call.without_repeats(), example(call.node), call.emit
     # The casts are autocast's.
     operands = [emit("to", arguments[name], original.dtype) for name in OPERANDS]
+    with original.fake_mode:
+        query = example(arguments["query"]).to(original.dtype)
+        query = query.contiguous() if _is_dynamic_broadcast(arguments["query"]) else query
+        layout = laid_out_like(query, original.shape[-1])
+    for position, name in enumerate(OPERANDS):
+        if _is_dynamic_broadcast(arguments[name]):
+            operands[position] = emit("contiguous", operands[position])
     # As in eager, the backward pass gets a copy, so the model may go on to change its mask.
     mask = emit("clone", call.mask) if example(call.mask).dtype == torch.bool else emit("eq", call.mask, 0)
     for _ in range(4 - len(call.shape("attn_mask"))):
         mask = emit("unsqueeze", mask, 0)
     scale = arguments.get("scale")
     scale = fixed(call.shape("query")[3]) ** -0.5 if scale is None else float(scale)
-    with original.fake_mode:
-        layout = laid_out_like(example(arguments["query"]).to(original.dtype), original.shape[-1])
     call.replace_with(
         emit(operator.getitem, emit(masked_attention, *operands, [mask], [], "", scale), 0), layout
     )
