@@ -95,15 +95,15 @@ def test_an_input_that_is_overwritten_before_the_backward_pass(name):
 
 
 def test_saved_biases_are_copied_by_one_kernel(device):
-    def function(w, v, first, second, x):
-        return F.silu(F.linear(normed(F.silu(F.linear(normed(x), w, first))), v, second))
+    def function(w, v, first, second, x, y):
+        return F.silu(F.linear(normed(x), w, first)) + F.silu(F.linear(normed(y), v, second))
 
     model = Function(function, weight(WIDTH, WIDTH), weight(WIDTH, WIDTH), *torch.randn(2, WIDTH))
-    model, x = model.to(device, torch.bfloat16), torch.randn(ROWS, WIDTH).to(device, torch.bfloat16)
-    compiled = torch.compile(model, backend="coda", options=options_for(device))
+    inputs = [torch.randn(ROWS, WIDTH).to(device, torch.bfloat16).requires_grad_() for _ in range(2)]
+    compiled = torch.compile(model.to(device, torch.bfloat16), backend="coda", options=options_for(device))
     with recording():
-        output, (code,) = run_and_get_code(compiled, x.requires_grad_())
-    biases = [saved for saved in output.grad_fn.saved_tensors if saved.numel() == WIDTH]
+        output, (code,) = run_and_get_code(compiled, *inputs)
+    biases = [x for x in output.grad_fn.saved_tensors if x.numel() == WIDTH and x.is_floating_point()]
     assert len(biases) == 2
     assert not {bias.data_ptr() for bias in biases} & {bias.data_ptr() for bias in model.weights}
     assert device == "cpu" or code.count("triton_for_fused_0.run") == 1
