@@ -21,6 +21,9 @@ class Options:
     keep_bfloat16: tuple[str, ...] = ()
     fuse_experts: bool = True
 
+    def without(self, rules: Collection[str]) -> Options:
+        return dataclasses.replace(self, disable=tuple(sorted({*self.disable, *rules})))
+
 
 def _checks(targets: Collection[str], rules: Collection[str]) -> dict[str, tuple[Callable[[Any], bool], str]]:
     """For each option, a test of its value and the words for what is expected."""

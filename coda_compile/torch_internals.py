@@ -189,6 +189,17 @@ def _declared_ranges(shape_env: ShapeEnv) -> Iterator[tuple[Any, list[Any], int]
                 yield tracked.fake.shape[dim], constraints, dim
 
 
+def current_guards() -> list[Any]:
+    """On the sizes of the graph that is being compiled."""
+    shape_env = _current_shape_env()
+    return shape_env.guards if shape_env else []
+
+
+def _current_shape_env() -> ShapeEnv | None:
+    context = TracingContext.try_get()
+    return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
 def has_declared_range(size: Any) -> bool:
     """Whether a symbolic size depends on a dimension that `mark_dynamic` gave a minimum or a maximum."""
     symbols = free_symbols(size)
@@ -203,9 +214,7 @@ def allow_guards_on_declared_ranges() -> None:
     Dynamo rejects every guard that it cannot prove from the range, even `2 * (n // 4) <= n`, and torch adds
     such guards for any tensor whose size we derive. A range that the user's own code breaks still raises.
     """
-    context = TracingContext.try_get()
-    shape_env = context and context.fake_mode and context.fake_mode.shape_env
-    if not shape_env:
+    if not (shape_env := _current_shape_env()):
         return
     strict = [(own, dim) for _, own, dim in _declared_ranges(shape_env) if not own[dim].warn_only]
     if strict and not _breaks_a_constraint(shape_env):

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from coda_compile.passes import hooks
 from coda_compile.passes.inductor import budget
-from coda_compile.passes.pipeline import Stage
+from coda_compile.passes.stages import Stage
 from coda_compile.torch_internals import compile_fx, inductor_config
 
 

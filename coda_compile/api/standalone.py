@@ -18,7 +18,8 @@ from coda_compile.ops import launch
 from coda_compile.options import Options
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg
-from coda_compile.passes.pipeline import Stage, passes_for
+from coda_compile.passes.pipeline import passes_for
+from coda_compile.passes.stages import Stage
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import select_decomp_table, view_to_reshape
 
@@ -60,7 +61,7 @@ def fuse(function: Callable[..., Any], *examples: Tensor) -> Fused:
     target = "sm90" if examples[0].is_cuda else "reference-float32"
     context = Context(Options(target, min_rows=0), TARGETS[target], is_watched=True)
     for step in passes_for(Stage.FUSION, graph.graph, context):
-        step.run(graph.graph, context)
+        step.apply(graph.graph, context)
     graph.recompile()
     report = Report()
     for entry in context.entries:

@@ -18,7 +18,7 @@ from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.inductor import budget
 from coda_compile.passes.patterns import registry
-from coda_compile.passes.pipeline import Stage
+from coda_compile.passes.stages import Stage
 from coda_compile.report import failures, journal
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import (
@@ -80,7 +80,7 @@ class Hook(InferenceAwarePass):
         try:
             for step in pipeline.passes_for(self.stage, graph, context):
                 doing = f"the {step.name} pass"
-                step.run(graph, context)
+                step.apply(graph, context)
                 dumps.dump(graph, f"{prefix}_{step.name}")
             if self.stage is Stage.FUSION and self.is_blocked:
                 doing = "a kernel's build"
@@ -89,8 +89,8 @@ class Hook(InferenceAwarePass):
             if snapshot is None:
                 raise
             snapshot.restore()
-            for step in pipeline.needed_passes(self.stage):
-                step.run(graph, context)
+            for step in pipeline.vital_passes(self.stage):
+                step.apply(graph, context)
             failures.give_up(error, doing, context.phase or "forward", self.report)
         else:
             journal.publish(context.entries, self.report)

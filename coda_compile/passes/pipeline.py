@@ -1,17 +1,14 @@
-"""Every pass, in order. The names that `coda.disable` takes follow from this list."""
+"""Every pass in order, with its names in `coda.disable`, and what it needs, gives and ends."""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-
 from torch.fx import Graph
 
-from coda_compile.passes.analysis import streams
+from coda_compile.passes.analysis import heads, streams
 from coda_compile.passes.fusion import centring, fuse, launches, skipping
-from coda_compile.passes.graph import cleanup, grouped, nodes, phases
+from coda_compile.passes.graph import cleanup, grouped, nodes, phases, tags
 from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.inductor import (
     attention_layouts,
     budget,
@@ -50,7 +47,7 @@ from coda_compile.passes.rules.loss import (
     divergence,
     entropy,
     exponent,
-    logits,
+    planning,
     ranges,
     row_chunks,
     sliced,
@@ -59,129 +56,160 @@ from coda_compile.passes.rules.loss import (
     unlabelled,
 )
 from coda_compile.passes.rules.norm import adjoint, learned_scales, scale
+from coda_compile.passes.stages import Pass, Stage, check_order
 
-
-class Stage(enum.Enum):
-    """Each runs on the Inductor hook that its value names."""
-
-    DYNAMO = "pre_grad_custom_pass"  # Python-level calls, before autograd
-    JOINT = "joint_custom_pre_pass"  # ATen operators of the forward and backward pass together
-    PARTITION = "joint_custom_post_pass"  # the same graph after Inductor's patterns, about to be cut in two
-    FUSION = "post_grad_custom_pre_pass"  # the forward graph, and later the backward graph
-
-
-@dataclass(frozen=True)
-class Pass:
-    stage: Stage
-    run: Callable[[Graph, Context], None]
-    rules: tuple[str, ...] = ()  # the first turns the pass off; the pass itself asks about any others
-    needs_gemms: bool = True  # whether to skip a graph in which no GEMM is ours to take
-    is_needed: bool = False  # for right results, so it also runs when its stage has failed or is left out
-
-    @property
-    def name(self) -> str:
-        return self.run.__name__
-
+DYNAMO, JOINT, PARTITION, FUSION = Stage
+_HEADS, _PLANS = [Fact.HEADS, Fact.PINNED], [Fact.HEAD_PLANS]
+_FUSED = [Fact.LAUNCHES]
 
 PIPELINE = [
-    Pass(Stage.DYNAMO, ddp.warn_of_cuts, needs_gemms=False),
-    Pass(Stage.DYNAMO, expert_loops.warn_of_loops, needs_gemms=False),
-    Pass(Stage.DYNAMO, replacement.apply_patterns, needs_gemms=False),
-    Pass(Stage.DYNAMO, causal.drop_causal_masks, ("causal",), needs_gemms=False),
-    Pass(Stage.DYNAMO, masks.choose_kernels, ("masks",), needs_gemms=False),
-    Pass(Stage.JOINT, phases.tag_custom_backward),
-    Pass(Stage.JOINT, budget.remember_original, needs_gemms=False),
-    Pass(Stage.JOINT, mutation.note_what_eager_reads, needs_gemms=False),
-    Pass(Stage.JOINT, complex_numbers.as_real_pairs),
-    Pass(Stage.JOINT, cleanup.simplify),
-    Pass(Stage.JOINT, merged.split_merged, ("merged",)),
-    Pass(Stage.JOINT, biases.separate_biases),
-    Pass(Stage.JOINT, labels.label_idioms, needs_gemms=False),
-    Pass(Stage.JOINT, permutations.gather_instead, ("experts",)),
-    Pass(Stage.JOINT, routing_weights.move_routing_weights, ("experts",)),
-    Pass(Stage.JOINT, gates.split_gates, ("merged",)),
-    Pass(Stage.JOINT, interleaved.pair_alternate_columns, ("merged",)),
-    Pass(Stage.JOINT, bias_gradients.sum_by_expert, ("experts",)),
-    Pass(Stage.JOINT, obstacles.report_returned_logits),
-    Pass(Stage.JOINT, transposed.move_classes_last, ("loss",)),
-    Pass(Stage.JOINT, sliced.slice_before_heads, ("loss",)),
-    Pass(Stage.JOINT, choice.choose_precisions, needs_gemms=False),
-    Pass(Stage.JOINT, rounding.pin_shared_values),
-    Pass(Stage.JOINT, closed_forms.simplify_losses, ("loss",)),
-    Pass(Stage.JOINT, top_k.patch_picked_columns, ("loss",)),
-    Pass(Stage.JOINT, entropy.sum_before_normalising, ("loss",)),
-    Pass(Stage.JOINT, divergence.sum_in_the_later_head, ("loss",)),
-    Pass(Stage.JOINT, adapters.join_adapters, ("adapters",)),
-    Pass(Stage.JOINT, scale.move_scales, ("scale", "shift")),
-    Pass(Stage.JOINT, row_chunks.choose_row_chunks),
-    Pass(Stage.JOINT, logits.tag_rounded_logits),
-    Pass(Stage.JOINT, adjoint.move_statistics, ("adjoint", "rotation")),
-    Pass(Stage.JOINT, learned_scales.pin_factors),
-    Pass(Stage.JOINT, unlabelled.clear_unread_logits, ("skip",)),
-    Pass(Stage.JOINT, chunked.warn_if_idle, needs_gemms=False),
-    Pass(Stage.JOINT, chunked.chunk_losses),
-    Pass(Stage.JOINT, exponent.store_exponentials, ("exponent",)),
-    Pass(Stage.JOINT, row_chunks.chunk_rows),
-    Pass(Stage.JOINT, ranges.keep_ranges),
-    Pass(Stage.JOINT, embedding.sum_by_token, ("embedding",)),
-    Pass(Stage.JOINT, logits.tag_stored_logits),
-    Pass(Stage.JOINT, cleanup.merge_duplicates),
-    Pass(Stage.JOINT, recomputed.recompute_operands, ("experts",)),
-    Pass(Stage.JOINT, recompute.choose_saved_tensors, ("recompute",)),
-    Pass(Stage.JOINT, saved.save_in_fp8),
-    Pass(Stage.JOINT, preactivations.save_preactivations, ("preactivations",)),
-    Pass(Stage.JOINT, disguise.hide_from_inductor),
-    Pass(Stage.PARTITION, disguise.reveal, needs_gemms=False),
-    Pass(Stage.PARTITION, block_lists.list_blocks, needs_gemms=False),
-    Pass(Stage.PARTITION, mutation.protect_from_writes, needs_gemms=False),
-    Pass(Stage.PARTITION, choices.leave_unrounded, needs_gemms=False),
-    Pass(Stage.PARTITION, choices.save_choices, needs_gemms=False, is_needed=True),
-    Pass(Stage.PARTITION, attention_layouts.mark_dropouts, needs_gemms=False, is_needed=True),
-    Pass(Stage.FUSION, preactivations.spell_out_reads, needs_gemms=False),
-    Pass(Stage.FUSION, leftovers.note_smallest_activation, ("fuse",), needs_gemms=False),
-    Pass(Stage.FUSION, cleanup.simplify, ("fuse",)),
-    Pass(Stage.FUSION, cleanup.detach_sizes, ("fuse",)),
-    Pass(Stage.FUSION, skipping.find_zero_rows, ("fuse", "skip")),
-    Pass(Stage.FUSION, operands.quantize_operands, ("fuse",), needs_gemms=False),
-    Pass(Stage.FUSION, fuse.fuse, ("fuse",), needs_gemms=False),
-    Pass(Stage.FUSION, rounding.drop_needless_pins, ("fuse",)),
-    Pass(Stage.FUSION, centring.launch_centring, ("fuse",)),
-    Pass(Stage.FUSION, cleanup.merge_duplicates, ("fuse",)),
-    Pass(Stage.FUSION, launches.patch_results_in_place, ("fuse",)),
-    Pass(Stage.FUSION, launches.spare_shared_operands, ("fuse",), needs_gemms=False),
-    Pass(Stage.FUSION, launches.write_side_by_side, ("fuse",)),
-    Pass(Stage.FUSION, obstacles.report_other_gemms, ("fuse",), needs_gemms=False),
-    Pass(Stage.FUSION, leftovers.report_leftovers, ("fuse",), needs_gemms=False),
-    Pass(Stage.FUSION, short_sums.keep_short_sums_whole, ("fuse",)),
-    Pass(Stage.FUSION, combines.unroll_combines, ("experts",)),
-    Pass(Stage.FUSION, repeatable.widen_sums, ("fuse",)),
-    Pass(Stage.FUSION, repeatable.keep_roundings, ("fuse",)),
-    Pass(Stage.FUSION, mutation.copy_vectors_together, ("fuse",)),
-    Pass(Stage.FUSION, grouped_layouts.force_row_major_wgrad_operand, is_needed=True),
-    Pass(Stage.FUSION, attention_layouts.fix_layouts, needs_gemms=False, is_needed=True),
+    Pass(DYNAMO, ddp.warn_of_cuts, any_graph=True),
+    Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
+    Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
+    Pass(DYNAMO, causal.drop_causal_masks, ("causal",), gives=[Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, masks.choose_kernels, ("masks",), needs=[Fact.MASKS], any_graph=True),
+    # Remember what eager does.
+    Pass(JOINT, phases.tag_custom_backward, gives=[Fact.PHASES]),
+    Pass(JOINT, budget.remember_original, (), [Fact.AS_TRACED], [tags.ORIGINAL_GRAPH], any_graph=True),
+    Pass(
+        JOINT,
+        mutation.note_eager_reads,
+        (),
+        [Fact.AS_TRACED, Fact.PHASES],
+        [tags.READ_BY_EAGER],
+        any_graph=True,
+    ),
+    # Bring spellings to one form.
+    Pass(JOINT, complex_numbers.as_real_pairs, ends=[Fact.AS_TRACED]),
+    Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
+    Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
+    Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),
+    Pass(JOINT, labels.label_idioms, (), [Fact.PLAIN_GEMMS, Fact.IDIOMS_WHOLE], [tags.IDIOM], any_graph=True),
+    Pass(JOINT, permutations.gather_instead, ("experts",), needs=[Fact.TIDY]),
+    Pass(JOINT, routing_weights.move_routing_weights, ("experts",), needs=[Fact.IDIOMS_WHOLE]),
+    Pass(JOINT, gates.split_gates, ("merged",), needs=[Fact.TIDY]),
+    Pass(JOINT, interleaved.pair_alternate_columns, ("merged",), needs=[Fact.TIDY]),
+    Pass(JOINT, bias_gradients.sum_by_expert, ("experts",), needs=[Fact.TIDY]),
+    Pass(JOINT, obstacles.report_returned_logits, needs=[tags.IDIOM, Fact.IDIOMS_WHOLE]),
+    Pass(JOINT, transposed.move_classes_last, ("loss",), [Fact.PLAIN_GEMMS], ends=[Fact.IDIOMS_WHOLE]),
+    Pass(JOINT, sliced.slice_before_heads, ("loss",), [Fact.PLAIN_GEMMS], [Fact.PLAIN_HEADS, tags.SHARE]),
+    # Decide precisions, before any arithmetic moves.
+    Pass(JOINT, choice.choose_precisions, (), [Fact.PLAIN_HEADS], [tags.WHY_NOT_FP8], any_graph=True),
+    Pass(JOINT, rounding.pin_shared_values, (), [Fact.PLAIN_HEADS], [Fact.PINNED, tags.PRECISE]),
+    # Rewrite.
+    Pass(JOINT, heads.note_heads, (), [Fact.PLAIN_HEADS], [Fact.HEADS]),
+    Pass(JOINT, closed_forms.simplify_losses, ("loss",), _HEADS, [tags.ONE_HOT, tags.ROW_SUM_OF]),
+    Pass(
+        JOINT, top_k.patch_picked_columns, ("loss",), [*_HEADS, tags.ONE_HOT], [tags.IN_PLACE, tags.ADVISED]
+    ),
+    Pass(JOINT, entropy.sum_before_normalising, ("loss",), [*_HEADS, tags.ROW_SUM_OF]),
+    Pass(JOINT, divergence.sum_in_the_later_head, ("loss",), [*_HEADS, tags.ROW_SUM_OF]),
+    Pass(JOINT, adapters.join_adapters, ("adapters",), [Fact.PLAIN_GEMMS], [Fact.ADAPTERS], [Fact.HEADS]),
+    Pass(
+        JOINT,
+        scale.move_scales,
+        ("scale", "shift"),
+        [Fact.ADAPTERS, Fact.PINNED],
+        [Fact.NORMS, tags.GEMM_RESULT],
+    ),
+    Pass(JOINT, planning.plan_heads, (), [tags.ONE_HOT, tags.GEMM_RESULT], [*_PLANS, tags.ROUNDED_LOGITS]),
+    Pass(
+        JOINT,
+        adjoint.move_statistics,
+        ("adjoint", "rotation"),
+        [Fact.NORMS, tags.ROUNDED_LOGITS],
+        [tags.STATISTIC],
+    ),
+    Pass(JOINT, learned_scales.pin_factors, needs=[tags.STATISTIC]),
+    Pass(JOINT, unlabelled.clear_unread_logits, ("skip",), [*_PLANS, tags.STATISTIC]),
+    Pass(JOINT, chunked.chunk_losses, (), [*_PLANS, tags.STATISTIC], [tags.KEEP_APART, tags.ADVISED]),
+    Pass(
+        JOINT,
+        exponent.store_exponentials,
+        ("exponent",),
+        [*_PLANS, tags.STATISTIC],
+        [tags.LIKELY_FALSE, tags.IN_PLACE],
+    ),
+    Pass(
+        JOINT,
+        row_chunks.chunk_rows,
+        needs=[*_PLANS, tags.LIKELY_FALSE, tags.IN_PLACE, tags.SHARE],
+        gives=[tags.KEEP_APART, tags.EARLY_WEIGHT_GRADIENT, tags.NEEDS_OUR_KERNEL, tags.ADVISED],
+        ends=_PLANS,
+    ),
+    Pass(JOINT, ranges.keep_ranges, needs=[tags.KEEP_APART]),
+    Pass(JOINT, embedding.sum_by_token, ("embedding",), gives=[Fact.SETTLED]),
+    # Choose what is saved.
+    Pass(JOINT, planning.tag_stored_logits, (), [Fact.SETTLED], [tags.LOGITS]),
+    Pass(JOINT, cleanup.merge_duplicates, (), [Fact.SETTLED], [Fact.TIDY]),
+    Pass(JOINT, recomputed.recompute_operands, ("experts",), [Fact.SETTLED], [tags.ADVISED]),
+    Pass(
+        JOINT, recompute.choose_saved_tensors, ("recompute",), [Fact.SETTLED], [Fact.POLICIES, tags.ADVISED]
+    ),
+    Pass(JOINT, saved.save_in_fp8, (), [Fact.POLICIES, tags.WHY_NOT_FP8]),
+    Pass(JOINT, preactivations.save_preactivations, ("preactivations",), [Fact.POLICIES, tags.WHY_NOT_FP8]),
+    Pass(JOINT, disguise.hide_from_inductor, (), [Fact.POLICIES], [tags.HIDDEN]),
+    Pass(PARTITION, disguise.reveal, needs=[tags.HIDDEN], ends=[tags.HIDDEN], any_graph=True),
+    Pass(PARTITION, block_lists.list_blocks, any_graph=True),
+    # Inductor's joint patterns would drop these copies.
+    Pass(PARTITION, mutation.protect_from_writes, (), [tags.READ_BY_EAGER], [tags.REASON], any_graph=True),
+    Pass(PARTITION, choices.leave_unrounded, gives=[tags.PRECISE], any_graph=True),
+    Pass(PARTITION, choices.save_choices, needs=[Fact.POLICIES], any_graph=True, is_vital=True),
+    Pass(PARTITION, attention_layouts.mark_dropouts, any_graph=True, is_vital=True),
+    Pass(FUSION, preactivations.spell_out_reads, needs=[Fact.UNFUSED], any_graph=True),
+    Pass(
+        FUSION, leftovers.note_smallest_activation, ("fuse",), [Fact.UNFUSED], [Fact.SMALLEST], any_graph=True
+    ),
+    Pass(FUSION, cleanup.simplify, ("fuse",), [Fact.UNFUSED]),
+    Pass(FUSION, cleanup.detach_sizes, ("fuse",), [Fact.UNFUSED]),
+    Pass(FUSION, skipping.find_zero_rows, ("fuse", "skip"), [Fact.UNFUSED, tags.LOGITS], [Fact.SKIPS]),
+    Pass(
+        FUSION, operands.quantize_operands, ("fuse",), [Fact.SKIPS], [tags.NEEDS_OUR_KERNEL], any_graph=True
+    ),
+    Pass(
+        FUSION,
+        fuse.fuse,
+        ("fuse",),
+        needs=[Fact.SKIPS, tags.NEEDS_OUR_KERNEL, tags.STATISTIC, tags.LOGITS, tags.LIKELY_FALSE],
+        gives=[Fact.LAUNCHES, tags.REASON, tags.PASS_OPS],
+        ends=[Fact.UNFUSED],
+        any_graph=True,
+    ),
+    Pass(FUSION, rounding.drop_needless_pins, ("fuse",), _FUSED),
+    Pass(FUSION, centring.launch_centring, ("fuse",), _FUSED),
+    Pass(FUSION, cleanup.merge_duplicates, ("fuse",), _FUSED),
+    # What overwrites a tensor comes last, since it counts that tensor's readers.
+    Pass(FUSION, launches.patch_results_in_place, ("fuse",), [*_FUSED, tags.IN_PLACE]),
+    Pass(FUSION, launches.spare_shared_operands, ("fuse",), _FUSED, any_graph=True),
+    Pass(FUSION, launches.write_side_by_side, ("fuse",), _FUSED),
+    Pass(FUSION, obstacles.report_other_gemms, ("fuse",), any_graph=True),
+    Pass(
+        FUSION, leftovers.report_leftovers, ("fuse",), [*_FUSED, Fact.SMALLEST, tags.REASON], any_graph=True
+    ),
+    # Steer Inductor's own kernels.
+    Pass(FUSION, short_sums.keep_short_sums_whole, ("fuse",), _FUSED),
+    Pass(FUSION, combines.unroll_combines, ("experts",), _FUSED),
+    Pass(FUSION, repeatable.widen_sums, ("fuse",), _FUSED),
+    Pass(FUSION, repeatable.keep_roundings, ("fuse",), [*_FUSED, tags.PRECISE]),
+    Pass(FUSION, mutation.copy_vectors_together, ("fuse",), _FUSED),
+    Pass(FUSION, grouped_layouts.force_row_major_wgrad_operand, is_vital=True),
+    Pass(FUSION, attention_layouts.fix_layouts, any_graph=True, is_vital=True),
 ]
 RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
+check_order(PIPELINE)
 
 
-def needed_passes(stage: Stage) -> list[Pass]:
-    return [step for step in PIPELINE if step.stage is stage and step.is_needed]
+def vital_passes(stage: Stage) -> list[Pass]:
+    return [step for step in PIPELINE if step.stage is stage and step.is_vital]
 
 
-def passes_for(stage: Stage, graph: Graph, context: Context) -> Iterator[Pass]:
-    """The passes that apply to this graph. The caller runs each before it asks for the next."""
-    if stage is Stage.FUSION:
+def passes_for(stage: Stage, graph: Graph, context: Context) -> list[Pass]:
+    """The passes that apply to this graph."""
+    if stage is FUSION:
         is_backward = any(map(nodes.is_tangent, graph.find_nodes(op="placeholder")))
         context.phase = "backward" if is_backward else "forward"
-    if streams.declines(graph, context, is_reported=stage is Stage.FUSION):
-        yield from needed_passes(stage)
-        return
+    if streams.declines(graph, context, is_reported=stage is FUSION):
+        return vital_passes(stage)
     has_gemms = grouped.has_our_gemms(graph, context)
-    for step in PIPELINE:
-        if (
-            step.stage is stage
-            and (has_gemms or not step.needs_gemms)
-            and all(map(context.enabled, step.rules[:1]))
-        ):
-            yield step
-            if stage is Stage.JOINT:
-                graph.eliminate_dead_code()
+    own = [step for step in PIPELINE if step.stage is stage and (has_gemms or step.any_graph)]
+    return [step for step in own if all(map(context.enabled, step.rules[:1]))]

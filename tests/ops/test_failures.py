@@ -16,7 +16,7 @@ from coda_compile.kernels import cache, reference
 from coda_compile.kernels.sm90 import launcher, machine
 from coda_compile.ops import loading
 from coda_compile.passes.fusion import plan
-from coda_compile.passes.rules import recompute
+from coda_compile.passes.graph import saving
 from coda_compile.torch_internals import InductorError
 
 
@@ -36,7 +36,7 @@ def ours(caught):
 
 
 def test_a_pass_that_fails_halfway_leaves_the_graph_as_it_was(monkeypatch, recwarn):
-    monkeypatch.setattr(recompute, "advise_saving", broken)  # after the scale and adjoint rules have run
+    monkeypatch.setattr(saving, "advise", broken)  # after the scale and adjoint rules have run
     report = check(*model(), strict=False)
     assert not report.rewrites
     assert report.fusions
@@ -51,7 +51,7 @@ def test_a_fusion_that_fails_halfway(monkeypatch):
 
 
 def test_strict_raises(monkeypatch):
-    monkeypatch.setattr(recompute, "advise_saving", broken)
+    monkeypatch.setattr(saving, "advise", broken)
     with pytest.raises(Exception, match="a bug"):
         check(*model())
 

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch.fx import Graph, Node
 
 from coda_compile.passes import cost
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.match import call, full, inside, row, value
 from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 
 _LEAST_WIDENING = 4  # of a GEMM whose result is taken for logits, with no softmax to show it
+
+
+class HeadPlan(NamedTuple):
+    """What becomes of a head's result. The heads of a `group` share their chunks."""
+
+    group: tuple[Node, ...]
+    # With "nothing", the logits are made again in chunks of the vocabulary.
+    keeps: Literal["logits", "exponentials", "nothing"] = "logits"
+    row_chunks: int = 0
 
 
 def _unguarded(node: Node) -> Node | None:
@@ -51,6 +61,10 @@ def find_heads(graph: Graph, context: Context) -> list[Node]:
     return [
         gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm) and feeds_softmax(gemm)
     ]
+
+
+def note_heads(graph: Graph, context: Context) -> None:
+    context.notes[Fact.HEADS] = find_heads(graph, context)
 
 
 def feeds_softmax(node: Node) -> bool:

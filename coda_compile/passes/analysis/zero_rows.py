@@ -6,8 +6,6 @@ if it is a product with zero, even where the other factor is not finite.
 
 from __future__ import annotations
 
-import itertools
-import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,9 +13,12 @@ import torch
 from torch.fx import Node
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.graph import gemms, nodes
+from coda_compile.passes.analysis import axes
+from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, same_shape, shape
+
+_KEEP_ZEROS = (*nodes.VIEWS, *nodes.JOINS, aten.sum, aten.mean, aten.amax, aten.mm)
 
 
 class Mask(NamedTuple):
@@ -67,30 +68,13 @@ class ZeroRows:
     def is_gradient(self, node: Node) -> bool:
         return node in self._gradients
 
-    def row_dims(self, node: Node) -> int | None:
-        """How many leading dimensions number the rows."""
-        counts = itertools.accumulate(shape(node), operator.mul)
-        return next((dims for dims, count in enumerate(counts, 1) if same(count, self.rows)), None)
-
     def is_aligned(self, operand: Node, user: Node) -> bool:
-        """Whether each row of an elementwise user reads the same row of an operand."""
-        own = (1,) * (len(shape(user)) - len(shape(operand))) + shape(operand)
-        dims = self.row_dims(user)
-        return same_shape(own[:dims], shape(user)[:dims])
+        return axes.keeps_rows(user, [operand], self.rows)
 
-    def stays_in_rows(self, node: Node) -> bool:
-        """Whether a view, join, reduction or GEMM makes each row from the same row of its first argument."""
-        if is_op(node, *nodes.RESHAPES):
-            return True
-        if is_op(node, aten.expand):
-            return self.is_aligned(arg(node, 0), node)
-        if node.target is gemms.MM:
-            return same(shape(node)[0], self.rows)
-        moved = _moved_dims(node)
-        if moved is None:
-            return False
-        dims = self.row_dims(node if is_op(node, aten.cat) else arg(node, 0))
-        return dims is not None and all(dim >= dims for dim in moved)
+    def keeps_zero_rows(self, node: Node) -> bool:
+        """Whether a view, join, reduction or GEMM gives a row of zeros for one in its first operand."""
+        is_pick = is_op(node, aten.gather) and nodes.picks_one_column(node)
+        return (is_pick or is_op(node, *_KEEP_ZEROS)) and self.is_aligned(node.all_input_nodes[0], node)
 
     def _derive(self, node: Node) -> Masks | None:
         if nodes.constant_of(node) == 0:
@@ -109,7 +93,7 @@ class ZeroRows:
             return _union(self._of_term(x, node) for x in node.args[:2])
         if node.target is aten.where.self:
             return self._of_choice(node)
-        if not self.stays_in_rows(node):
+        if not self.keeps_zero_rows(node):
             return None
         if is_op(node, *nodes.JOINS):
             return _union(map(self.of, nodes.tensor_inputs(node)))
@@ -149,21 +133,6 @@ class ZeroRows:
             for other, is_inverted in ((when_clear, False), (when_set, True)):
                 found.append(frozenset([Mask(condition, is_inverted)]) if other == frozenset() else None)
         return _fewest(found)
-
-
-def _moved_dims(node: Node) -> set[int] | None:
-    """The dimensions along which an operator moves or adds up elements, if zeros stay zeros under it."""
-    if is_op(node, aten.sum, aten.mean, aten.amax):
-        return nodes.reduced_dims(node)
-    if is_op(node, aten.permute):
-        return {index for index, dim in enumerate(arg(node, 1)) if dim % len(shape(node)) != index}
-    if is_op(node, aten.cat):
-        return {arg(node, 1, "dim", 0) % len(shape(node))}
-    if is_op(node, aten.slice, aten.select, aten.gather, aten.slice_scatter, aten.select_scatter):
-        if is_op(node, aten.gather) and not nodes.picks_one_column(node):
-            return None
-        return {arg(node, 1 + is_op(node, *nodes.JOINS), "dim", 0) % len(shape(arg(node, 0)))}
-    return None
 
 
 def _union(terms: Iterable[Masks | None]) -> Masks | None:

@@ -23,6 +23,7 @@ from coda_compile.passes.fusion import memory_passes
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.guards import block_slack
 from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, shape
 
@@ -44,7 +45,7 @@ class Skips:
 
     @staticmethod
     def of(context: Context) -> Skips:
-        return context.notes.setdefault(Skips, Skips())
+        return context.notes.get(Fact.SKIPS) or Skips()
 
     def shared_by(self, terms: Sequence[Node]) -> Skip | None:
         """What one launch of all these GEMMs may skip."""
@@ -82,6 +83,7 @@ def _any_in_blocks(emit: Emitter, live_rows: Node) -> Node:
 
 
 def find_zero_rows(graph: Graph, context: Context) -> None:
+    context.notes[Fact.SKIPS] = Skips()
     by_tokens: dict[str, list[Node]] = {}
     for gemm in gemms.eligible(graph, context) if context.enabled("skip") else ():
         if gemm.target is gemms.MM:

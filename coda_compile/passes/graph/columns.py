@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
-from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_compile.passes.graph import gemms, nodes
+from coda_compile.passes.graph import gemms, nodes, saving
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.gemms import MM
@@ -33,7 +32,7 @@ class Columns:
         if gemms.is_transpose(node):
             return emit.permute(self.of(emit, arg(node, 0), 1 - axis), [1, 0])
         # A saved copy would keep a sharded weight whole until the backward pass.
-        emit = Emitter(emit.before, node, **emit.tags | {"recompute": CheckpointPolicy.MUST_RECOMPUTE})
+        emit = Emitter(emit.before, node, **emit.tags | saving.RECOMPUTED)
         before, after = shape(node)[:axis], shape(node)[axis + 1 :]
         periods = emit.reshape(node, [*before, fixed(shape(node)[axis]) // self.period, self.period, *after])
         taken = emit.contiguous(emit.slice(periods, axis + 1, self.start, self.stop))

@@ -14,6 +14,7 @@ from coda_compile.ir.target import Target
 from coda_compile.options import Options
 from coda_compile.passes.cost import CostModel, byte_count
 from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.names import place_of
 from coda_compile.passes.graph.nodes import is_backward
 from coda_compile.report.entries import Declined, Entry, Rewrite
@@ -39,7 +40,7 @@ class Context:
     is_watched: bool = False  # whether anyone reads the entries
     entries: list[Entry] = field(default_factory=list)
     phase: str | None = None  # of a partitioned graph; in the joint graph each node has its own
-    notes: dict[Any, Any] = field(default_factory=dict)  # from one pass to a later one of the same stage
+    notes: dict[Fact, Any] = field(default_factory=dict)  # from one pass to a later one of the same stage
 
     @property
     def cost(self) -> CostModel:

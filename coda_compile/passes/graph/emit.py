@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from coda_compile.passes.graph import nodes, tags
+from coda_compile.passes.graph import nodes, saving, tags
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.nodes import (
     CAST,
@@ -37,7 +37,7 @@ _INHERITED = (
     tags.WHY_NOT_FP8,
     tags.SHARE,
     *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom"),
-    *("recompute", "ac_graph_id", "partitioner_tag"),
+    *(*saving.KEYS, "partitioner_tag"),
 )
 
 

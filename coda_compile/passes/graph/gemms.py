@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir.sizes import ALIGNMENT, dtype_name
 from coda_compile.ops.pin import pin
 from coda_compile.passes import cost
-from coda_compile.passes.graph import nodes, tags
+from coda_compile.passes.graph import nodes, saving, tags
 from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import has_rows, holds
@@ -197,11 +196,4 @@ def needs_our_kernel(gemm: Node) -> bool:
 
 
 def inner_emitter(gemm: Node) -> Emitter:
-    """For the steps that replace a GEMM. If selective checkpointing saves the GEMM, it saves none
-    of these.
-    """
-    return (
-        Emitter(gemm, recompute=CheckpointPolicy.PREFER_RECOMPUTE)
-        if "recompute" in gemm.meta
-        else Emitter(gemm)
-    )
+    return Emitter(gemm, **saving.for_steps_of(gemm))

@@ -12,7 +12,6 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.passes import cost
 from coda_compile.torch_internals import OpOverload, disable_current_modes, inductor_prims
@@ -123,11 +122,6 @@ def is_backward(node: Node) -> bool:
 def is_tangent(node: Node) -> bool:
     """Whether a node is the gradient that arrives for one of the graph's outputs."""
     return node.op == "placeholder" and node.name.startswith("tangents")
-
-
-def is_checkpointed(node: Node) -> bool:
-    """Whether the backward pass has to compute a node again."""
-    return node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def is_pointwise(node: Node) -> bool:

@@ -10,11 +10,10 @@ from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ops.pin import pin
 from coda_compile.passes import cost
-from coda_compile.passes.graph import grouped, nodes, tags
+from coda_compile.passes.graph import grouped, nodes, saving, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg
 from coda_compile.passes.rules.choices import find_choices
@@ -56,13 +55,13 @@ def partition_within_budget(
     with inductor_config.patch(joint_custom_pre_pass=None, joint_custom_post_pass=None):
         limit = kept_bytes(partition(joint_graph_passes(original))[0].graph, outputs, weights)
     for seeds in nodes.find(graph, inductor_prims.seeds, inductor_prims.seed):
-        seeds.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        saving.save(seeds)
         limit += cost.byte_count(seeds)
     for _ in _ever_leaner(graph):
         forward, backward = partition(_copy_of(graph))
         while unsafe := _unsafe_nodes(graph, forward.graph, backward.graph):
             for node in unsafe:
-                node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+                saving.prefer_recomputing(node)
             forward, backward = partition(_copy_of(graph))
         if kept_bytes(forward.graph, outputs, weights) <= limit:
             break
@@ -74,9 +73,8 @@ def _ever_leaner(graph: Graph) -> Iterator[None]:
     budget = memory_budget(graph)
     set_memory_budget(graph, 1.0)
     yield
-    for node in graph.nodes:
-        if node.meta.pop(tags.ADVISED, False):
-            del node.meta["recompute"]
+    for node in filter(saving.is_advised, graph.nodes):
+        saving.forget(node.meta)
     for share in _SHARES if budget else (0.0,):
         set_memory_budget(graph, max(share * budget, _LEAST_BUDGET))
         yield
@@ -84,7 +82,7 @@ def _ever_leaner(graph: Graph) -> Iterator[None]:
         # A tag on attention would save the random state, even where there is no dropout.
         is_attention = nodes.is_attention(arg(node, 0) if nodes.is_getitem(node) else node)
         if node.op == "call_function" and not (is_attention or nodes.is_backward(node) or _has_effects(node)):
-            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+            saving.prefer_recomputing(node)
     yield
 
 
@@ -114,7 +112,7 @@ def _unsafe_nodes(joint: Graph, forward: Graph, backward: Graph) -> list[Node]:
         if not nodes.is_backward(pinned) and not _is_reproducible(pinned, saved):
             unsafe += [node for node in _statistics(pinned) if node.name in saved]
     unsafe += [arg(node, 0) for node in unsafe if nodes.is_getitem(node)]
-    return [node for node in unsafe if "recompute" not in node.meta and not nodes.is_backward(node)]
+    return [node for node in unsafe if not saving.is_decided(node) and not nodes.is_backward(node)]
 
 
 def _is_reproducible(node: Node, saved: Collection[str]) -> bool:
@@ -123,7 +121,7 @@ def _is_reproducible(node: Node, saved: Collection[str]) -> bool:
         return True
     if nodes.is_op(node, *nodes.GEMMS):
         stored = [nodes.without_views(x) for x in nodes.tensor_inputs(node)]
-        return all(x.op == "placeholder" or tags.ADVISED in x.meta for x in stored)
+        return all(x.op == "placeholder" or saving.is_advised(x) for x in stored)
     return nodes.is_light(node) and all(_is_reproducible(x, saved) for x in nodes.tensor_inputs(node))
 
 

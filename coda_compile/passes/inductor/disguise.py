@@ -6,10 +6,9 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.passes.analysis.heads import find_heads, readers_of_rows
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, nodes, saving, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten
@@ -29,7 +28,7 @@ def hide_from_inductor(graph: Graph, context: Context) -> None:
         is_rounding = (
             nodes.is_float_cast(cast) and not nodes.is_widening(cast) and not nodes.is_backward(cast)
         )
-        if is_rounding or cast.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+        if is_rounding or saving.is_saved(cast):
             emit = Emitter(cast, **{**cast.meta, tags.HIDDEN: True})
             replace(cast, emit(aten._to_copy.default, arg(cast, 0), dtype=arg(cast, 1)))
 

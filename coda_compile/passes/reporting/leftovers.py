@@ -12,6 +12,7 @@ from coda_compile.ops import launch
 from coda_compile.passes import cost
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.gemms import is_product
 from coda_compile.passes.graph.names import idioms_of
 from coda_compile.passes.graph.nodes import arg, aten, is_op
@@ -29,11 +30,11 @@ def note_smallest_activation(graph: Graph, context: Context) -> None:
     sizes = [hint(nodes.numel(side)) for side in sides] or [0]
     # An adapter's low rank does not count.
     if all_gemms and context.is_watched:
-        context.notes[report_leftovers] = min(x for x in sizes if 8 * x >= statistics.median_low(sizes))
+        context.notes[Fact.SMALLEST] = min(x for x in sizes if 8 * x >= statistics.median_low(sizes))
 
 
 def report_leftovers(graph: Graph, context: Context) -> None:
-    if (smallest := context.notes.get(report_leftovers)) is None:
+    if (smallest := context.notes.get(Fact.SMALLEST)) is None:
         return
 
     def is_large(node: Node) -> bool:

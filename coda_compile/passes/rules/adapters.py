@@ -13,9 +13,10 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.passes import cost
-from coda_compile.passes.graph import gemms, nodes
+from coda_compile.passes.graph import gemms, nodes, saving
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.gemms import MM
 from coda_compile.passes.graph.match import column, full
 from coda_compile.passes.graph.nodes import arg, aten, fake, same, shape
@@ -32,7 +33,7 @@ class Adapter:
 
 
 def join_adapters(graph: Graph, context: Context) -> None:
-    context.notes[Adapter] = {}  # by base GEMM
+    context.notes[Fact.ADAPTERS] = {}
     for gemm in nodes.find(graph, MM):
         if not gemm._erased and gemms.is_thin(gemm) and fake(gemm).dtype != torch.float16:
             with context.attempt(gemm):
@@ -136,10 +137,9 @@ def _add_first(
     product = _as_term_of(base, inner, left, arg(second, 1), context)
     total = (inner if bias else emit)(aten.add.Tensor, base, product)
     result = emit(aten.add.Tensor, total, bias) if bias else total
-    if "recompute" in base.meta:  # selective checkpointing saves the whole result instead
-        base.meta["recompute"] = product.meta["recompute"]
+    base.meta |= saving.for_steps_of(base)
     first = nodes.origin(narrow)
     if first.target is MM and nodes.origin(arg(first, 0)) is nodes.origin(arg(base, 0)):
-        context.notes[Adapter][base] = Adapter(total, arg(first, 1), arg(product, 1), scale)
+        context.notes[Fact.ADAPTERS][base] = Adapter(total, arg(first, 1), arg(product, 1), scale)
     context.rewrote(base, "adapters", "the adapter's second product is one more term of the GEMM")
     replace(end, Emitter(end).like(result, end))

@@ -10,10 +10,9 @@ from __future__ import annotations
 import math
 
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.passes import cost
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, nodes, saving, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import aten, fake, is_op
@@ -27,14 +26,13 @@ _RANKINGS = (
 def save_choices(graph: Graph, context: Context) -> None:
     for choice in find_choices(graph):
         if nodes.is_tensor(choice):
-            choice.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            choice.meta.pop(tags.ADVISED, None)  # or a budget would take it for advice
+            saving.save(choice)
             continue
         # The partitioner ignores the tag on a part of a tuple, and may try to save a tagged tuple whole.
-        choice.meta.pop("recompute", None)
+        saving.forget(choice.meta)
         for part in list(choice.users):
-            part.meta.pop("recompute", None)
-            copy = Emitter(part.next, part, recompute=CheckpointPolicy.MUST_SAVE)(aten.clone.default, part)
+            saving.forget(part.meta)
+            copy = Emitter(part.next, part, **saving.SAVED)(aten.clone.default, part)
             for user in [x for x in part.users if x is not copy and x.op != "output"]:
                 user.replace_input_with(part, copy)
 

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_compile.passes.graph import grouped, nodes, tags
+from coda_compile.passes.graph import grouped, nodes, saving, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, refresh_views, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_backward, is_op
@@ -30,13 +29,13 @@ class ReadByEager:
     outputs: frozenset[int]  # by position
 
 
-def note_what_eager_reads(graph: Graph, context: Context) -> None:
+def note_eager_reads(graph: Graph, context: Context) -> None:
     if not (grouped.has_our_gemms(graph, context) or any(map(nodes.is_attention, graph.nodes))):
         return
     read = {
         tensor
         for node in graph.nodes
-        if is_backward(node) or nodes.is_checkpointed(node)
+        if is_backward(node) or saving.is_recomputed(node)
         if not is_op(node, aten.sym_size, aten.sym_numel, aten.sym_stride)
         for tensor in nodes.tensor_inputs(node)
         if not _is_copied_by_attention(tensor, node)
@@ -102,7 +101,7 @@ def _copy(emit: Emitter, source: Node) -> Node:
         if nodes.same(stride, 0) and not nodes.same(size, 1):
             distinct = emit.slice(distinct, dim, 0, 1)
     copy = emit(aten.clone.default, distinct)
-    copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, tags.REASON: COPIED}
+    copy.meta |= saving.SAVED | {tags.REASON: COPIED}
     return emit.expand(copy, nodes.shape(source))
 
 
@@ -122,7 +121,7 @@ def _copy_outputs(graph: Graph, exempt: frozenset[int]) -> None:
     def copied(node: Node) -> Node:
         if node not in copies:
             emit = Emitter(node.next, node)
-            emit.tags.pop("recompute", None)
+            saving.forget(emit.tags)
             if is_op(node, *nodes.VIEWS):
                 copies[node] = emit(node.target, copied(arg(node, 0)), *node.args[1:], **node.kwargs)
             else:
@@ -143,7 +142,7 @@ def _may_be_saved(source: Node) -> bool:
 
 def _may_run_again(node: Node) -> bool:
     """Whether the backward pass may recompute a forward node, and so read its inputs."""
-    is_repeated_lookup = nodes.is_checkpointed(node) and is_op(node, aten.index, aten.gather)
+    is_repeated_lookup = saving.is_recomputed(node) and is_op(node, aten.index, aten.gather)
     return (nodes.is_light(node) or is_repeated_lookup) and not is_backward(node)
 
 

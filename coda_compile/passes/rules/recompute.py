@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ops.pin import pin
 from coda_compile.passes import cost
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.graph import gemms, nodes, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_backward, is_op
 
@@ -22,12 +21,6 @@ def choose_saved_tensors(graph: Graph, context: Context) -> None:
     forward = [gemm for gemm in gemms.eligible(graph, context) if not is_backward(gemm)]
     if forward:
         _Steering(graph, forward).run(context)
-
-
-def advise_saving(node: Node) -> None:
-    """Have the partitioner save a node, unless checkpointing or a memory budget says otherwise."""
-    if node.op == "call_function" and "recompute" not in node.meta and not nodes.is_getitem(node):
-        node.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, tags.ADVISED: True}
 
 
 def _is_view(node: Node) -> bool:
@@ -54,7 +47,7 @@ class _Steering:
     def _is_kept(self, node: Node, inputs: list[frozenset[Node]]) -> bool:
         if _is_view(node) and inputs:
             return False
-        if not inputs or not nodes.is_pointwise(node) or node in self._results or "recompute" in node.meta:
+        if not inputs or not nodes.is_pointwise(node) or node in self._results or saving.is_decided(node):
             return True
         if node.target is pin:
             return True
@@ -72,7 +65,7 @@ class _Steering:
         }
         for node in wanted:
             sources = self._sources[node]
-            checkpointed = any("recompute" in x.meta and tags.ADVISED not in x.meta for x in sources)
+            checkpointed = any(map(saving.is_binding, sources))
             if checkpointed or sum(map(cost.byte_count, sources - saved)) > cost.byte_count(node):
                 continue
             saved |= sources
@@ -84,7 +77,7 @@ class _Steering:
                     recomputed[0], "recompute", "recomputed in the backward pass instead of saved"
                 )
         for node in saved:
-            advise_saving(node)
+            saving.advise(node)
 
     def _saved_source(self, node: Node) -> frozenset[Node]:
         """Strip casts and views; return the source if it is saved."""
@@ -100,7 +93,7 @@ class _Steering:
             if node in self._sources and node not in self._sources[node] and node not in self._recomputed:
                 self._recomputed.add(node)
                 if not _is_view(node):
-                    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+                    saving.recompute(node)
                     tagged += [] if nodes.is_transparent(node) else [node]
                 pending += node.all_input_nodes
         return tagged

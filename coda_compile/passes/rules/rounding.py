@@ -19,7 +19,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.graph import gemms, grouped, nodes, tags
+from coda_compile.passes.graph import gemms, grouped, nodes, saving, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op
@@ -181,12 +181,9 @@ def _pin(value: Node, meetings: list[_Meeting]) -> None:
     """The partitioner saves an operator that it does not know, unless checkpointing tags it."""
     pinned = pin_in_place(value)
     statistics = [statistic for meeting in meetings for statistic in meeting.statistics]
-    is_recomputed_with_statistics = all(
-        nodes.is_checkpointed(x) and x.meta.get("ac_graph_id") == value.meta.get("ac_graph_id")
-        for x in statistics
-    )
+    is_recomputed_with_statistics = all(saving.is_recomputed_with(x, value) for x in statistics)
     if not is_recomputed_with_statistics or any(meeting.is_compared for meeting in meetings):
-        pinned.meta.pop("recompute", None)
+        saving.forget(pinned.meta)
 
 
 def _widen(steps: list[Node]) -> None:

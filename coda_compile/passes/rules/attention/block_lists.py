@@ -20,9 +20,9 @@ from coda_compile.ops.masked_attention import (
     masked_attention_backward,
 )
 from coda_compile.ops.visible_counts import visible_counts
-from coda_compile.passes.analysis.masks import mask_reader
-from coda_compile.passes.analysis.masks.mask_reader import Table
-from coda_compile.passes.graph import nodes
+from coda_compile.passes.analysis.masks import kernel_form
+from coda_compile.passes.analysis.masks.formula import Element
+from coda_compile.passes.graph import nodes, saving
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import block_slack
@@ -34,19 +34,18 @@ def list_blocks(graph: Graph, context: Context) -> None:
     for call in nodes.find(graph, masked_attention, masked_attention_backward):
         if arg(call, FORMULA):
             continue
-        formula, tables = mask_reader.read(arg(call, MASK)[0])
+        formula, tables = kernel_form.read(arg(call, MASK)[0])
         sizes = (*shape(arg(call, 0))[:3], shape(arg(call, 1))[2])
         if (key := repr((formula, tables, sizes))) not in made:
             emit = Emitter(call, arg(call, 0)).as_glue()
-            for tag in ("recompute", "ac_graph_id"):  # other layers share the lists
-                emit.tags.pop(tag, None)
+            saving.forget(emit.tags)  # other layers share the lists
             extents = [_size(emit, arg(call, 0), axis) for axis in (BATCH, HEAD, QUERY)]
             extents.append(_size(emit, arg(call, 1), 2))
             own = [_squeezed(emit, table, extents[BATCH]) for table in tables]
             blocks = [_block_count(emit, extents[axis]) for axis in (QUERY, KEY)]
             counts = emit(visible_counts, own, formula.to_json(), extents, blocks, device=emit.device)
             made[key] = own, _lists(emit, counts)
-            for node, _ in filter(mask_reader.is_dense, tables):
+            for node, _ in filter(kernel_form.is_dense, tables):
                 maker = "is an input" if node.op == "placeholder" else f"is made with {nodes.op_name(node)}"
                 context.declined(call, f"the attention mask {maker}, so it is read from memory")
         for position, value in zip((MASK, BLOCKS), made[key]):
@@ -69,7 +68,7 @@ def _block_count(emit: Emitter, length: int | Node) -> int | Node:
     return emit(operator.floordiv, emit(operator.add, length, block_slack(length.meta["val"], BLOCK)), BLOCK)
 
 
-def _squeezed(emit: Emitter, table: Table, batch: int | Node) -> Node:
+def _squeezed(emit: Emitter, table: Element, batch: int | Node) -> Node:
     """With one dimension for each axis that indexes it. The batch indexes a single number."""
     node, axes = table
     for dim in reversed([dim for dim, axis in enumerate(axes) if axis is None]):

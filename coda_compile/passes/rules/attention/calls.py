@@ -17,6 +17,8 @@ from torch.fx import Graph, Node, map_arg
 from torch.nn.attention import SDPBackend
 
 from coda_compile.passes.analysis import writes
+from coda_compile.passes.analysis.masks import tracing
+from coda_compile.passes.analysis.masks.proofs import Mask
 from coda_compile.passes.graph import dynamo_graphs, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.dynamo_graphs import Outer, example
@@ -63,6 +65,7 @@ class Call:
     arguments: dict[str, Any]
     kernels: list[SDPBackend]  # that the user allows here, best first
     is_transformed: bool
+    graph: Graph  # the outermost
 
     @property
     def mask(self) -> Node:
@@ -74,6 +77,15 @@ class Call:
 
     def shape(self, name: str) -> tuple[nodes.Size, ...]:
         return tuple(example(self.arguments[name]).shape)
+
+    def formula(self, known: dict[Node, Mask]) -> Mask:
+        """Layers share a mask, so it is read once. Raises `Decline` if nothing can be known of it."""
+        mask = self.mask
+        while mask in self.outer:
+            mask = self.outer[mask]
+        if mask not in known:
+            known[mask] = tracing.trace(mask, self.outer, self.graph)
+        return known[mask]
 
     def check_replaceable(self) -> None:
         if self.is_transformed:
@@ -170,7 +182,7 @@ def masked_calls(graph: Graph) -> Iterator[Call]:
                 name: _as_number(arguments[name]) for name in ("dropout_p", "scale") if name in arguments
             }
             if isinstance(arguments.get("attn_mask"), Node) and arguments.get("is_causal", False) is False:
-                yield Call(node, outer, arguments, kernels, is_transformed)
+                yield Call(node, outer, arguments, kernels, is_transformed, graph)
 
 
 def _as_number(argument: Any) -> Any:

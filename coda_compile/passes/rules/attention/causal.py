@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from coda_compile.passes.analysis.masks.index_formulas import Formulas
+from coda_compile.passes.analysis.masks.proofs import NOT_CAUSAL
 from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.nodes import same_shape
 from coda_compile.passes.rules.attention.calls import masked_calls
-from coda_compile.passes.rules.attention.fixed_masks import why_not
 
 
 def drop_causal_masks(graph: Graph, context: Context) -> None:
+    known = context.notes[Fact.MASKS] = {}
     for call in masked_calls(graph):
         try:
             call.check_replaceable()
-            if obstacle := why_not(Formulas.is_causal, call, graph, context):
-                raise Decline(obstacle)
+            if not (mask := call.formula(known)).is_causal():
+                raise Decline(next(iter(mask.doubts), NOT_CAUSAL))
             if not same_shape(call.shape("attn_mask")[-2:], [call.shape(x)[-2] for x in ("query", "key")]):
                 raise Decline("the attention mask is broadcast, so it stays")
             call.drop_mask(is_causal=True)

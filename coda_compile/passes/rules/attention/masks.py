@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 
@@ -11,33 +12,40 @@ from torch.nn.attention import SDPBackend
 
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.masked_attention import laid_out_like, masked_attention
-from coda_compile.passes.analysis.masks.additive_masks import possible_numbers
-from coda_compile.passes.analysis.masks.index_formulas import HIDING, Formulas
+from coda_compile.passes.analysis.masks.proofs import HIDING, Mask
+from coda_compile.passes.analysis.masks.tracing import CHANGED
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.guards import fixed, has_rows, holds
 from coda_compile.passes.graph.nodes import same, same_shape, static
 from coda_compile.passes.rules.attention.calls import OPERANDS, Call, masked_calls
 from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
-from coda_compile.passes.rules.attention.fixed_masks import why_not
 
 _HEAD_SIZES = range(16, 257)
 _LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid
 
 
 def choose_kernels(graph: Graph, context: Context) -> None:
+    known = context.notes.get(Fact.MASKS, {})
     for call in masked_calls(graph):
         with context.attempt(call.node):
             call.check_replaceable()
-            if not why_not(Formulas.shows_all, call, graph, context):
+            if _shows_all(call, known):
                 call.drop_mask(is_causal=False)
                 context.rewrote(call.node, "masks", "the mask hides nothing, so attention takes no mask")
             else:
                 _check_operands(call, context)
-                _check_only_hides(call, graph, context)
+                _check_only_hides(call, known)
                 context.rewrote(call.node, "masks", "attention skips the blocks that its mask hides")
                 keep_policy(call)
                 _skip_hidden_blocks(call)
+
+
+def _shows_all(call: Call, known: dict[Node, Mask]) -> bool:
+    with contextlib.suppress(Decline):
+        return call.formula(known).shows_all()
+    return False
 
 
 def _stays(cause: str) -> Decline:
@@ -75,13 +83,19 @@ def _check_operands(call: Call, context: Context) -> None:
         raise _stays("attention has fewer queries than coda.min_rows")
 
 
-def _check_only_hides(call: Call, graph: Graph, context: Context) -> None:
+def _check_only_hides(call: Call, known: dict[Node, Mask]) -> None:
     if example(call.mask).dtype == torch.bool:
         return
-    penalties = possible_numbers(call.mask, call.outer, graph) - {0, -math.inf}
+    try:
+        penalties = call.formula(known).numbers() - {0, -math.inf}
+    except Decline as decline:
+        cause = " and changed in place" if str(decline) == CHANGED else ", and may hold any number"
+        raise Decline(
+            f"the attention mask is added to the scores{cause}, so it stays; make it boolean"
+        ) from None
     if not all(penalty <= HIDING for penalty in penalties):
         raise _stays("the mask adds numbers that do not just hide a score")
-    if penalties and why_not(Formulas.shows_diagonal, call, graph, context):
+    if penalties and not call.formula(known).shows_diagonal():
         raise _stays("a query could see no key, and would then average all values; hide with -inf")
 
 

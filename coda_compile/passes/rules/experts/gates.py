@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import itertools
 
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
+from coda_compile.passes.analysis.restriction import ColumnRun
 from coda_compile.passes.graph import grouped, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.grouped import GROUPED_MM
 from coda_compile.passes.graph.guards import fixed
 from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 
@@ -40,7 +40,7 @@ def _split(gemm: Node, context: Context) -> None:
     if not (2 <= len(runs) == len(parts) <= context.target.most_siblings and is_disjoint) or is_returned:
         return
     context.rewrote(gemm, "merged", f"{len(parts)} projections from one weight")
-    results = {part: _columns_of(steps, *run) for part, run in parts.items() if run}
+    results = {part: _Gate(*run, steps).of(steps[-1]) for part, run in parts.items() if run}
     for part, result in results.items():
         replace(part, result)
 
@@ -59,28 +59,12 @@ def _run_of_columns(node: Node) -> tuple[int, int] | None:
     return (start, stop) if start % 8 == stop % 8 == 0 and start < stop else None
 
 
-def _columns_of(steps: list[Node], start: int, stop: int) -> Node:
-    """The same steps on some columns of the GEMM that comes first."""
-    gemm = steps[0]
-    emit = Emitter(gemm)
-    result = emit(
-        GROUPED_MM, arg(gemm, 0), emit.slice(arg(gemm, 1), 2, start, stop), grouped.offsets_of(gemm)
-    )
-    for previous, step in itertools.pairwise(steps):
-        emit = Emitter(step)
-        operands = {
-            x: result if x is previous else _sliced(emit, x, start, stop) for x in step.all_input_nodes
-        }
-        result = emit(step.target, *map_arg(step.args, operands.__getitem__), **step.kwargs)
-    return result
-
-
-def _sliced(emit: Emitter, operand: Node, start: int, stop: int) -> Node:
-    if not nodes.is_tensor(operand) or nodes.same((shape(operand) or (1,))[-1], 1):
-        return operand
-    if is_op(operand, aten.index) and (lookup := grouped.as_lookup(operand)):
-        return emit(aten.index.Tensor, emit.slice(lookup[0], 1, start, stop), [lookup[1]])
-    return emit.slice(operand, -1, start, stop)
+class _Gate(ColumnRun):
+    def take(self, emit: Emitter, node: Node, dims: range) -> Node:
+        """A bias that is looked up for each row stays a lookup, which an epilogue can read from its table."""
+        if is_op(node, aten.index) and (lookup := grouped.as_lookup(node)):
+            return emit(aten.index.Tensor, super().take(emit, lookup[0], dims), [lookup[1]])
+        return super().take(emit, node, dims)
 
 
 def _mask_each_part(gradient: Node) -> None:

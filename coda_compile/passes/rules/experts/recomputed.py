@@ -6,14 +6,12 @@ The gathered rows are `k` copies of each token, and the activation is cheap arit
 from __future__ import annotations
 
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ops.pin import pin
 from coda_compile.passes import cost
-from coda_compile.passes.graph import columns, grouped, nodes
+from coda_compile.passes.graph import columns, grouped, nodes, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg, is_backward, is_op, shape
-from coda_compile.passes.rules.recompute import advise_saving
 
 
 def recompute_operands(graph: Graph, context: Context) -> None:
@@ -23,7 +21,7 @@ def recompute_operands(graph: Graph, context: Context) -> None:
         operand = arg(gemm, 0)
         steps = sorted(nodes.light_ancestors(operand))
         # The user's checkpointing has the last word, and a pinned value must not be rounded anew.
-        if is_backward(gemm) or "recompute" in operand.meta or "recompute" in gemm.meta:
+        if is_backward(gemm) or saving.is_decided(operand) or saving.is_decided(gemm):
             continue
         if any(step.target is pin for step in steps if nodes.same_shape(shape(step)[:1], shape(operand)[:1])):
             continue
@@ -33,11 +31,11 @@ def recompute_operands(graph: Graph, context: Context) -> None:
             if step not in kept and not (kept | again).isdisjoint(step.all_input_nodes):
                 again.add(step)
         for node in kept if _is_read_later(again | kept) else ():
-            advise_saving(node)
+            saving.advise(node)
         for node in again:
             # Alternate columns are read in pairs, from the whole matrix.
             if not is_op(node, *nodes.VIEWS) or columns.first_of_alternate(node) is not None:
-                node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+                saving.recompute(node)
         if _is_read_later(again):
             what = "activation" if kept else "gathered input"
             context.rewrote(gemm, "experts", f"the {what} is made again in the backward pass, and not saved")

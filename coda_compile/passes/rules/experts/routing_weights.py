@@ -9,9 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_compile.passes.graph import gemms, grouped, nodes
+from coda_compile.passes.graph import gemms, grouped, nodes, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.grouped import GROUPED_MM
@@ -96,7 +95,7 @@ def _rewrite(dgrad: Node, weighted: Weighted, found: _WeightsGradient, context: 
     total = emit.row_sum(emit(aten.mul.Tensor, plain, emit.cast(activation)))
     if found.bias:
         if grouped.as_lookup(lookup := nodes.origin(found.bias)):
-            lookup.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+            saving.recompute(lookup)
         of_bias = emit(aten.mul.Tensor, emit.cast(gradient), emit.cast(emit.matrix(found.bias)))
         total = emit(aten.add.Tensor, total, emit.row_sum(of_bias))
     total = emit.like(grouped.masked(emit, total, weighted.mask), found.total)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir import fp8
 from coda_compile.ops.quantize import dequantize
-from coda_compile.passes.graph import gemms, nodes, quantized, tags
+from coda_compile.passes.graph import gemms, nodes, quantized, saving, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, is_backward, shape
@@ -26,8 +25,7 @@ def save_preactivations(graph: Graph, context: Context) -> None:
         saved = gemms.stored_result(gemm)
         result = _before_any_bias(gemm, saved)
         steps = _activation_of(result, context)
-        if [step for step in steps if tags.ADVISED in step.meta] == [saved]:
-            del saved.meta[tags.ADVISED]
+        if list(filter(saving.is_advised, steps)) == [saved]:
             _read_from_fp8(result, steps)
             context.rewrote(gemm, "fp8", "its result is saved in FP8")
 
@@ -71,10 +69,10 @@ def _read_from_fp8(result: Node, steps: set[Node]) -> None:
     """The backward pass gets its own copy of the steps."""
     readers = sorted({user for step in steps for user in step.users if is_backward(user)})
     for step in steps:
-        step.meta.pop("recompute", None)  # or the partitioner would save the result for it
+        saving.forget(step.meta)  # or the partitioner would save the result for it
     early = Emitter.after(result)
     stored = quantized.emit_form(early, early.matrix(result), _FORM)
-    late = {"partitioner_tag": "is_backward", "recompute": CheckpointPolicy.MUST_RECOMPUTE}
+    late = {"partitioner_tag": "is_backward", **saving.RECOMPUTED}
     emit = Emitter(readers[0], result, **late)
     copies = {result: emit.like(emit(dequantize, *stored, _FORM), result)}
     for step in sorted(steps.intersection(nodes.ancestors_after(readers, result)) - {result}):

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.ops.quantize import dequantize
 from coda_compile.passes import cost
-from coda_compile.passes.graph import gemms, nodes, quantized
+from coda_compile.passes.graph import gemms, nodes, quantized, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, is_backward, shape
@@ -24,7 +24,7 @@ def save_in_fp8(graph: Graph, context: Context) -> None:
     for matrix, wgrads in sibling_groups(graph).items():
         if _is_saved_only_for(matrix, wgrads) and not why_illegal(_largest(wgrads), context):
             emit = Emitter.after(matrix)
-            emit.tags.pop("recompute", None)
+            saving.forget(emit.tags)
             restored = Emitter(wgrads[0])(dequantize, *quantized.emit_form(emit, matrix, _FORM), _FORM)
             for wgrad in wgrads:
                 wgrad.update_arg(1, restored)
@@ -44,7 +44,7 @@ def _is_saved_only_for(matrix: Node, wgrads: list[Node]) -> bool:
         source = arg(source, 0)
     same_values = {source}
     readers = list(nodes.users_through(source, _keeps_values, same_values))
-    if any(map(nodes.is_checkpointed, (*same_values, *readers))):
+    if any(map(saving.is_recomputed, (*same_values, *readers))):
         return False
     return all(reader in wgrads for reader in filter(is_backward, readers))
 

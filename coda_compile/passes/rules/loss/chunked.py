@@ -7,24 +7,23 @@ A chunk's weight gradient is one GEMM over all tokens, and sums over the chunks 
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.notices import warn_once
-from coda_compile.passes.analysis.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL, find_heads
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.analysis.heads import AT_MOST_ZERO, TOTAL, WEIGHTED_TOTAL
+from coda_compile.passes.analysis.restriction import ColumnRun
+from coda_compile.passes.graph import gemms, nodes, saving, tags
 from coda_compile.passes.graph.columns import Columns, Piece, assemble, splitter, sums_over_columns
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.guards import fixed
 from coda_compile.passes.graph.nodes import arg, aten, is_op, same, shape, static
-from coda_compile.passes.rules import recompute, rounding
+from coda_compile.passes.rules import rounding
 from coda_compile.passes.rules.loss.ranges import at_most_zero
 
 _CHUNKS = 8
@@ -40,7 +39,8 @@ class _Use(NamedTuple):
 
 
 def chunk_losses(graph: Graph, context: Context) -> None:
-    for heads in _joined_heads(graph, context) if context.options.low_memory_loss else ():
+    plans = context.notes[Fact.HEAD_PLANS].values()
+    for heads in dict.fromkeys(plan.group for plan in plans if plan.keeps == "nothing"):
         try:
             _chunk(heads, context)
         except Decline as decline:
@@ -48,28 +48,7 @@ def chunk_losses(graph: Graph, context: Context) -> None:
             warn_once(str(decline))
 
 
-def warn_if_idle(graph: Graph, context: Context) -> None:
-    """A graph with a loss in it, of which `chunk_losses` will see no head."""
-    if context.options.low_memory_loss and not find_heads(graph, context):
-        for pick in nodes.find(graph, aten.gather.default):
-            if any(is_op(x, aten.amax) for x in nodes.light_ancestors(arg(pick, 0))):
-                warn_once(
-                    "coda.low_memory_loss does nothing here: the loss does not read a fused GEMM's result "
-                    "row by row; coda_compile.explain says why"
-                )
-                return
-
-
-def suitable_heads(graph: Graph, context: Context) -> set[Node]:
-    found: set[Node] = set()
-    for heads in _joined_heads(graph, context):
-        with contextlib.suppress(Decline):
-            _rounds(heads)
-            found.update(heads)
-    return found
-
-
-def _family(heads: Sequence[Node]) -> set[Node]:
+def family_of(heads: Sequence[Node]) -> set[Node]:
     """The heads, and the logit-sized nodes that follow from them."""
     family = set(heads)
     for head in heads:
@@ -77,20 +56,10 @@ def _family(heads: Sequence[Node]) -> set[Node]:
     return family
 
 
-def _joined_heads(graph: Graph, context: Context) -> list[list[Node]]:
-    """Heads whose logits meet, as a student's and a teacher's do, are cut into the same chunks."""
-    groups: list[list[Node]] = []
-    for head in find_heads(graph, context):
-        meeting = [group for group in groups if _family(group) & _family([head])]
-        groups = [group for group in groups if group not in meeting]
-        groups.append([*itertools.chain(*meeting), head])
-    return [group for group in groups if tags.IN_ROW_CHUNKS not in group[0].meta]
-
-
-def _chunk(heads: list[Node], context: Context) -> None:
-    if not (rounds := _rounds(heads)):
+def _chunk(heads: Sequence[Node], context: Context) -> None:
+    if not (rounds := rounds_of(heads)):
         return
-    family = _family(heads)
+    family = family_of(heads)
     # The last norm's statistic must see the very numbers that the gradient's GEMMs read.
     products = [use.node for uses in rounds for use in uses if use.node.target is gemms.MM]
     for gradient in sorted({nodes.narrowest(x) for gemm in products for x in family & {*gemm.args}}):
@@ -98,12 +67,10 @@ def _chunk(heads: list[Node], context: Context) -> None:
     heads[0].graph.eliminate_dead_code()
     # Recomputed operands would be rounded otherwise, and the logits would not fit their log-sum-exp.
     for operand in (x for head in heads for x in nodes.tensor_inputs(head)):
-        recompute.advise_saving(nodes.without_views(operand))
-    family, rounds = _family(heads), _rounds(heads)
+        saving.advise(nodes.without_views(operand))
+    rounds = rounds_of(heads)
     for number, uses in enumerate(rounds):
-        _run_round(
-            heads, family, uses, _chunk_starts(fixed(shape(heads[0])[1]), len(rounds) - 1 - number), context
-        )
+        _run_round(heads, uses, _chunk_starts(fixed(shape(heads[0])[1]), len(rounds) - 1 - number), context)
 
 
 def _chunk_starts(width: int, number: int) -> list[int]:
@@ -113,15 +80,13 @@ def _chunk_starts(width: int, number: int) -> list[int]:
     return [start for start in range(0, width, step) if start == 0 or width - start >= 8]
 
 
-def _run_round(
-    heads: list[Node], family: set[Node], uses: list[_Use], starts: list[int], context: Context
-) -> None:
+def _run_round(heads: Sequence[Node], uses: list[_Use], starts: list[int], context: Context) -> None:
     # Everything that the chunks need exists by the last use, and a chunk is done before the next starts.
     last = max(use.node for use in uses)
     nodes.delay_users([use.node for use in uses], last)
     shares: dict[Node, list[Piece]] = {use.node: [] for use in uses}
     for start, stop in zip(starts, [*starts[1:], fixed(shape(heads[0])[1])]):
-        chunk = _Chunk(heads, family, last, start, stop)
+        chunk = _Chunk(heads, last, start, stop)
         for use, whole, split in uses:
             emit = Emitter(last, use, **{tags.KEEP_APART: True})
             share = split(emit, (Columns(start, stop), chunk.of(whole)))
@@ -133,15 +98,15 @@ def _run_round(
     context.rewrote(last, "loss", f"the logits are made again in {len(starts)} chunks")
     for (use, _, _), result in zip(uses, results):
         if not nodes.is_backward(use):
-            recompute.advise_saving(nodes.without_views(result))
+            saving.advise(nodes.without_views(result))
         use.replace_all_uses_with(result)
 
 
-def _rounds(heads: list[Node]) -> list[list[_Use]]:
+def rounds_of(heads: Sequence[Node]) -> list[list[_Use]]:
     """The uses that the heads' own epilogues cannot serve. Each round needs only those before it."""
     if static(shape(heads[0])[1]) is None:
         raise Decline("coda.low_memory_loss needs a fixed vocabulary size")
-    family = _family(heads)
+    family = family_of(heads)
 
     def follows(user: Node) -> bool:
         return nodes.is_elementwise(user) or gemms.is_transpose(user)
@@ -168,7 +133,7 @@ def _is_earlier_pass(first: Node, second: Node) -> bool:
     return nodes.is_backward(second) and not nodes.is_backward(first)
 
 
-def _fits_one_sweep(end: Node, heads: list[Node], family: set[Node], ends: set[Node]) -> bool:
+def _fits_one_sweep(end: Node, heads: Sequence[Node], family: set[Node], ends: set[Node]) -> bool:
     """Whether a forward reduction needs just one head, and no statistic of it but for its log-sum-exp."""
     if not (
         nodes.reduces_last(end, aten.amax, aten.sum, aten.mean)
@@ -190,45 +155,34 @@ def _use(node: Node, family: set[Node]) -> _Use:
     raise Decline(f"coda.low_memory_loss cannot cut {nodes.op_name(node)} of the logits into chunks")
 
 
-class _Chunk:
-    """Copies of logit-sized nodes that cover only some columns."""
+class _Chunk(ColumnRun):
+    """Copies of logit-sized nodes, which the backward pass makes again."""
 
-    def __init__(self, heads: list[Node], family: set[Node], before: Node, start: int, stop: int) -> None:
-        self._heads, self._family, self._before, self._start, self._stop = heads, family, before, start, stop
-        self._copies: dict[Node, Node] = {}
+    def __init__(self, heads: Sequence[Node], before: Node, start: int, stop: int) -> None:
+        super().__init__(start, stop, heads)
+        self._before = before
 
-    def of(self, node: Any) -> Any:
-        if (
-            not nodes.is_tensor(node)
-            or not shape(node)
-            or not same(shape(node)[-1], shape(self._heads[0])[1])
-        ):
-            return node
-        if node not in self._copies:
-            self._copies[node] = self._copy(node)
-        return self._copies[node]
+    def emitter(self, node: Node) -> Emitter:
+        emit = Emitter(self._before, node, partitioner_tag=self._before.meta.get("partitioner_tag"))
+        saving.forget(emit.tags)
+        emit.tags |= saving.RECOMPUTED | {tags.KEEP_APART: True}
+        return emit
 
-    def _copy(self, node: Node) -> Node:
-        side = self._before.meta.get("partitioner_tag")
-        emit = Emitter(self._before, node, partitioner_tag=side, recompute=CheckpointPolicy.MUST_RECOMPUTE)
-        emit.tags[tags.KEEP_APART] = True
-        emit.tags.pop("ac_graph_id", None)
-        sizes = (*shape(node)[:-1], self._stop - self._start)
-        if node in self._heads:
-            return emit(gemms.MM, arg(node, 0), emit.slice(arg(node, 1), 1, self._start, self._stop))
+    def repeats(self, node: Node, dims: range) -> bool:
+        is_weight = any(node is arg(head, 1) for head in self.steps)
+        return node in self.steps or (
+            not is_weight and (nodes.is_elementwise(node) or is_op(node, aten.expand))
+        )
+
+    def repeat(self, emit: Emitter, node: Node, dims: range, given: Mapping[Node, Node] = {}) -> Node:
         columns: Any = arg(node, 1) if node.target is aten.eq.Tensor else None
         is_one_hot = is_op(columns, nodes.prims.iota) and not same(
             nodes.numel(arg(node, 0)), nodes.numel(node)
         )
         if is_one_hot and all(nodes.fake(x).dtype in nodes.INDICES for x in nodes.tensor_inputs(node)):
             # The labels move instead of the columns, so that all chunks share one kernel.
-            labels = emit(aten.sub.Tensor, self.of(arg(node, 0)), self._start * columns.kwargs["step"])
-            return emit(node.target, labels, emit(columns.target, sizes[-1], **columns.kwargs))
-        if is_op(node, aten.expand):
-            return emit.expand(self.of(arg(node, 0)), sizes)
-        if is_op(node, *nodes.RESHAPES) and nodes.is_transparent(node):
-            return emit.reshape(self.of(arg(node, 0)), sizes)
-        if nodes.is_elementwise(node):
-            copy = emit(node.target, *map(self.of, node.args), **node.kwargs)
-            return at_most_zero(emit, copy) if is_op(node, aten.sub) and AT_MOST_ZERO.match(node) else copy
-        return emit.slice(node, -1, self._start, self._stop)
+            labels = self.operand(emit, arg(node, 0), node, dims)
+            labels = emit(aten.sub.Tensor, labels, self.start * columns.kwargs["step"])
+            return emit(node.target, labels, emit(columns.target, self.count, **columns.kwargs))
+        copy = super().repeat(emit, node, dims)
+        return at_most_zero(emit, copy) if is_op(node, aten.sub) and AT_MOST_ZERO.match(node) else copy

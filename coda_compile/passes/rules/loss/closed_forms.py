@@ -9,10 +9,11 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from coda_compile.passes.analysis.heads import find_heads, without_offsets
+from coda_compile.passes.analysis.heads import without_offsets
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.match import column, full, value
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same_shape, shape
 from coda_compile.passes.rules.loss.at_label import AtLabel
@@ -21,7 +22,7 @@ from coda_compile.passes.rules.loss.top_k import is_from_top_k
 
 
 def simplify_losses(graph: Graph, context: Context) -> None:
-    logit_shapes = [shape(head) for head in find_heads(graph, context)]
+    logit_shapes = [shape(head) for head in context.notes[Fact.HEADS]]
 
     def is_logit_sized(node: Node) -> bool:
         sizes = shape(node)

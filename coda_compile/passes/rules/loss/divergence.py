@@ -10,16 +10,17 @@ import itertools
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes.analysis.heads import LOG_PROBABILITIES, PROBABILITIES, find_heads, without_offsets
+from coda_compile.passes.analysis.heads import LOG_PROBABILITIES, PROBABILITIES, without_offsets
 from coda_compile.passes.graph import nodes, products
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.match import full
 from coda_compile.passes.graph.nodes import arg, aten, fake
 
 
 def sum_in_the_later_head(graph: Graph, context: Context) -> None:
-    heads = find_heads(graph, context)
+    heads = context.notes[Fact.HEADS]
     for total in nodes.find(graph, aten.sum.dim_IntList) if len(heads) > 1 else ():
         if not nodes.is_backward(total) and nodes.reduces_last(total, aten.sum) and _rewrite(total, heads):
             context.rewrote(total, "loss", "the sum over one softmax is taken in the other head's epilogue")

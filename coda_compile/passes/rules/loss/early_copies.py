@@ -17,7 +17,7 @@ class EarlyCopies:
     """Copies nodes that need no gradient and no GEMM, from either pass, to where `emit` inserts."""
 
     def __init__(self, emit: Emitter, stand_ins: dict[Node, Node] | None = None) -> None:
-        self._emit = emit
+        self._emit, self.before = emit, emit.before
         self._copies = dict(stand_ins or {})
 
     def of(self, node: Node) -> Node:
@@ -25,7 +25,7 @@ class EarlyCopies:
             return self._copies[node]
         if nodes.is_tangent(node):
             raise Decline("the labels depend on a gradient")
-        if node < self._emit.before:
+        if node < self.before:
             return node
         if not can_copy(node):
             raise Decline("the labels are computed after the logits")

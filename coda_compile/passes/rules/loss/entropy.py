@@ -10,15 +10,16 @@ import itertools
 import torch
 from torch.fx import Graph, Node
 
-from coda_compile.passes.analysis.heads import LOG_PROBABILITIES, POWERS, PROBABILITIES, TOTAL, find_heads
+from coda_compile.passes.analysis.heads import LOG_PROBABILITIES, POWERS, PROBABILITIES, TOTAL
 from coda_compile.passes.graph import nodes, products
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 
 
 def sum_before_normalising(graph: Graph, context: Context) -> None:
-    widths = [shape(head)[1] for head in find_heads(graph, context)]
+    widths = [shape(head)[1] for head in context.notes[Fact.HEADS]]
     for total in nodes.find(graph, aten.sum.dim_IntList):
         if nodes.is_backward(total) or not nodes.reduces_last(total, aten.sum):
             continue

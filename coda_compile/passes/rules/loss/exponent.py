@@ -18,11 +18,12 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.analysis.heads import PROBABILITIES, find_heads
-from coda_compile.passes.graph import gemms, nodes, products, tags
+from coda_compile.passes.analysis.heads import PROBABILITIES
+from coda_compile.passes.graph import gemms, nodes, products, saving, tags
 from coda_compile.passes.graph.broadcasts import Factor, classify
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.match import full, row
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 from coda_compile.passes.rules.loss.at_label import AtLabel
@@ -53,24 +54,19 @@ class _Match:
 
 
 def store_exponentials(graph: Graph, context: Context) -> None:
-    for match, head, uses in _candidates(graph, context):
+    plans = context.notes[Fact.HEAD_PLANS]
+    for match, head, uses in candidates([head for head in plans if plans[head].keeps == "exponentials"]):
         with context.attempt(head):
             _rewrite(match, head, uses)
             context.rewrote(head, "exponent", "exp(logits) is stored, so their gradient takes no pass")
 
 
-def suitable_heads(graph: Graph, context: Context) -> set[Node]:
-    return {head for _, head, _ in _candidates(graph, context)}
-
-
-def _candidates(graph: Graph, context: Context) -> Iterator[tuple[_Match, Node, list[Node]]]:
-    is_stored = not context.options.low_memory_loss
-    heads = [head for head in find_heads(graph, context) if is_stored or tags.IN_ROW_CHUNKS in head.meta]
-    for node in nodes.find(graph, aten.sub.Tensor, aten.add.Tensor) if heads else ():
+def candidates(heads: list[Node]) -> Iterator[tuple[_Match, Node, list[Node]]]:
+    for node in nodes.find(heads[0].graph, aten.sub.Tensor, aten.add.Tensor) if heads else ():
         if not node._erased and nodes.is_backward(node) and (match := _match(node)):
             head = next((head for head in heads if _is_mapped_from(match.logits, head)), None)
             uses = _uses(match) if head else None
-            if head and uses and fake(head).dtype != torch.float16 and "recompute" not in match.logits.meta:
+            if head and uses and fake(head).dtype != torch.float16 and not saving.is_decided(match.logits):
                 yield match, head, uses
 
 

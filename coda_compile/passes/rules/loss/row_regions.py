@@ -1,37 +1,22 @@
-"""The part of a graph from a head to its gradient's GEMMs, and whether its rows can be finished apart.
-
-As in `zero_rows`, a tensor's rows are equal runs of its elements.
-"""
+"""The part of a graph from a head to its gradient's GEMMs, and whether its rows can be finished apart."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import filterfalse
 
 from torch.fx import Node
 
-from coda_compile.passes.graph import gemms, nodes, tags
+from coda_compile.passes.analysis import axes
+from coda_compile.passes.graph import gemms, nodes, saving, tags
 from coda_compile.passes.graph.context import Decline
-from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, same_shape, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, same_shape, shape
 from coda_compile.passes.rules.loss.early_copies import can_copy
 
-_ROW_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin)
-ALONG_ROWS = (aten.gather, aten.scatter, aten.scatter_add)
-
-
-def row_width(node: Node, rows: Size) -> Size | None:
-    """Of a tensor that has one number for each row, or whose last dimension is the row."""
-    sizes = shape(node)
-    if same(nodes.numel(node), rows):
-        return 1
-    return sizes[-1] if sizes and same(nodes.numel(node), rows * sizes[-1]) else None
-
-
-def is_reshape(node: Node) -> bool:
-    if is_op(node, aten.select_scatter):
-        return same(nodes.numel(arg(node, 1)), nodes.numel(node))
-    is_view = is_op(node, *nodes.RESHAPES, aten.alias, aten.detach, aten.select, aten.expand)
-    return is_view and same(nodes.numel(arg(node, 0)), nodes.numel(node))
+_REPEATABLE = (
+    *(aten.sum, aten.mean, aten.amax, aten.amin, aten.argmax, aten.topk),
+    *(aten.gather, aten.scatter, aten.scatter_add),
+)
 
 
 def is_speculation_flag(node: Node) -> bool:
@@ -60,8 +45,8 @@ class RowRegion:
         self.nodes = nodes.ancestors_after(ends, min(heads)) & (later | ends)
 
     def is_wide(self, node: Node) -> bool:
-        width = row_width(node, self.rows) if nodes.is_tensor(node) else None
-        return width is not None and same(width, self._columns)
+        is_sized = nodes.is_tensor(node) and same(nodes.numel(node), self.rows * self._columns)
+        return is_sized and same(shape(node)[-1], self._columns)
 
     def _taken_along(self, reader: Node) -> list[Node]:
         """The results of `topk`, or a dgrad's row scale, which tells the rows that it may skip."""
@@ -108,12 +93,12 @@ class RowRegion:
         if any(x in self.nodes or (nodes.is_backward(x) and not can_copy(x)) for x in self._needed()):
             raise Decline("the loss needs a product of the logits")
         for node in sorted(self.nodes):
-            if "recompute" in node.meta and tags.ADVISED not in node.meta:
+            if saving.is_binding(node):
                 raise Decline("the loss is checkpointed")
-            if node.op == "output" or not self.stays_in_rows(node):
+            if node.op == "output" or not self._stays_in_rows(node):
                 raise Decline(f"{nodes.op_name(node)} joins rows of the logits")
 
-    def stays_in_rows(self, node: Node) -> bool:
+    def _stays_in_rows(self, node: Node) -> bool:
         inputs = [x for x in node.all_input_nodes if x in self.nodes]
         if node in self.heads:
             return not inputs and same_shape(shape(node), (self.rows, self._columns))
@@ -125,24 +110,9 @@ class RowRegion:
             return is_left and all(arg(user, 0) is node for user in node.users)
         if is_speculation_flag(node) or tags.IN_PLACE in node.meta or nodes.is_getitem(node):
             return True
-        source: Any = arg(node, 0)
-        if is_op(node, aten.topk):
-            return self.is_wide(source) and arg(node, 2, "dim", -1) in (-1, len(shape(source)) - 1)
-        if not nodes.is_tensor(node) or (width := row_width(node, self.rows)) is None:
+        if not (nodes.is_tensor(node) or is_op(node, aten.topk)) or not axes.rows(node, self.rows):
             return False
-        if is_reshape(node):
-            return same(width, row_width(inputs[0], self.rows))
-        if nodes.is_pointwise(node) or is_op(node, aten.expand):
-            leading = shape(node) if same(width, 1) else (*shape(node)[:-1], 1)
-            fits = [same_shape(shape(x), shape(node)) or same_shape(shape(x), leading) for x in inputs]
-            return all(is_fit or is_speculation_flag(x) for is_fit, x in zip(fits, inputs))
-        if node.target is gemms.MM:
-            return inputs == [source] and same(shape(node)[0], self.rows)
-        if not nodes.is_tensor(source) or not same(row_width(source, self.rows), (shape(source) or [0])[-1]):
-            return False
-        if is_op(node, *ALONG_ROWS):
-            is_last = arg(node, 1) in (-1, len(shape(source)) - 1) and not node.kwargs
-            return is_last and all(
-                same_shape(shape(x)[:-1], shape(source)[:-1]) for x in nodes.tensor_inputs(node)
-            )
-        return nodes.reduces_last(node, *_ROW_REDUCTIONS) or nodes.is_row_argmax(node)
+        if is_op(node, *_REPEATABLE):
+            return axes.keeps_rows(node, nodes.tensor_inputs(node), self.rows)
+        is_step = axes.reshaped(node) or nodes.is_pointwise(node) or is_op(node, aten.expand, aten.mm)
+        return bool(is_step) and axes.keeps_rows(node, filterfalse(is_speculation_flag, inputs), self.rows)

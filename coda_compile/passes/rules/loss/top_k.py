@@ -10,12 +10,11 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.analysis.heads import find_heads
-from coda_compile.passes.graph import cleanup, nodes, tags
+from coda_compile.passes.graph import cleanup, nodes, saving, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
-from coda_compile.passes.rules import recompute
 from coda_compile.passes.rules.loss.at_label import AtLabel
 
 
@@ -40,7 +39,7 @@ def patch_picked_columns(graph: Graph, context: Context) -> None:
         for x in nodes.find(graph, aten.scatter_add.default, aten.scatter.src)
         if nodes.is_backward(x) and is_sparse(x)
     ]
-    sizes = [shape(head) for head in find_heads(graph, context)] if scatters else []
+    sizes = [shape(head) for head in context.notes[Fact.HEADS]] if scatters else []
     if sizes:
         cleanup.merge_duplicates(graph, context)  # both passes then have the same columns
     for scatter in scatters:
@@ -109,7 +108,7 @@ def _picked_operands(gradient: Node, columns: Node, emit: Emitter) -> dict[Node,
     while pending:
         seen.add(node := pending.pop())
         if node in forward:
-            recompute.advise_saving(forward[node])
+            saving.advise(forward[node])
             found[node] = emit.matrix(forward[node])
         elif node.target is pin or not (nodes.is_elementwise(node) or nodes.is_op(node, aten.expand)):
             found[node] = emit(aten.gather.default, emit.matrix(node), 1, columns)

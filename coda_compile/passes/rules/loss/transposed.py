@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from torch.fx import Graph, Node
 
+from coda_compile.passes.analysis import axes
 from coda_compile.passes.analysis.heads import readers_of_rows
+from coda_compile.passes.analysis.restriction import Restriction
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, shape
+from coda_compile.passes.graph.frames import inverse
+from coda_compile.passes.graph.nodes import Size, arg, aten, is_op, same, shape
 
-_INDEXED = (aten.gather, aten.scatter, aten.scatter_add)
+_ALONG_CLASSES = (aten.amax, aten.sum, aten.mean, aten.gather, aten.scatter, aten.scatter_add)
 
 
 def move_classes_last(graph: Graph, context: Context) -> None:
@@ -25,25 +27,8 @@ def move_classes_last(graph: Graph, context: Context) -> None:
                         context.rewrote(gemm, "loss", "the softmax runs over the last dimension again")
 
 
-def _order(node: Node) -> list[int]:
-    return [dim % len(shape(node)) for dim in arg(node, 1)]
-
-
-def _moved_last(rank: int, axis: int) -> list[int]:
-    return [*range(axis), *range(axis + 1, rank), axis]
-
-
-def _same_axis(source: Node, axis: int, reshaped: Node) -> int | None:
-    """The dimension of a reshaped tensor that is a given one of its source."""
-    outer, size, sizes = math.prod(shape(source)[:axis]), shape(source)[axis], shape(reshaped)
-    found = (dim for dim, own in enumerate(sizes) if same(own, size) and same(math.prod(sizes[:dim]), outer))
-    return next(found, None)
-
-
 def _runs_along(node: Node, axis: int) -> bool:
-    if is_op(node, aten.amax, aten.sum, aten.mean):
-        return nodes.reduced_dims(node) == {axis}
-    return is_op(node, *_INDEXED) and arg(node, 1) % len(shape(node)) == axis
+    return is_op(node, *_ALONG_CLASSES) and axes.mixed_dims(node) == [axis]
 
 
 def _permuted(emit: Emitter, node: Node, order: list[int]) -> Node:
@@ -54,12 +39,12 @@ def _permuted(emit: Emitter, node: Node, order: list[int]) -> Node:
     return emit.permute(node, order)
 
 
-class _Turning:
-    """Makes copies of nodes in which the axis of the classes is the last."""
+class _Turning(Restriction):
+    """It keeps all the classes, and makes them the last dimension."""
 
     def __init__(self, transpose: Node) -> None:
+        super().__init__(shape(arg(transpose, 0))[-1])
         self._start = transpose
-        self._copies: dict[tuple[Node, int], Node] = {}
 
     def run(self) -> bool:
         ends, obstacles = self._ends()
@@ -67,77 +52,65 @@ class _Turning:
             return False
         if obstacles:
             raise Decline(f"{nodes.op_name(obstacles[0])} reads the transposed logits, so they stay so")
-        results = {end: self._turned_back(end, axis) for end, axis in ends.items()}
+        results = {end: self._turned_back(end, dims) for end, dims in ends.items()}
         for end, result in results.items():
             end.replace_all_uses_with(result)
         return True
 
-    def _ends(self) -> tuple[dict[Node, int], list[Node]]:
+    def _ends(self) -> tuple[dict[Node, range], list[Node]]:
         """The nodes that reduce the transposed logits or turn them back, with the axis of their input."""
-        order = _order(self._start)
-        axes, ends, obstacles = {self._start: order.index(len(order) - 1)}, {}, []
-        if order[-1] == len(order) - 1:
+        logits, ends, obstacles = arg(self._start, 0), {}, []
+        first = axes.ahead(self._start, logits, self.axis(logits))
+        if not first or first == self.axis(logits):
             return {}, []
+        classes = {self._start: first}
         for node in self._start.graph.nodes:
-            source = next((x for x in node.all_input_nodes if x in axes), None)
+            source = next((x for x in node.all_input_nodes if x in classes), None)
             if source is None or is_op(node, aten.sym_size):
                 continue
-            axis = axes[source]
-            if nodes.is_pointwise(node):
-                axes[node] = axis + len(shape(node)) - len(shape(source))
-            elif is_op(node, *nodes.RESHAPES) and (own := _same_axis(source, axis, node)) is not None:
-                axes[node] = own
-            elif source is arg(node, 0) and (is_op(node, aten.permute) or _runs_along(node, axis)):
-                ends[node] = axis
+            is_step = nodes.is_pointwise(node) or is_op(node, *nodes.RESHAPES)
+            if is_step and (dims := axes.ahead(node, source, classes[source])):
+                classes[node] = dims
+            elif source is arg(node, 0) and (
+                is_op(node, aten.permute) or _runs_along(node, classes[source].start)
+            ):
+                ends[node] = classes[source]
             else:
                 obstacles.append(node)
         return ends, obstacles
 
-    def _turned_back(self, end: Node, axis: int) -> Node:
-        rank = len(shape(arg(end, 0)))
+    def _turned_back(self, end: Node, dims: range) -> Node:
+        order = self.order(len(shape(arg(end, 0))), dims)
         if is_op(end, aten.permute):
-            order = [_moved_last(rank, axis).index(dim) for dim in _order(end)]
-            return Emitter(end).permute(self._turned(arg(end, 0), axis), order)
-        if len(shape(end)) < rank:
-            return self._along_last(end, axis)
-        copy = self._turned(end, axis)
-        order = [_moved_last(rank, axis).index(dim) for dim in range(rank)]
-        return _permuted(Emitter.after(copy), copy, order)
+            back = [order.index(dim % len(order)) for dim in arg(end, 1)]
+            return Emitter(end).permute(self.of(arg(end, 0), dims), back)
+        if len(shape(end)) < len(order):
+            return self.along(self.emitter(end), end, dims)
+        copy = self.of(end, dims)
+        return _permuted(Emitter.after(copy), copy, inverse(order))
 
-    def _turned(self, node: Node, axis: int) -> Node:
-        if (node, axis) not in self._copies:
-            self._copies[node, axis] = self._copy(node, axis)
-        return self._copies[node, axis]
+    def order(self, rank: int, dims: range) -> list[int]:
+        return [*range(dims.start), *range(dims.stop, rank), dims.start]
 
-    def _copy(self, node: Node, axis: int) -> Node:
-        emit, order = Emitter.after(node), _moved_last(len(shape(node)), axis)
-        sizes: list[Size] = [shape(node)[dim] for dim in order]
-        if is_op(node, *nodes.COPIES):
-            return self._turned(arg(node, 0), axis)
+    def sizes(self, original: Sequence[Size], dims: range) -> list[Size]:
+        return [original[dim] for dim in self.order(len(original), dims)]
+
+    def repeats(self, node: Node, dims: range) -> bool:
+        if is_op(node, *nodes.RESHAPES):
+            return len(axes.behind(node, dims, arg(node, 0)) or ()) == 1
+        is_along = _runs_along(node, dims.start) and len(shape(node)) == len(shape(arg(node, 0)))
+        return is_along or nodes.is_pointwise(node) or is_op(node, aten.full, *nodes.COPIES)
+
+    def take(self, emit: Emitter, node: Node, dims: range) -> Node:
+        order = self.order(len(shape(node)), dims)
         if is_op(node, aten.permute):
-            return emit.permute(arg(node, 0), [_order(node)[dim] for dim in order])
-        if is_op(node, aten.full):
-            return emit.full(sizes, arg(node, 1), fake(node).dtype)
-        if is_op(node, *nodes.RESHAPES) and not same(sizes[-1], 1):
-            if (own := _same_axis(node, axis, arg(node, 0))) is not None:
-                return emit.reshape(self._turned(arg(node, 0), own), sizes)
-        elif nodes.is_pointwise(node):
-            return emit(node.target, *(self._operand(x, node, axis) for x in node.args), **node.kwargs)
-        elif _runs_along(node, axis) and len(shape(node)) == len(shape(arg(node, 0))):
-            return self._along_last(node, axis)
+            return emit.permute(arg(node, 0), [arg(node, 1)[dim] % len(order) for dim in order])
         return _permuted(emit, node, order)
 
-    def _along_last(self, node: Node, axis: int) -> Node:
-        source, _, *rest = node.args
-        others = [self._operand(x, node, axis) for x in rest]
-        last = -1 if is_op(node, *_INDEXED) else [-1]
-        return Emitter.after(node)(node.target, self._turned(source, axis), last, *others, **node.kwargs)  # type: ignore[arg-type]
+    def repeat(self, emit: Emitter, node: Node, dims: range, given: Mapping[Node, Node] = {}) -> Node:
+        return self.of(arg(node, 0), dims) if is_op(node, *nodes.COPIES) else super().repeat(emit, node, dims)
 
-    def _operand(self, operand: Any, user: Node, axis: int) -> Any:
-        if not nodes.is_tensor(operand) or not shape(operand):
-            return operand
-        if missing := len(shape(user)) - len(shape(operand)):
-            emit = Emitter(user)
-            padded = emit.reshape(operand, [1] * missing + list(shape(operand)))
-            return emit.permute(padded, _moved_last(len(shape(user)), axis))
-        return self._turned(operand, axis)
+    def operand(self, emit: Emitter, node: Node, user: Node, dims: range, part: Node | None = None) -> Node:
+        """A statistic over the classes is made again too."""
+        is_alike = nodes.is_tensor(node) and len(shape(node)) == len(shape(user))
+        return self.of(node, dims) if is_alike else super().operand(emit, node, user, dims)

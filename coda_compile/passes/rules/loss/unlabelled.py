@@ -12,12 +12,13 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
-from coda_compile.passes.analysis import zero_rows
-from coda_compile.passes.analysis.heads import LOG_TOTAL, POWERS, PROBABILITIES, TOTAL, find_heads
+from coda_compile.passes.analysis import axes, zero_rows
+from coda_compile.passes.analysis.heads import LOG_TOTAL, POWERS, PROBABILITIES, TOTAL
 from coda_compile.passes.analysis.zero_rows import Mask, ZeroRows
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
 from coda_compile.passes.rules.loss.early_copies import EarlyCopies
 
@@ -28,7 +29,7 @@ def clear_unread_logits(graph: Graph, context: Context) -> None:
     # Every router is a head too, so all heads share one sweep over the graph, and are rewritten after it.
     zero_rows_by_count: dict[str, ZeroRows] = {}
     found: dict[Node, list[Mask]] = {}
-    for head in find_heads(graph, context):
+    for head in context.notes[Fact.HEAD_PLANS]:
         if (rows := str(shape(head)[0])) not in zero_rows_by_count:
             zero_rows_by_count[rows] = ZeroRows(shape(head)[0])
             for node in graph.nodes:
@@ -74,8 +75,8 @@ def _is_safe_step(node: Node, dependent: set[Node], zeros: ZeroRows) -> bool:
         return True
     if not nodes.is_pointwise(node):
         others = [x for x in node.all_input_nodes if x is not arg(node, 0)]
-        return node.target is not gemms.MM and zeros.stays_in_rows(node) and dependent.isdisjoint(others)
-    if not all(zeros.is_aligned(x, node) for x in node.all_input_nodes if x in dependent):
+        return node.target is not gemms.MM and zeros.keeps_zero_rows(node) and dependent.isdisjoint(others)
+    if not axes.keeps_rows(node, dependent.intersection(node.all_input_nodes), zeros.rows):
         return False
     if is_op(node, aten.div):
         return arg(node, 1) not in dependent or bool(TOTAL.match(arg(node, 1)))

@@ -14,10 +14,11 @@ from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
 from coda_compile.passes.analysis.heads import feeds_softmax
-from coda_compile.passes.graph import gemms, nodes, products, tags
+from coda_compile.passes.graph import gemms, nodes, products, saving, tags
 from coda_compile.passes.graph.broadcasts import Factor
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.match import column, full
 from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 from coda_compile.passes.rules.adapters import Adapter, as_scaled
@@ -36,7 +37,7 @@ class _Term:
 
 
 def move_statistics(graph: Graph, context: Context) -> None:
-    norms: list[ScaledNorm] = context.notes.get(ScaledNorm, [])
+    norms: list[ScaledNorm] = context.notes.get(Fact.NORMS, [])
     by_factors = defaultdict(list)
     for norm in norms:
         by_factors[_signature(norm.unscaled)].append(norm)
@@ -211,7 +212,7 @@ def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
     if not biases:
         rotated = rotation.find(kept, gradient, context.target) if context.enabled("rotation") else None
         return _Term(gradient, projection, kept, [], rotated)
-    is_saved_by_policy = "recompute" in kept.meta and not nodes.is_checkpointed(kept)
+    is_saved_by_policy = saving.is_decided(kept) and not saving.is_recomputed(kept)
     is_stored = kept.target is pin or is_saved_by_policy or any(map(nodes.is_attention, ends))
     if is_stored and not context.cost.allows_extra_passes:
         raise Decline("a projection's result is kept with its bias, which could take the statistic's bits")

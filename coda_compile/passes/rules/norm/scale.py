@@ -18,6 +18,7 @@ from coda_compile.passes.graph import gemms, nodes, products, tags
 from coda_compile.passes.graph.broadcasts import Factor
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, replace
+from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.nodes import arg, aten, fake
 from coda_compile.passes.rules.adapters import Adapter
 from coda_compile.passes.rules.norm import shift
@@ -64,13 +65,13 @@ def move_scales(graph: Graph, context: Context) -> None:
                 for part in parts:
                     centring.split(part)
                 norms.append(_move_scale(siblings, centring, context))
-    context.notes[ScaledNorm] = norms
+    context.notes[Fact.NORMS] = norms
 
 
 def _adapters(siblings: list[Node], context: Context) -> dict[Node, Adapter]:
     """By base GEMM: those whose first product is a sibling too, and so has the same scale."""
     weights = {arg(gemm, 1) for gemm in siblings}
-    found = {gemm: context.notes.get(Adapter, {}).get(gemm) for gemm in siblings}
+    found = {gemm: context.notes.get(Fact.ADAPTERS, {}).get(gemm) for gemm in siblings}
     return {gemm: adapter for gemm, adapter in found.items() if adapter and adapter.first in weights}
 
 

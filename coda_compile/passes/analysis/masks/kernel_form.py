@@ -1,8 +1,7 @@
-"""Reads a mask's formula from the ATen operators that would build it."""
+"""A mask's formula as the steps that an attention kernel takes, and the tables that it reads."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +10,10 @@ from torch.fx import Node
 
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.mask_formula import AXES, KEY, QUERY, MaskFormula, Step
+from coda_compile.passes.analysis.masks.formula import COMPARISONS, Element, element
 from coda_compile.passes.graph import nodes
-from coda_compile.passes.graph.frames import inverse
-from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, prims, same, shape
+from coda_compile.passes.graph.nodes import aten, fake, is_op, prims
 
-Axes = tuple[
-    int | None, ...
-]  # for each dimension of a tensor, the mask's axis; with None only index 0 is read
-Table = tuple[Node, Axes]
-
-_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _SUMS = (aten.add, aten.sub, aten.neg, aten.abs)
 _OTHERS = (
     *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not, aten.where),
@@ -39,76 +32,66 @@ class _Value:
     bound: int | None = None
 
 
-def read(mask: Node) -> tuple[MaskFormula, list[Table]]:
+def read(mask: Node) -> tuple[MaskFormula, list[Element]]:
     """A tensor that varies along both queries and keys is a table only if its formula cannot be read."""
     reader = _Reader(follows_steps=True)
-    result = reader.value(mask, tuple(AXES))
+    result = reader.value(element(mask, AXES))
     # The kernels stage a tile of each such table in shared memory, which has room for one of booleans.
-    if sum(fake(table[0]).element_size() for table in reader.tables if is_dense(table)) > 1:
+    if sum(fake(table.node).element_size() for table in reader.tables if is_dense(table)) > 1:
         reader = _Reader(follows_steps=False)
-        result = reader.value(mask, tuple(AXES))
+        result = reader.value(element(mask, AXES))
     assert result.step == len(reader.steps) - 1
     return MaskFormula(tuple(reader.steps)), reader.tables
 
 
-def is_dense(table: Table) -> bool:
-    return QUERY in table[1] and KEY in table[1]
+def is_dense(table: Element) -> bool:
+    return QUERY in table.index and KEY in table.index
 
 
 class _Reader:
     def __init__(self, follows_steps: bool) -> None:
         self._follows_steps = follows_steps
         self.steps: list[Step] = []
-        self.tables: list[Table] = []
-        self._values: dict[Table, _Value] = {}
+        self.tables: list[Element] = []
+        self._values: dict[Element, _Value] = {}
 
-    def value(self, node: Node, axes: Axes) -> _Value:
-        tensor = fake(node)
-        varies = [not same(n, 1) and not same(step, 0) for n, step in zip(tensor.shape, tensor.stride())]
-        own = axes[len(axes) - tensor.dim() :]
-        table = node, tuple(axis if is_used else None for axis, is_used in zip(own, varies))
-        if table not in self._values:
-            self._values[table] = self._read(*table)
-        return self._values[table]
+    def value(self, read: Element) -> _Value:
+        if read not in self._values:
+            self._values[read] = self._read(read)
+        return self._values[read]
 
     def _add(self, step: Step, dtype: torch.dtype, bound: int | None = None) -> _Value:
         self.steps.append(step)
         return _Value(len(self.steps) - 1, dtype, bound)
 
-    def _read(self, node: Node, axes: Axes) -> _Value:
-        dtype = fake(node).dtype
-        if is_op(node, *nodes.CONSTANTS) and _is_number(number := arg(node, int(is_op(node, aten.full)))):
-            return self._add(("constant", number, dtype_name(dtype)), dtype)
+    def _read(self, read: Element) -> _Value:
+        (node, axes), dtype = read, fake(read.node).dtype
+        if _is_number(read.constant):
+            return self._add(("constant", read.constant, dtype_name(dtype)), dtype)
         if _is_index(node) and axes[0] is not None:
             return self._add(("index", axes[0]), torch.int32, _LARGEST_INDEX)
-        if (source_axes := _source_axes(node, axes)) is not None:
-            return self.value(arg(node, 0), source_axes)
         # What is small and depends on data is computed once, and not in each block.
-        if self._follows_steps and _is_step(node) and (is_dense((node, axes)) or _is_index_sum(node)):
-            return self._step(node, axes)
-        self.tables.append((node, axes))
+        if self._follows_steps and _is_step(node) and (is_dense(read) or _is_index_sum(node)):
+            return self._step(read)
+        self.tables.append(read)
         return self._add(
             ("table", len(self.tables) - 1, tuple(x for x in axes if x is not None) or (0,)), dtype
         )
 
-    def _step(self, node: Node, axes: Axes) -> _Value:
-        dtype = fake(node).dtype
+    def _step(self, read: Element) -> _Value:
+        node, dtype = read.node, fake(read.node).dtype
+        operands: list[Any] = [self.value(x) if isinstance(x, Element) else x for x in read.operands]
         if node.target is nodes.CAST:
-            return self._cast(self.value(arg(node, 0), axes), dtype)
-        operands: list[Any] = [self.value(x, axes) if isinstance(x, Node) else x for x in node.args]
+            return self._cast(operands[0], dtype)
         bounds = [x.bound if isinstance(x, _Value) else abs(x) if type(x) is int else None for x in operands]
         total = None if None in bounds else sum(filter(None, bounds))
-        if total is not None and total < 2**31 and is_op(node, *_COMPARISONS, *_SUMS):
-            dtype, bound = (dtype, None) if is_op(node, *_COMPARISONS) else (torch.int32, total)
+        if total is not None and total < 2**31 and is_op(node, *COMPARISONS, *_SUMS):
+            dtype, bound = (dtype, None) if is_op(node, *COMPARISONS) else (torch.int32, total)
         else:
             # Types are promoted here, since in a kernel every operand is a scalar.
             given: list[Any] = [fake(x) if isinstance(x, Node) else x for x in node.args]
-            is_test = is_op(node, *_COMPARISONS)
-            common, first, bound = (
-                torch.result_type(*given) if is_test else dtype,
-                int(is_op(node, aten.where)),
-                None,
-            )
+            common = torch.result_type(*given) if is_op(node, *COMPARISONS) else dtype
+            first, bound = int(is_op(node, aten.where)), None
             operands[first:] = [
                 self._cast(x, common) if isinstance(x, _Value) else x for x in operands[first:]
             ]
@@ -133,7 +116,7 @@ def _is_index(node: Node) -> bool:
 def _is_step(node: Node) -> bool:
     if node.target is nodes.CAST:
         return True
-    is_known = is_op(node, *_COMPARISONS, *_SUMS, *_OTHERS) and not node.kwargs
+    is_known = is_op(node, *COMPARISONS, *_SUMS, *_OTHERS) and not node.kwargs
     return is_known and all(_is_number(x) or _is_in_reach(x, node) for x in node.args)
 
 
@@ -151,23 +134,3 @@ def _is_index_sum(node: Node) -> bool:
             return False
         node = node.all_input_nodes[0]
     return _is_index(node)
-
-
-def _source_axes(node: Node, axes: Axes) -> Axes | None:
-    """For a copy or view that keeps each element's indices: the axes of its source."""
-    if is_op(node, *nodes.COPIES, aten.expand):
-        return axes
-    if is_op(node, aten.slice) and arg(node, 2, "start") in (0, None) and arg(node, 4, "step", 1) == 1:
-        return axes
-    if is_op(node, aten.permute):
-        return tuple(axes[dim] for dim in inverse([dim % len(axes) for dim in arg(node, 1)]))
-    if is_op(node, *nodes.RESHAPES):
-        source = shape(arg(node, 0))
-        old, new = _long_dims(source), _long_dims(shape(node))
-        if nodes.same_shape([source[dim] for dim in old], [shape(node)[dim] for dim in new]):
-            return tuple(axes[new[old.index(dim)]] if dim in old else None for dim in range(len(source)))
-    return None
-
-
-def _long_dims(sizes: Sequence[nodes.Size]) -> list[int]:
-    return [dim for dim, size in enumerate(sizes) if not same(size, 1)]
