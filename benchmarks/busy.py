@@ -29,7 +29,7 @@ def _bind(contender: str, x: torch.Tensor, weight: torch.Tensor) -> tuple[Launch
         product = x.new_empty(len(x), len(weight))
         return lambda: torch.mm(x, weight.T, out=product), lambda: x @ weight.T
 
-    from coda_compile.api.standalone import fuse
+    from benchmarks.harness.standalone import fuse
 
     fused = fuse(ROWS["up"].function, x, weight)
     return fused.bind(x, weight), lambda: fused(x, weight)[0]

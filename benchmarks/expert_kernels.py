@@ -20,9 +20,10 @@ from benchmarks.harness.command import (
 )
 from benchmarks.harness.kernel_runner import Launch
 from benchmarks.harness.programs import bind_program, fastest, time_in_turns
+from benchmarks.harness.standalone import fuse
 from benchmarks.workloads import kernel_quack
 from benchmarks.workloads.kernel_rows import ROWS, Size
-from coda_compile.api.standalone import fuse
+from coda_compile.ir.gemm import Side, Tokens
 from coda_compile.ir.program import Problem
 
 CONTENDERS = ("grouped-mm", "quack", "coda", "coda-gather")
@@ -47,14 +48,18 @@ class Case:
 def _bind(contender: str, case: Case, device: str) -> tuple[Launch, float]:
     is_wgrad, tokens, offsets = case.row == "wgrad", case.size.tokens, case.offsets(device)
     row = ROWS["up" if is_wgrad else case.row]
-    program = replace(fuse(row.function, *row.draw_inputs(case.size, device)).program, by_expert="rows")
+    program = replace(
+        fuse(row.function, *row.draw_inputs(case.size, device)).program, tokens=Tokens("grouped")
+    )
     n, k = row.n_and_k(case.size)
     problem = Problem(tokens, (n,), (k,), experts=case.experts)
     if is_wgrad:
-        program = replace(program, a_major="m", b_major="n", by_expert="depth")
+        program = replace(
+            program, left=Side("mn-major"), weight=Side("mn-major"), tokens=Tokens("grouped", "depth")
+        )
         problem = Problem(case.experts * 2 * n, (k,), (tokens,), experts=case.experts, is_wgrad=True)
     if contender == "coda-gather":
-        program = replace(program, gathers="weight" if is_wgrad else "left")
+        program = program.gathering("weight" if is_wgrad else "left")
     if contender.startswith("coda"):
         return bind_program(program, problem, device, offsets)
     draw = partial(torch.randn, device=device, dtype=torch.bfloat16)
@@ -62,7 +67,7 @@ def _bind(contender: str, case: Case, device: str) -> tuple[Launch, float]:
         left, right = draw(tokens, 2 * n).T, draw(tokens, k)
     else:
         left, n = draw(tokens, k), n * program.sections[0].accumulators
-        right = draw(case.experts, n, k).mT if program.b_major == "k" else draw(case.experts, k, n)
+        right = draw(case.experts, n, k).mT if program.weight.is_k_major else draw(case.experts, k, n)
     if contender == "quack":
         return fastest(kernel_quack.varlen_launches(left, right, offsets), device), 0.0
     return partial(F.grouped_mm, left, right, offs=offsets), 0.0

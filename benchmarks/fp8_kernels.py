@@ -10,10 +10,11 @@ import torch
 from benchmarks.harness.command import add_contenders, make_parser, recording, render_stored
 from benchmarks.harness.kernel_runner import Launch
 from benchmarks.harness.programs import bind_program, time_in_turns
+from benchmarks.harness.standalone import fuse
 from benchmarks.kernels import add_kernels, case_name, chosen_sizes
 from benchmarks.workloads.kernel_rows import ROWS, Size
-from coda_compile.api.standalone import fuse
 from coda_compile.ir import fp8
+from coda_compile.ir.gemm import Side
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sections import Output
 
@@ -37,7 +38,7 @@ def _in_fp8(program: Program, stored: list[tuple[str, ...]]) -> Program:
         for form in forms:
             outputs += Output.in_fp8(fp8.FORMS[form], tile.value) if form else [tile]
     sections = (replace(section, outputs=tuple(outputs)),)
-    return replace(program, sections=sections, scaling="rows", a_major="k", b_major="k")
+    return replace(program, sections=sections, left=Side("fp8-rows"), weight=Side("fp8-blocks"))
 
 
 def _scaled_mm(m: int, n: int, k: int, is_fast: bool, device: str) -> Launch:

@@ -1,7 +1,5 @@
 """The command line: `python -m coda_compile COMMAND`."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import importlib

@@ -1,7 +1,5 @@
 """`torch.compile(backend="coda")`: Inductor, with our passes hooked into one compile."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What is tried when Inductor's work on one of our graphs fails. Strict mode tries nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Hashes of our own source, so that no cache outlives the code that filled it."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from pathlib import Path

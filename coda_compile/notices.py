@@ -1,7 +1,5 @@
 """Warnings that users get once."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 

@@ -3,8 +3,6 @@
 Private attributes of nodes, operators and symbolic sizes, such as `_erased`, are read where they are needed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import dataclasses
@@ -51,58 +49,8 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
 from torch.nn.attention import _sdpa_kernel as set_attention_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
-
-__all__ = [
-    "CustomGraphPass",
-    "CustomPartitionerFn",
-    "FakeTensor",
-    "FakeTensorMode",
-    "HigherOrderOperator",
-    "InductorError",
-    "LambdaFuture",
-    "OpOverload",
-    "OptimizedModule",
-    "SIMDScheduling",
-    "TorchDispatchMode",
-    "TracingContext",
-    "V",
-    "compile_fx",
-    "compile_fx_inner",
-    "detect_fake_mode",
-    "disable_current_modes",
-    "dynamo_config",
-    "enable_python_dispatcher",
-    "fake_tensor_prop",
-    "fallback_handler",
-    "functorch_config",
-    "get_compile_threads",
-    "graph_break_reasons",
-    "inductor_cache_dir",
-    "inductor_config",
-    "inductor_prims",
-    "ir",
-    "joint_graph_passes",
-    "list_mode_options",
-    "lowerings",
-    "make_fallback",
-    "min_cut_rematerialization_partition",
-    "register_lowering",
-    "remove_noop_ops",
-    "reset_cudagraph_trees",
-    "saved_tensor_hooks",
-    "select_decomp_table",
-    "set_attention_kernels",
-    "sm_carveout",
-    "trace_log",
-    "trace_structured",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_unflatten",
-    "view_to_reshape",
-]
 
 # Newer versions of torch tell passes of this class whether the graph is for inference.
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)

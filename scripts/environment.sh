@@ -1,5 +1,5 @@
 # Sourced by the other scripts. VENV names the virtual environment's folder, PYTHON the interpreter
-# to make it with, and TORCH and DSL requirements for torch and CuTeDSL.
+# to make it with, and PINS any requirements that hold packages back.
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
 python=$venv/bin/python
@@ -7,5 +7,6 @@ python=$venv/bin/python
 install() {
     [ -x "$python" ] || "${PYTHON:-python3}" -m venv "$venv"
     echo "Installing into $venv; the first time takes a few minutes."
-    "$python" -m pip install --quiet "${TORCH:-torch}" ${DSL:+"$DSL"} -e "$1"
+    set -f  # a pin may have a star
+    "$python" -m pip install --quiet $PINS -e "$1"
 }

@@ -109,7 +109,7 @@ class KernelRunner:
             backend = backend_outside_turn("inductor", self._device, self._lock, {})
             self._compiled[size] = torch.compile(self._row.function, backend=backend, dynamic=False)
         elif self._contender == "coda":
-            from coda_compile.api.standalone import fuse
+            from benchmarks.harness.standalone import fuse
 
             self._compiled[size] = fuse(self._row.function, *inputs)
         self._bind(size, inputs)()

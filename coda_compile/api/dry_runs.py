@@ -1,7 +1,5 @@
 """Running a graph that is planned but not compiled, in whole or in part."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

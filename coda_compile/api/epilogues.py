@@ -1,7 +1,5 @@
 """`@gemm_epilogue`: an epilogue written as plain PyTorch, which takes the compiler's own path."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload

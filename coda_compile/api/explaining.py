@@ -1,7 +1,5 @@
 """`explain`: plan a function as the backend would, and report on it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Wrapping the `forward` of one model, and of no other model of its class."""
 
-from __future__ import annotations
-
 import inspect
 import types
 from collections.abc import Callable

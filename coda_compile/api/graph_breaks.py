@@ -1,7 +1,5 @@
 """Dynamo's graph breaks, as entries of a report."""
 
-from __future__ import annotations
-
 import linecache
 import re
 from collections.abc import Sequence

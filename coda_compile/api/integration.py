@@ -1,7 +1,5 @@
 """Our passes inside Inductor itself, for frameworks that accept no other backend."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any

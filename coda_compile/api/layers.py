@@ -1,7 +1,5 @@
 """`compile_layers`: a graph for each layer and one for the tail, so that collectives run between them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any

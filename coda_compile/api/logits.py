@@ -1,7 +1,5 @@
 """`drop_logits`: a training step that returns its loss without its logits."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 import torch

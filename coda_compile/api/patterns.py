@@ -1,7 +1,5 @@
 """`register_pattern`: a user's own rewrite, checked before it is used."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -7,8 +7,6 @@ outside it. No function spans just those three, so the model's `forward` is ente
 2. Compiled, with a stand-in for the body. That returns the same output, but computes the norm again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping

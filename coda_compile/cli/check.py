@@ -1,7 +1,5 @@
 """`check file.py:name`: an epilogue's accuracy, its registers and, on an H100, its speed."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Sequence
@@ -12,7 +10,7 @@ import torch
 from coda_compile.api.epilogues import EpilogueError, GemmEpilogue
 from coda_compile.cli.loading import UsageError, load
 from coda_compile.ir.program import Program
-from coda_compile.kernels import binary
+from coda_compile.kernels.sm90 import binary
 from coda_compile.kernels.sm90.machine import why_no_compiler, why_no_hopper
 from coda_compile.kernels.sm90.tuning import sustained_ms
 from coda_compile.torch_internals import tree_leaves, tree_map

@@ -1,7 +1,5 @@
 """`compare MODEL`: the user's own training step under eager, Inductor and coda."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

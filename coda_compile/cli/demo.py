@@ -1,7 +1,5 @@
 """`python -m coda_compile demo`: a small Llama-style model, its report, its error and its speed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`doctor`: whether this machine can run the kernels, and what to fix."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.util
 import os
@@ -13,6 +11,7 @@ import torch
 from coda_compile.ir import target
 from coda_compile.kernels import cache
 from coda_compile.kernels.sm90 import machine
+from coda_compile.kernels.sm90.toolchain import builder
 
 _OLDEST_TORCH = (2, 11)
 _OLDEST_CUDA = 12  # the major version that CuTeDSL's kernels need
@@ -70,18 +69,18 @@ def _kernel() -> str | None:
     if machine.why_no_compiler() or _torch_version():
         return "it needs CuTeDSL and a supported torch"
     # An old torch fails on this import.
-    from coda_compile.api import standalone
+    from coda_compile.api.epilogues import gemm_epilogue
+    from coda_compile.kernels.target import TARGETS
 
-    device = "cpu" if machine.why_no_hopper() else "cuda"
-    a, b = torch.randn(2, 256, 256, device=device, dtype=torch.bfloat16)
-    fused = standalone.fuse(lambda a, b: (a @ b).relu(), a, b)
+    device, name = ("cpu", "reference") if machine.why_no_hopper() else ("cuda", "sm90")
+    a, b, result = torch.randn(3, 256, 256, device=device, dtype=torch.bfloat16)
+    program = gemm_epilogue(lambda product: product.relu().bfloat16()).plan(a, b).program
     try:
-        cache.request(fused.program).result()
+        builder.request(program).result()
     except target.KernelError as error:
         return str(error)
-    return (
-        None if torch.allclose(fused(a, b), (a @ b).relu(), rtol=0.02, atol=0.02) else "its result is wrong"
-    )
+    TARGETS[name].launcher(program, 1)(a, b, result)
+    return None if torch.allclose(result, (a @ b).relu(), rtol=0.02, atol=0.02) else "its result is wrong"
 
 
 _CHECKS: dict[str, Callable[[], str | None]] = {

@@ -1,7 +1,5 @@
 """`explain MODEL`: the plan for an H100, from any machine, without a model's weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finding what a command line names."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The training step that a command line names: a user's factory, or a Hugging Face model."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

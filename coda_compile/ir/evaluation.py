@@ -1,7 +1,5 @@
 """What an epilogue computes, in plain PyTorch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -6,8 +6,6 @@ model puts a few huge elements into its stream. A part with an infinity or a NaN
 As in `primitives`, the meanings use only tensor methods.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -3,8 +3,6 @@
 As in `primitives`, the meanings use only tensor methods.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 The meanings use only tensor methods, since kernel build workers import this module without torch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -57,19 +55,8 @@ def _group_sum(x: Any, period: int) -> Any:
 
 
 _FUNCTIONS = (
-    "abs",
-    "reciprocal",
-    "floor",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "tanh",
-    "erf",
-    "sin",
-    "cos",
+    *("abs", "reciprocal", "floor", "sqrt", "rsqrt"),
+    *("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"),
 )
 PRIMITIVES: dict[str, Primitive] = {
     # accumulator(index), load(input) and constant(number) take only an attribute.

@@ -12,15 +12,19 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from coda_compile.ir import fp8
+from coda_compile.ir.gemm import Side, Tokens
 from coda_compile.ir.kinds import ROW_BLOCK, SAMPLE_ALIGNMENT, Extents
 from coda_compile.ir.sections import Input, Op, Output, Section
 from coda_compile.ir.sizes import aligned_strides, ceil_div
 
 T = TypeVar("T")
 Shape = tuple[Any, ...]
+_GemmRole = Literal["left", "weight", "left_scales", "weight_scales"]
+_ControlRole = Literal["live", "flag", "offsets", "indices"]
 LIVE_BLOCK = 64  # the rows, or the steps of K, that share one live flag
 # For operands that we make up. Real ones bring their own number of samples, and of a table's tokens.
 _TRIAL_SAMPLE_ROWS, _TRIAL_CHOICES = 40, 8
+_PLAIN, _DENSE = Side(), Tokens()
 
 
 @dataclass(frozen=True)
@@ -68,18 +72,7 @@ class Tiling:
 class Argument:
     """One tensor of a launch."""
 
-    role: Literal[
-        "left",
-        "weight",
-        "left_scales",
-        "weight_scales",
-        "input",
-        "live",
-        "flag",
-        "offsets",
-        "indices",
-        "output",
-    ]
+    role: Literal[_GemmRole, _ControlRole, "input", "output"]
     dtype: str
     section: int = 0
     index: int = 0  # of a weight's accumulator, or of an input or output within its section
@@ -129,33 +122,61 @@ class Program:
 
     A conditional GEMM has one flag, and leaves its outputs as they are unless that is set. A conditional
     memory pass has a flag for each row, and runs on each block of 16 rows in which one is set.
-
-    A GEMM that `skips` has a live flag for each block of M ("rows") or of K ("depth", with one term only).
-    It may leave out any of the products of a block whose flag is clear, so they must be zero or unwanted.
-
-    With a `scaling`, the GEMM's operands are FP8 and K-major. Each weight has scales [K / 128, N / 128], and
-    each left operand [K / 128, M] ("rows") or [K / 128, M / 128] ("blocks").
-
-    A GEMM `by_expert` has offsets [E], and expert `e` takes the tokens up to `offsets[e]`. Where those are
-    its "rows", weights and their scales are stacks of E, and rows past the last offset have products of zero.
-    Where they are its "depth", it has one term, whose left operand is [M / E, K], and the experts' results
-    lie one under the other. Nothing in its epilogue combines different rows.
-
-    If it `gathers` an operand, it has one term, and a table stands in that operand's place. Token `i` is the
-    table's token `indices[i]`, or zeros if there is no such one. Its tokens take a multiple of 16 bytes.
     """
 
     dtype: str
     terms: int
     sections: tuple[Section, ...]
     tiling: Tiling
-    a_major: Literal["k", "m"] = "k"
-    b_major: Literal["k", "n"] = "k"
+    left: Side = _PLAIN
+    weight: Side = _PLAIN
+    tokens: Tokens = _DENSE
     is_conditional: bool = False
-    skips: Literal["", "rows", "depth"] = ""
-    scaling: Literal["", "rows", "blocks"] = ""
-    by_expert: Literal["", "rows", "depth"] = ""
-    gathers: Literal["", "left", "weight"] = ""
+
+    def __post_init__(self) -> None:
+        left, weight, products = self.left, self.weight, sum(x.accumulators for x in self.sections)
+        needs = {
+            "FP8 has weights in blocks, and both operands in FP8": (
+                weight.format != "fp8-rows" and bool(self.scaling) == (weight.format == "fp8-blocks")
+            ),
+            "only experts gather, and then one operand of one term": (
+                left.is_gathered + weight.is_gathered <= (bool(self.by_expert) and self.terms == 1)
+            ),
+            "tokens along K are those of one term": self.tokens.axis == "rows" or self.terms == 1,
+            "an expert's rows are those of a K-major left operand, with no scales across them": (
+                self.by_expert != "rows"
+                or (left.format in ("k-major", "fp8-rows") and not weight.is_gathered)
+            ),
+            "a wgrad by expert is one product, and each of its tokens lies in one piece": (
+                self.by_expert != "depth" or (products == 1 and not (left.is_k_major or weight.is_k_major))
+            ),
+        }
+        if unmet := [need for need, is_met in needs.items() if not is_met]:
+            raise ValueError(unmet[0])
+
+    @property
+    def skips(self) -> str:
+        return self.tokens.axis if self.tokens.schedule == "live" else ""
+
+    @property
+    def by_expert(self) -> str:
+        return self.tokens.axis if self.tokens.schedule == "grouped" else ""
+
+    @property
+    def scaling(self) -> str:
+        """The left operand's form of FP8, if any."""
+        return self.left.format.partition("fp8-")[2]
+
+    @property
+    def gathers(self) -> str:
+        """The role of the table, if any."""
+        return "left" if self.left.is_gathered else "weight" * self.weight.is_gathered
+
+    def gathering(self, role: str) -> Program:
+        sides: dict[str, Any] = {
+            x: getattr(self, x)._replace(is_gathered=x == role) for x in ("left", "weight")
+        }
+        return dataclasses.replace(self, **sides)
 
     @property
     def operand_dtype(self) -> str:
@@ -164,8 +185,8 @@ class Program:
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
         """The one order in which every caller passes a launch's tensors: operands, then outputs."""
-        terms, left_axis = range(self.terms), int(self.a_major == "k")
-        weight_axis = (self.by_expert == "rows") + (self.b_major == "n")
+        terms, left_axis = range(self.terms), int(self.left.is_k_major)
+        weight_axis = (self.by_expert == "rows") + (not self.weight.is_k_major)
         dtype, scaled = self.operand_dtype, terms if self.scaling else ()
         found = [Argument("left", dtype, term=term, contiguous_axis=left_axis) for term in terms]
         found += [Argument("left_scales", "float32", term=term) for term in scaled]
@@ -287,7 +308,7 @@ class Program:
             ]
             inputs = section.inputs + (Input("tile", self.dtype),) * section.accumulators
             sections.append(Section(0, inputs, tuple(ops), section.outputs))
-        return dataclasses.replace(self, terms=0, sections=tuple(sections), skips="", scaling="")
+        return Program(self.dtype, 0, tuple(sections), self.tiling, is_conditional=self.is_conditional)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.astuple(self), separators=(",", ":"))
@@ -295,7 +316,7 @@ class Program:
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def from_json(text: str) -> Program:
-        dtype, terms, sections, tiling, *rest = _as_tuples(json.loads(text))
+        dtype, terms, sections, tiling, left, weight, tokens, flag = _as_tuples(json.loads(text))
         parsed = tuple(
             Section(
                 accumulators,
@@ -305,7 +326,9 @@ class Program:
             )
             for accumulators, inputs, ops, outputs in sections
         )
-        return Program(dtype, terms, parsed, Tiling(*tiling), *rest)
+        return Program(
+            dtype, terms, parsed, Tiling(*tiling), Side(*left), Side(*weight), Tokens(*tokens), flag
+        )
 
 
 def _epilogue_arguments(role: Any, section: int, specs: Sequence[Input | Output]) -> list[Argument]:

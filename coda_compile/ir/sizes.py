@@ -1,7 +1,5 @@
 """Types' sizes, and the arithmetic of tiles. Sizes may be symbolic."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What passes may ask of the hardware that will run a program. `kernels/` has the implementations."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A program's epilogues as Python source. Only numbers and the names of primitives reach the text."""
 
-from __future__ import annotations
-
 import math
 import re
 import textwrap

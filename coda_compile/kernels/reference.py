@@ -1,7 +1,5 @@
 """Programs run in plain PyTorch, with the kernels' partial results and rounding points."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -107,8 +105,6 @@ def _accumulator(program: Program, given: Grouped[Tensor], weights: Sequence[Ten
         product = _rows_by_expert if program.by_expert == "rows" else _depth_by_expert
         return torch.stack([product(*term, given.offsets[0]) for term in terms]).sum(0)
     if program.skips == "depth":
-        if len(terms) > 1:
-            raise ValueError("a GEMM that skips blocks of K must have one term")
         ((left, weight),) = terms
         is_dead = _dead_rows(live[0], weight)
         return left.masked_fill(is_dead.T, 0) @ weight.masked_fill(is_dead, 0)

@@ -1,7 +1,5 @@
 """The targets, by the names that `coda.target` takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tensors for a program: empty outputs, and random operands to test or time it on."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -4,29 +4,23 @@ Its threads then read along the rows. In a reduction, be it this sum or the next
 fifth of memory's speed.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coda_compile.ops.library import define
 from coda_compile.ops.pin import pin
 from coda_compile.torch_internals import inductor_config, lowerings, register_lowering
 
-_library = torch.library.Library("coda", "FRAGMENT")
-_library.define("combine(Tensor rows, ScalarType dtype) -> Tensor")
-combine = torch.ops.coda.combine.default
 
-
-@torch.library.register_fake("coda::combine", lib=_library)
 def _sum(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """From [T, k, N] to [T, N]."""
     return rows.sum(1).to(dtype)
 
 
-_library.impl("combine", _sum, "CompositeExplicitAutograd")
+combine = define("combine(Tensor rows, ScalarType dtype) -> Tensor", _sum)
 
 
 @register_lowering(combine, type_promotion_kind=None)

@@ -1,7 +1,5 @@
 """Lowers `coda::masked_attention` to torch's FlexAttention kernels, with the formula as their `mask_mod`."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import math

@@ -3,8 +3,6 @@
 The program travels whole in the operator's argument, so a cached graph needs no pass to have run.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,20 +13,9 @@ from torch.utils.flop_counter import register_flop_formula
 from coda_compile.ir.program import Program
 from coda_compile.kernels.target import TARGETS
 from coda_compile.kernels.tensors import allocate_outputs
-
-_library = torch.library.Library("coda", "DEF")
-# `reusable[i]` is an operand that output i may overwrite if the backward pass owns it, or -1.
-# The outputs that are `joined` are written side by side into one matrix, which is returned after the others.
-_library.define(
-    "run(Tensor[] operands, str program, str target, int band, int[] reusable, str description, "
-    "int[] joined=[]) -> Tensor[]"
-)
-# A conditional program. Nothing may read `previous` afterwards, since the results take its buffers.
-_library.define("rerun(Tensor[] operands, str program, str target, int band, Tensor[] previous) -> Tensor[]")
-run, rerun = torch.ops.coda.run.default, torch.ops.coda.rerun.default
+from coda_compile.ops.library import define
 
 
-@torch.library.register_fake("coda::rerun", lib=_library)
 def _outputs(operands: Sequence[Tensor], program: str, *settings: Any) -> list[Tensor]:
     return allocate_outputs(Program.from_json(program), operands)
 
@@ -53,7 +40,6 @@ def _allocate(
     return outputs, results
 
 
-@torch.library.register_fake("coda::run", lib=_library)
 def _results(*arguments: Any) -> list[Tensor]:
     return _allocate(*arguments)[1]
 
@@ -72,8 +58,20 @@ def _rerun(
     return outputs
 
 
-_library.impl("run", _run, "CompositeExplicitAutograd")
-_library.impl("rerun", _rerun, "CompositeExplicitAutograd")
+# `reusable[i]` is an operand that output i may overwrite if the backward pass owns it, or -1.
+# The outputs that are `joined` are written side by side into one matrix, which is returned after the others.
+run = define(
+    "run(Tensor[] operands, str program, str target, int band, int[] reusable, str description, "
+    "int[] joined=[]) -> Tensor[]",
+    _run,
+    _results,
+)
+# A conditional program. Nothing may read `previous` afterwards, since the results take its buffers.
+rerun = define(
+    "rerun(Tensor[] operands, str program, str target, int band, Tensor[] previous) -> Tensor[]",
+    _rerun,
+    _outputs,
+)
 
 
 @register_flop_formula(torch.ops.coda.run)

@@ -1,7 +1,5 @@
 """Getting a launch's kernel ready, and what happens if that fails."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Iterator

@@ -7,8 +7,6 @@ Then `mask` becomes the formula's tables. `blocks` becomes four counts, each fol
 and the wholly visible key blocks of each query block, and the same with queries and keys swapped.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,18 +16,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.flop_counter import register_flop_formula
 
+from coda_compile.ops.library import define, library
 from coda_compile.ops.mask_formula import AXES, BLOCK, QUERY, MaskFormula
 
-_library = torch.library.Library("coda", "FRAGMENT")
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor[] blocks, str formula, float scale"
-# The second result is each query's log-sum-exp, to base 2.
-_library.define(f"masked_attention({_OPERANDS}) -> (Tensor, Tensor)")
-_library.define(
-    f"masked_attention_backward({_OPERANDS}, Tensor result, Tensor totals, Tensor gradient)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-masked_attention = torch.ops.coda.masked_attention.default
-masked_attention_backward = torch.ops.coda.masked_attention_backward.default
 MASK, BLOCKS, FORMULA = 3, 4, 5  # positions among the arguments of both
 
 
@@ -41,12 +31,10 @@ def laid_out_like(model: Tensor, width: int) -> Tensor:
     return model.new_empty(batch, heads, length, width)
 
 
-@torch.library.register_fake("coda::masked_attention", lib=_library)
 def _results(query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
     return laid_out_like(query, value.shape[-1]), query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
-@torch.library.register_fake("coda::masked_attention_backward", lib=_library)
 def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(laid_out_like(x, x.shape[-1]) for x in arguments[:3])
 
@@ -139,9 +127,15 @@ def _differentiate(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Any, ...
     return *gradients, [None] * len(mask), [None] * len(blocks), None, None
 
 
-_library.impl("masked_attention", _forward, "CompositeExplicitAutograd")
-_library.impl("masked_attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_autograd(masked_attention, _differentiate, setup_context=_save, lib=_library)
+# The second result is each query's log-sum-exp, to base 2.
+masked_attention = define(f"masked_attention({_OPERANDS}) -> (Tensor, Tensor)", _forward, _results)
+masked_attention_backward = define(
+    f"masked_attention_backward({_OPERANDS}, Tensor result, Tensor totals, Tensor gradient)"
+    " -> (Tensor, Tensor, Tensor)",
+    _backward,
+    _gradients,
+)
+torch.library.register_autograd(masked_attention, _differentiate, setup_context=_save, lib=library)
 
 
 @register_flop_formula(torch.ops.coda.masked_attention)

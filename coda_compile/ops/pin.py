@@ -4,26 +4,14 @@ An epilogue rounds it whether it stores it or not, so that no result depends on 
 Inductor writes it to memory in a kernel of its own.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from coda_compile.ops.library import define
 from coda_compile.torch_internals import V, lowerings, register_lowering
 
-_library = torch.library.Library("coda", "FRAGMENT")
-_library.define("pin(Tensor value) -> Tensor", tags=[torch.Tag.pointwise])
-pin = torch.ops.coda.pin.default
-
-
-@torch.library.register_fake("coda::pin", lib=_library)
-def _copy(value: Tensor) -> Tensor:
-    return value.clone()
-
-
-_library.impl("pin", _copy, "CompositeExplicitAutograd")
+pin = define("pin(Tensor value) -> Tensor", torch.clone, tags=[torch.Tag.pointwise])
 
 
 @register_lowering(pin, type_promotion_kind=None)

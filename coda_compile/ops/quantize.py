@@ -4,23 +4,17 @@ An FP8 GEMM is `mm(dequantize(...), dequantize(...))` until a launch takes its p
 after every pass. Only where a kernel could not be built do these run, slowly.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from coda_compile.ir import fp8
 from coda_compile.ir.sizes import aligned_strides, ceil_div
 from coda_compile.kernels.reference import dequantized, dequantized_weights
+from coda_compile.ops.library import define
 
-_library = torch.library.Library("coda", "FRAGMENT")
-_library.define("quantize(Tensor matrix, str form) -> (Tensor, Tensor)")
-_library.define("dequantize(Tensor data, Tensor scales, str form) -> Tensor")
-quantize, dequantize = torch.ops.coda.quantize.default, torch.ops.coda.dequantize.default
 STACK = "stack"  # one more form to read: the experts' weights [E, K, N], with scales [E, K / 128, N / 128]
 
 
-@torch.library.register_fake("coda::quantize", lib=_library)
 def _empty_form(matrix: Tensor, form: str) -> tuple[Tensor, Tensor]:
     (rows, width), axis = matrix.shape, fp8.FORMS[form].contiguous_axis
     strides = aligned_strides(matrix.shape, axis, fp8.BYTES)
@@ -29,7 +23,6 @@ def _empty_form(matrix: Tensor, form: str) -> tuple[Tensor, Tensor]:
     return data, matrix.new_empty(counts, dtype=torch.float32)
 
 
-@torch.library.register_fake("coda::dequantize", lib=_library)
 def _empty_matrix(data: Tensor, scales: Tensor, form: str) -> Tensor:
     return data.new_empty(data.shape, dtype=torch.bfloat16)
 
@@ -45,5 +38,5 @@ def _dequantize(data: Tensor, scales: Tensor, form: str) -> Tensor:
     return _empty_matrix(data, scales, form).copy_(dequantized(data, scales, fp8.FORMS[form].height))
 
 
-_library.impl("quantize", _quantize, "CompositeExplicitAutograd")
-_library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
+quantize = define("quantize(Tensor matrix, str form) -> (Tensor, Tensor)", _quantize, _empty_form)
+dequantize = define("dequantize(Tensor data, Tensor scales, str form) -> Tensor", _dequantize, _empty_matrix)

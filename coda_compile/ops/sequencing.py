@@ -4,29 +4,21 @@
 `coda::donate(value)` lets a launch overwrite the value, which nothing may read later.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coda_compile.ops.library import define
 from coda_compile.torch_internals import V, ir, make_fallback, register_lowering
-
-_library = torch.library.Library("coda", "FRAGMENT")
-_library.define("after(Tensor value, Tensor[] earlier) -> Tensor", tags=[torch.Tag.flexible_layout])
-_library.define("donate(Tensor value) -> Tensor")
-after, donate = torch.ops.coda.after.default, torch.ops.coda.donate.default
 
 
 def _copy(value: Tensor, *earlier: Any) -> Tensor:
     return value.clone(memory_format=torch.contiguous_format)
 
 
-torch.library.register_fake(after, _copy, lib=_library)
-torch.library.register_fake(donate, torch.clone, lib=_library)
-_library.impl(after, _copy, "CompositeExplicitAutograd")
-_library.impl(donate, torch.clone, "CompositeExplicitAutograd")
+after = define("after(Tensor value, Tensor[] earlier) -> Tensor", _copy, tags=[torch.Tag.flexible_layout])
+donate = define("donate(Tensor value) -> Tensor", torch.clone)
 make_fallback(after, warn=False)
 
 

@@ -4,27 +4,21 @@ It splits a plain sum in two for more parallelism, and merges no second halves. 
 saves the GPU a few microseconds, and costs the host several times as many.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coda_compile.ops.library import define
 from coda_compile.torch_internals import inductor_config, lowerings, register_lowering
 
-_library = torch.library.Library("coda", "FRAGMENT")
-_library.define("short_sum(Tensor terms, int[] dims, bool keepdim=False) -> Tensor")
-short_sum = torch.ops.coda.short_sum.default
 
-
-@torch.library.register_fake("coda::short_sum", lib=_library)
 def _sum(terms: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
     return terms.sum(list(dims), keepdim)
 
 
-_library.impl("short_sum", _sum, "CompositeExplicitAutograd")
+short_sum = define("short_sum(Tensor terms, int[] dims, bool keepdim=False) -> Tensor", _sum)
 
 
 @register_lowering(short_sum, type_promotion_kind=None)

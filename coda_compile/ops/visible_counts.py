@@ -3,25 +3,17 @@
 It is one operator so that Inductor makes one reduction of it. Given the steps, it may store the whole mask.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coda_compile.ops.library import define
 from coda_compile.ops.mask_formula import BATCH, BLOCK, HEAD, KEY, QUERY, MaskFormula
 from coda_compile.torch_internals import lowerings, register_lowering
 
 aten = torch.ops.aten
-_library = torch.library.Library("coda", "FRAGMENT")
-# `sizes` are the mask's four, and `blocks` the result's last two. Its first two may be 1.
-_library.define(
-    "visible_counts(Tensor[] tables, str formula, SymInt[] sizes, SymInt[] blocks, *, Device device)"
-    " -> Tensor"
-)
-visible_counts = torch.ops.coda.visible_counts.default
 
 
 def _count(
@@ -51,7 +43,6 @@ def _count(
     return call(aten.sum.dim_IntList, visible, [4, 5])
 
 
-@torch.library.register_fake(visible_counts, lib=_library)
 def _empty(tables: Any, formula: str, sizes: Sequence[Any], blocks: Sequence[Any], *, device: Any) -> Tensor:
     axes = MaskFormula.from_json(formula).axes
     leading = [sizes[axis] if axis in axes else 1 for axis in (BATCH, HEAD)]
@@ -62,7 +53,13 @@ def _compute(*arguments: Any, device: Any) -> Tensor:
     return _count(lambda op, *args, **kwargs: op(*args, **kwargs), *arguments, device=device)
 
 
-_library.impl(visible_counts, _compute, "CompositeExplicitAutograd")
+# `sizes` are the mask's four, and `blocks` the result's last two. Its first two may be 1.
+visible_counts = define(
+    "visible_counts(Tensor[] tables, str formula, SymInt[] sizes, SymInt[] blocks, *, Device device)"
+    " -> Tensor",
+    _compute,
+    _empty,
+)
 
 
 @register_lowering(visible_counts, type_promotion_kind=None)

@@ -4,8 +4,6 @@ With `coda.min_rows = 0` nothing is judged, and whatever is legal is done. Sizes
 judged as they are in the call that is being compiled.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

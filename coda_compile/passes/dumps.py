@@ -1,7 +1,5 @@
 """`CODA_DUMP_DIR`: the graph before each stage and after each pass, as Python."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

@@ -4,8 +4,6 @@ They may decide what pays, never what is meant. So only the cost model, the repo
 pattern may import this, and `lint-imports` checks that. Rules ask `graph/guards.py`.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

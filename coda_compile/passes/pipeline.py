@@ -1,7 +1,5 @@
 """Every pass in order, with its names in `coda.disable`, and what it needs, gives and ends."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.passes.analysis import heads, streams

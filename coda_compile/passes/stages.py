@@ -1,7 +1,5 @@
 """What a pass declares, and running one so that it is held to that."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 from collections.abc import Callable, Collection, Iterable

@@ -1,7 +1,5 @@
 """The few things in a report that cost most, each with what to change."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The entries of a report: what the compiler did to a model, and what it left alone."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from coda_compile.ir.program import Program

@@ -1,7 +1,5 @@
 """What happens when a pass, or a kernel's build or load, fails: one warning, and nothing stays cached."""
 
-from __future__ import annotations
-
 import contextlib
 import uuid
 import warnings

@@ -1,7 +1,5 @@
 """Text that the printed report and the HTML page share."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

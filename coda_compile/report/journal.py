@@ -1,7 +1,5 @@
 """Where entries go during a run: the `coda_compile` logger, `TORCH_TRACE`, and any report."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Sequence

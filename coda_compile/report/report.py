@@ -1,7 +1,5 @@
 """The report that users get."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A report as plain text."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import Counter
 from collections.abc import Sequence

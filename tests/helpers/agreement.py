@@ -146,6 +146,11 @@ class Fp8Matmuls(QuickMatmuls):
         return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
 
 
+def _sum_of_squares(x):
+    quick = torch.dot(x.flatten(), x.flatten()) if x.numel() > 2**16 else None
+    return quick.double() if quick is not None and 1e-20 < quick < 1e30 else x.double().square().sum()
+
+
 class Errors:
     """Each result's distance from a float32 run, in L2 norm over all the runs that are added.
 
@@ -161,7 +166,7 @@ class Errors:
         for name, truth in exact.items():
             assert (actual[name].dtype, actual[name].shape) == (eager[name].dtype, eager[name].shape), name
             parts = actual[name].float() - truth, eager[name].float() - truth, truth
-            self._squares[name] += torch.stack([part.double().square().sum() for part in parts]).cpu()
+            self._squares[name] += torch.stack(list(map(_sum_of_squares, parts))).cpu()
 
     def assert_close_enough(self, where=""):
         """At most 1.5 times as far as eager is, plus one bf16 rounding."""
@@ -230,7 +235,7 @@ def check(
 def trained(model, *inputs, loss=lambda output: output, until=0.002, rate=1e-2):
     """The weights of a model that has learned its task, so that a label's `p - 1` nearly cancels."""
     student = copy.deepcopy(model).float()
-    optimizer = torch.optim.Adam(student.parameters(), rate)
+    optimizer = torch.optim.Adam(student.parameters(), rate, fused=True)
     for _ in range(2000):
         value = loss(student(*(x() if callable(x) else x for x in inputs)))
         if value < until:

@@ -6,8 +6,9 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from coda_compile.api import standalone
+from benchmarks.harness import standalone
 from coda_compile.ir import fp8
+from coda_compile.ir.gemm import Side, Tokens
 from coda_compile.ir.kinds import SAMPLE_ALIGNMENT
 from coda_compile.ir.program import Problem
 from coda_compile.ir.sections import Op, Output, Section
@@ -206,7 +207,13 @@ def with_fp8_inputs(program):
 
 
 def with_fp8_operands(program, scaling="rows"):
-    return dataclasses.replace(program, scaling=scaling, a_major="k", b_major="k")
+    return dataclasses.replace(
+        program, left=program.left._replace(format=f"fp8-{scaling}"), weight=Side("fp8-blocks")
+    )
+
+
+def skipping(program, axis):
+    return dataclasses.replace(program, tokens=Tokens("live", axis) if axis else Tokens())
 
 
 def fp8_programs():
@@ -218,8 +225,8 @@ def fp8_programs():
     return {
         "bare": bare,
         "wgrad": wgrad,
-        "skipping-wgrad": dataclasses.replace(wgrad, skips="depth"),
-        "skipping-dgrad": dataclasses.replace(dgrad, skips="rows"),
+        "skipping-wgrad": skipping(wgrad, "depth"),
+        "skipping-dgrad": skipping(dgrad, "rows"),
         "residual": with_fp8_outputs(with_fp8_operands(program_of(residual_rms)), "rows"),
         "swiglu": with_fp8_outputs(with_fp8_operands(program_of(swiglu)), "rows"),
         "swiglu-backward": gate_gradients,
@@ -243,12 +250,14 @@ def by_expert(program, gathers=""):
         return dataclasses.replace(section, inputs=tuple(inputs), outputs=tuple(outputs))
 
     return dataclasses.replace(
-        program, sections=tuple(map(converted, program.sections)), by_expert="rows", gathers=gathers
-    )
+        program, sections=tuple(map(converted, program.sections)), tokens=Tokens("grouped")
+    ).gathering(gathers)
 
 
 def expert_wgrad(gathers="", case=plain):
-    return dataclasses.replace(program_of(case), a_major="m", b_major="n", by_expert="depth", gathers=gathers)
+    return dataclasses.replace(
+        program_of(case), left=Side("mn-major"), weight=Side("mn-major"), tokens=Tokens("grouped", "depth")
+    ).gathering(gathers)
 
 
 def fp8_by_expert(gathers=""):

@@ -1,6 +1,5 @@
 """Launches that cover every primitive and tile shape, for compute-sanitizer to watch."""
 
-import dataclasses
 import itertools
 import sys
 
@@ -19,13 +18,14 @@ from epilogues import (
     program_of,
     qk_norm_rope,
     residual_rms,
+    skipping,
     tilings_of,
 )
 from kernel_runs import carved_out, skipping_operands
 
 from coda_compile.ir.program import Program
-from coda_compile.kernels import cache
 from coda_compile.kernels.sm90.launcher import Launcher
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 # Rows, width and depth: several tiles with ragged edges everywhere, and less than one tile.
@@ -44,7 +44,7 @@ def programs():
     found += [variants(program_of(case).without_gemm())[0] for case in (norm_backward, qk_norm_rope)]
     for skips, schedule in itertools.product(("rows", "depth"), ("pingpong", "cooperative")):
         program = next(x for x in found if x.tiling.schedule == schedule)
-        found.append(dataclasses.replace(program, skips=skips))
+        found.append(skipping(program, skips))
     for program in fp8_programs().values():
         found.append(variants(program)[0])
     found += [variants(by_expert(program_of(case)))[0] for case in EXPERT_CASES]
@@ -57,7 +57,7 @@ def programs():
 
 def main(chosen):
     for program in chosen:
-        cache.request(program)
+        builder.request(program)
     with carved_out(torch.cuda.get_device_properties().multi_processor_count - PROCESSORS):
         for program, size in itertools.product(chosen, SIZES):
             rows, width, depth = size

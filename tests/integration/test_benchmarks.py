@@ -23,12 +23,12 @@ from transformers import PreTrainedTokenizerFast
 
 from benchmarks import busy, expert_kernels, finetune, fp8_error, fp8_kernels, plans, step
 from benchmarks.harness.profiling import kernel_kind
+from benchmarks.harness.standalone import fuse
 from benchmarks.harness.tables import speedup
 from benchmarks.harness.trainer import Trainer
 from benchmarks.harness.training import check_samples
 from benchmarks.harness.workers import Pool, call_together
 from benchmarks.workloads import batches, kernel_rows, models
-from coda_compile.api.standalone import fuse
 
 pytest.importorskip("matplotlib")
 from examples import train

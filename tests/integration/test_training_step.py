@@ -27,7 +27,7 @@ from agreement import (
 from language_models import LAYERS, Loss, causal_model, tokens
 
 from benchmarks.workloads.models import WORKLOADS, build_model
-from coda_compile.kernels import binary
+from coda_compile.kernels.sm90 import binary
 from coda_compile.options import Options
 
 FAMILIES = ["Llama", "Qwen3"]

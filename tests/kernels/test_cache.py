@@ -12,21 +12,22 @@ from pathlib import Path
 import pytest
 import torch
 from agreement import options_for
-from epilogues import plain, program_of
+from epilogues import plain, program_of, swiglu
 from torch import nn
 
 import coda_compile
 from coda_compile.fingerprint import source_digest
 from coda_compile.kernels import cache
-from coda_compile.kernels.sm90 import launcher, source
+from coda_compile.kernels.sm90 import launcher, source, toolchain
+from coda_compile.kernels.sm90.toolchain import builder
 
 pytestmark = pytest.mark.one_torch
 
 REQUEST = """
 import sys
-from coda_compile.kernels import cache
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.ir.program import Program
-print(len(cache.request(Program.from_json(sys.argv[1])).result()))
+print(len(builder.request(Program.from_json(sys.argv[1])).result()))
 """
 
 
@@ -45,14 +46,14 @@ def builds(monkeypatch):
         made.append(program)
         (workspace / "kernel.o").write_bytes(b"code")
 
-    monkeypatch.setattr(cache, "build", build)
+    monkeypatch.setattr(builder, "build", build)
     return made
 
 
 def obtain():
     """As a new process would."""
-    cache._requests.clear()
-    return cache.request(program_of(plain)).result()
+    builder.forget()
+    return builder.request(program_of(plain)).result()
 
 
 def start():
@@ -60,10 +61,10 @@ def start():
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def worker_of(process):
+def child_of(pid):
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
-        for listing in Path(f"/proc/{process.pid}/task").glob("*/children"):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
             if children := listing.read_text().split():
                 return int(children[0])
         time.sleep(0.02)
@@ -96,20 +97,20 @@ def test_a_damaged_entry_is_rebuilt(folder, builds, damage):
 @pytest.mark.parametrize("part", ["source_digest", "_cpu_features", "_cuda_flavour"])
 def test_other_sources_another_cpu_and_another_cuda_build_miss(part, folder, builds, monkeypatch):
     obtain()
-    monkeypatch.setattr(cache, part, lambda *patterns: "another")
-    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    monkeypatch.setattr(toolchain, part, lambda *patterns: "another")
+    monkeypatch.setattr(builder, "toolchain", builder.toolchain.__wrapped__)
     obtain()
     assert len(builds) == 2
 
 
 def test_the_key_names_this_cpu_and_cuda_build():
-    assert {"sse2", "asimd"} & set(cache._toolchain().split())
-    assert "libs-cu1" in cache._toolchain().replace("_", "-")
+    assert {"sse2", "asimd"} & set(builder.toolchain().split())
+    assert "libs-cu1" in builder.toolchain().replace("_", "-")
 
 
 def test_a_folder_that_is_deleted_under_a_live_process(folder):
     program = program_of(plain)
-    cache.request(program).result()
+    builder.request(program).result()
     shutil.rmtree(folder)
     assert callable(launcher._load.__wrapped__(program))
 
@@ -133,28 +134,41 @@ def test_eight_processes_on_a_cold_cache(folder):
     processes = [start() for _ in range(8)]
     sizes = {int(process.communicate()[0]) for process in processes}
     (path,) = folder.iterdir()
-    assert len(cache._read(path)) in sizes
+    assert len(cache.read(path)) in sizes
 
 
-def test_a_killed_worker_is_an_error_and_leaves_no_entry(folder):
+@pytest.mark.parametrize("find", [child_of, lambda pid: child_of(child_of(pid))], ids=["server", "worker"])
+def test_a_killed_worker_is_an_error_and_leaves_no_entry(find, folder):
     process = start()
-    os.kill(worker_of(process), signal.SIGKILL)
+    os.kill(find(process.pid), signal.SIGKILL)
     assert "KernelError" in process.communicate(timeout=60)[1]
     assert not folder.exists()
 
 
 def test_a_worker_dies_with_its_parent(folder):
     process = start()
-    worker = worker_of(process)
+    server = child_of(process.pid)
+    worker = child_of(server)
     os.kill(worker, signal.SIGSTOP)  # so that it cannot simply finish
     process.kill()
     process.wait()
     os.kill(worker, signal.SIGCONT)
     deadline = time.monotonic() + 30
-    while is_running(worker) and time.monotonic() < deadline:
+    while (is_running(server) or is_running(worker)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert not is_running(worker)
+    assert not is_running(server) and not is_running(worker)
     assert not folder.exists()
+
+
+def test_builds_share_one_server_which_is_replaced_if_it_dies(folder):
+    builder.forget()
+    builder.request(program_of(plain)).result()
+    server, _ = builder._server
+    builder.request(program_of(plain).without_gemm()).exception()
+    assert builder._server[0] is server
+    server.kill()
+    server.wait()
+    assert builder.request(program_of(swiglu)).result()
 
 
 def test_no_name_of_the_users_reaches_generated_source():

@@ -23,9 +23,10 @@ from kernel_runs import compare, routed_operands
 from lanes import Int32, Machine, in_python
 
 from coda_compile.ir.sizes import ITEM_BYTES
-from coda_compile.kernels import binary, cache, reference
-from coda_compile.kernels.sm90 import experts, tiling
+from coda_compile.kernels import reference
+from coda_compile.kernels.sm90 import binary, experts, tiling
 from coda_compile.kernels.sm90.epilogue import staging
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.kernels.tensors import allocate_outputs
 
 # How many rows each expert has, and last how many lie past the last offset.
@@ -152,7 +153,7 @@ def test_it_agrees_with_the_reference(case):
     program = by_expert(program_of(case))
     variants = tilings_of(program, problem_for(program, 4096, 520, 200))[:: 1 if case is plain else 3]
     for variant in variants:
-        cache.request(variant)
+        builder.request(variant)
     for variant, counts, depth in itertools.product(variants, COUNTS.values(), (8, 200)):
         problem = problem_for(program, sum(counts), 520, depth, len(counts) - 1)
         compare(variant, problem, operands=routed_operands(variant, problem, counts))
@@ -163,7 +164,7 @@ def test_it_agrees_with_the_reference(case):
 def test_the_other_forms_agree_with_the_reference(name):
     variants = tilings_of(FORMS[name], problem_for(FORMS[name], 4096, 520, 200))[::2]
     for variant in variants:
-        cache.request(variant)
+        builder.request(variant)
     for variant, counts, depth in itertools.product(variants, COUNTS.values(), (8, 328)):
         problem = problem_for(variant, sum(counts), 520, depth, len(counts) - 1)
         compare(variant, problem, operands=routed_operands(variant, problem, counts))

@@ -7,9 +7,10 @@ import torch
 from epilogues import fp8_programs, problem_for, tilings_of
 from kernel_runs import compare, fp8_values, skipping_operands
 
-from coda_compile.kernels import binary, cache, reference
-from coda_compile.kernels.sm90 import tiling
+from coda_compile.kernels import reference
+from coda_compile.kernels.sm90 import binary, tiling
 from coda_compile.kernels.sm90.launcher import Launcher
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 PROGRAMS = fp8_programs()
@@ -36,7 +37,7 @@ def test_it_agrees_with_the_reference(name):
         problem = problem_for(program, *size)
         runs += [(x, problem) for x in tilings_of(program, problem)[number % 2 :: 1 if name == "bare" else 3]]
     for variant, _ in runs:
-        cache.request(variant)
+        builder.request(variant)
     for variant, problem in runs:
         compare(
             variant, problem, operands=skipping_operands(variant, problem, 0.2) if program.skips else None

@@ -4,13 +4,12 @@ import dataclasses
 
 import pytest
 import torch
-from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, transposed
+from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, skipping, transposed
 from language_models import Loss, tokens
 
 from benchmarks.workloads.models import WORKLOADS, build_model
 from coda_compile.api.explaining import explain_without_running
-from coda_compile.kernels import binary
-from coda_compile.kernels.sm90 import tiling
+from coda_compile.kernels.sm90 import binary, tiling
 
 pytestmark = pytest.mark.one_torch
 
@@ -37,7 +36,7 @@ def test_gemms_use_wgmma_and_tma(case):
 @pytest.mark.parametrize(("case", "skips"), [(norm_backward, "rows"), (transposed, "depth")])
 def test_a_gemm_that_skips_does_not_spill(case, skips):
     """Its scheduler and loader read the flags, with 24 registers each."""
-    built = binary.inspect(with_default_tiling(dataclasses.replace(program_of(case), skips=skips)))
+    built = binary.inspect(with_default_tiling(skipping(program_of(case), skips)))
     assert "vote.sync.ballot" in built.ptx
     assert built.spilled_bytes == 0
 

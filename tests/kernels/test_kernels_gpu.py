@@ -22,9 +22,10 @@ from epilogues import (
 from kernel_runs import compare
 from torch.utils._pytree import tree_leaves
 
-from coda_compile.api import standalone
-from coda_compile.kernels import cache, reference
+from benchmarks.harness import standalone
+from coda_compile.kernels import reference
 from coda_compile.kernels.sm90.launcher import Launcher
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +37,7 @@ def compare_tilings(program, sizes, step=1):
     variants = tilings_of(program, problem_for(program, *sizes[0]))[::step]
     assert variants
     for variant in variants:
-        cache.request(variant)
+        builder.request(variant)
     for variant in variants:
         for size in sizes:
             compare(variant, problem_for(program, *size))

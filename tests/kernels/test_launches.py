@@ -1,23 +1,18 @@
 """What a launch does on the host, and on the reference target."""
 
-import dataclasses
 import types
 
 import pytest
 import torch
-from epilogues import norm_backward, plain, problem_for, program_of, swiglu
+from epilogues import norm_backward, plain, problem_for, program_of, skipping, swiglu
 from kernel_runs import carved_out, skipping_operands
 from torch.utils.flop_counter import FlopCounterMode
 
-from coda_compile.api import standalone
+from benchmarks.harness import standalone
 from coda_compile.kernels import cache, reference
 from coda_compile.kernels.sm90 import launcher, tuning
 from coda_compile.kernels.sm90.schedule import counters
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
-
-
-def skipping(case, skips):
-    return dataclasses.replace(program_of(case), skips=skips)
 
 
 def results_of(program, operands):
@@ -40,19 +35,13 @@ def test_a_launch_counts_the_flops_of_the_products_it_replaces(case):
 @pytest.mark.parametrize(("case", "skips"), [(plain, "rows"), (norm_backward, "rows"), (swiglu, "depth")])
 @pytest.mark.parametrize("live_share", [0, 0.15])
 def test_the_reference_takes_dead_blocks_as_zero(case, skips, live_share):
-    program = skipping(case, skips)
+    program = skipping(program_of(case), skips)
     problem = problem_for(program, *((1000, 24, 72) if skips == "rows" else (24, 24, 1000)))
     *operands, live = skipping_operands(program, problem, live_share, "cpu")
     assert operands[0].isnan().any()
     assert live.any() == bool(live_share)
     expected = results_of(program_of(case), [operand.nan_to_num(0) for operand in operands])
     assert all(map(torch.equal, results_of(program, [*operands, live]), expected))
-
-
-def test_only_one_term_can_skip_depth():
-    program = skipping(norm_backward, "depth")
-    with pytest.raises(ValueError, match="one term"):
-        results_of(program, random_operands(program, problem_for(program, 8, 8, 40), "cpu"))
 
 
 @pytest.fixture
@@ -92,6 +81,6 @@ def test_tuning_keeps_a_gemm_that_skips(skips, settings, monkeypatch):
     monkeypatch.setattr(cache, "remember", lambda question, answer: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     monkeypatch.setattr(torch.cuda, "device", torch.device)
-    program = skipping(plain, skips)
+    program = skipping(program_of(plain), skips)
     winner = tuning.fastest(program, problem_for(program, 130, 64, 130), torch.device("cpu"), may_unfuse=True)
     assert winner.skips == skips if skips else winner is None

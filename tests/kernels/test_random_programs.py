@@ -8,12 +8,14 @@ from epilogues import by_expert, with_fp8_operands, with_fp8_outputs
 from kernel_runs import compare, routed_operands
 
 from coda_compile.ir import fp8
+from coda_compile.ir.gemm import Side, Tokens
 from coda_compile.ir.kinds import SAMPLE_KINDS
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sections import Input, Op, Output, Section
 from coda_compile.kernels.sm90 import tiling
 
 pytestmark = pytest.mark.gpu
+SIDES = [Side("k-major"), Side("mn-major")]
 FLOATS = ("bfloat16", "float16", "float32")
 
 
@@ -58,7 +60,9 @@ def test_a_random_program(seed):
 
     first = dataclasses.replace(problem(), is_fixed=pick.random() < 0.5)
     chosen = pick.choice(list(tiling.candidates(sections, first)))
-    program = Program(pick.choice(FLOATS[:2]), terms, sections, chosen, pick.choice("km"), pick.choice("kn"))
+    program = Program(
+        pick.choice(FLOATS[:2]), terms, sections, chosen, pick.choice(SIDES), pick.choice(SIDES)
+    )
     for sizes in (first, problem()):
         compare(program, sizes, band=pick.randint(1, 9))
 
@@ -90,7 +94,9 @@ def test_a_random_program_by_expert(seed):
         section = random_section(pick, terms)
         sections += [section] * all(operand.kind not in SAMPLE_KINDS for operand in section.inputs)
     gathers = pick.choice(["", "left", "left"]) if terms == 1 else ""
-    program = by_expert(Program("bfloat16", terms, tuple(sections), None, "k", pick.choice("kn")), gathers)
+    program = by_expert(
+        Program("bfloat16", terms, tuple(sections), None, Side(), pick.choice(SIDES)), gathers
+    )
     program = with_fp8_operands(program) if seed % 4 == 3 else program
     counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 70))] + [9]
     widths = tuple(64 * pick.randint(1, 20) for _ in sections)
@@ -117,8 +123,13 @@ def test_a_random_wgrad_by_expert(seed):
     problem = Problem(
         experts * 8 * pick.randint(1, 50), (width,), (sum(counts),), experts=experts, is_wgrad=True
     )
-    form = {"by_expert": "depth", "gathers": ["", "left", "weight"][seed % 3]}
     program = Program(
-        "bfloat16", 1, sections, pick.choice(list(tiling.candidates(sections, problem))), "m", "n", **form
-    )
+        "bfloat16",
+        1,
+        sections,
+        pick.choice(list(tiling.candidates(sections, problem))),
+        left=Side("mn-major"),
+        weight=Side("mn-major"),
+        tokens=Tokens("grouped", "depth"),
+    ).gathering(["", "left", "weight"][seed % 3])
     compare(program, problem, pick.randint(1, 9), routed_operands(program, problem, counts))

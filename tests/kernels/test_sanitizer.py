@@ -8,7 +8,7 @@ import sys
 import pytest
 import sanitized_launches
 
-from coda_compile.kernels import cache
+from coda_compile.kernels.sm90.toolchain import builder
 
 pytestmark = pytest.mark.gpu
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "0 hazards displayed (0 errors, 0 warnings)"}
@@ -20,7 +20,7 @@ PARTS = 4  # racecheck takes seconds for each kernel
 @pytest.mark.parametrize("tool", CLEAN)
 def test_reports_nothing(tool, part):
     programs = sanitized_launches.programs()[part::PARTS]
-    built = [cache.request(program) for program in programs]
+    built = [builder.request(program) for program in programs]
     assert all(entry.result() for entry in built)
     # Torch's cached blocks would hide an overrun. Probing the driver for newer functions is no error.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

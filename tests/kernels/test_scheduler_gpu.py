@@ -4,12 +4,21 @@ import dataclasses
 
 import pytest
 import torch
-from epilogues import column_sums, norm_backward, plain, problem_for, program_of, tilings_of, transposed
+from epilogues import (
+    column_sums,
+    norm_backward,
+    plain,
+    problem_for,
+    program_of,
+    skipping,
+    tilings_of,
+    transposed,
+)
 from kernel_runs import carved_out, compare, poisoned, skipping_operands
 
-from coda_compile.kernels import cache
 from coda_compile.kernels.sm90.launcher import Launcher
 from coda_compile.kernels.sm90.schedule import counters
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 pytestmark = pytest.mark.gpu
@@ -120,12 +129,12 @@ def test_a_launch_whose_flag_is_clear_leaves_the_counter_ready(gemm):
 
 @pytest.mark.parametrize(("case", "skips"), [(plain, "rows"), (norm_backward, "rows"), (transposed, "depth")])
 def test_dead_blocks_are_never_read(case, skips):
-    program = dataclasses.replace(program_of(case), skips=skips)
+    program = skipping(program_of(case), skips)
     problems = [problem_for(program, *size) for size in SKIPPING_SIZES[skips]]
     variants = one_of_each_shape(program, problems[0])
     assert {x.tiling.schedule for x in variants} == {"pingpong", "cooperative"}
     for variant in variants:
-        cache.request(variant)
+        builder.request(variant)
     for variant in variants:
         for problem in problems:
             for live_share in (0, 0.15, 0.6, 1):

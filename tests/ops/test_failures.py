@@ -9,11 +9,12 @@ from agreement import Function, check, in_float32, weight
 from interpreting import interpret
 
 import coda_compile
+from benchmarks.harness import standalone
 from coda_compile import backend
-from coda_compile.api import standalone
 from coda_compile.ir.target import KernelError
-from coda_compile.kernels import cache, reference
+from coda_compile.kernels import reference
 from coda_compile.kernels.sm90 import launcher, machine
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.ops import loading
 from coda_compile.passes.fusion import plan
 from coda_compile.passes.graph import saving
@@ -140,7 +141,7 @@ def test_a_kernel_that_does_not_load_or_start(load, monkeypatch):
 def test_a_cached_graph_whose_kernel_is_lost_still_runs_under_plain_inductor(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CODA_CACHE_DIR", str(tmp_path / "kernels"))
-    monkeypatch.setattr(cache, "build", fail_to_build)
+    monkeypatch.setattr(builder, "build", fail_to_build)
     monkeypatch.setattr(launcher, "_load", launcher._load.__wrapped__)
     monkeypatch.setattr(loading, "get_compile_threads", lambda: 1)
     a, b = torch.randn(2, 64, 64).bfloat16()

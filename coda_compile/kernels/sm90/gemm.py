@@ -58,8 +58,8 @@ _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 
 class Gemm(Kernel):
     def __init__(self, program: Program) -> None:
-        if program.by_expert:
-            _check_experts(program)
+        if program.by_expert and program.tiling.cluster[0] > 1:
+            raise ValueError("a GEMM by expert has clusters one tile high")
         self.stages = Stages(program)
         super().__init__(program, self.stages.bytes, _CONSUMER_WARPS)
 
@@ -150,21 +150,3 @@ class Gemm(Kernel):
                     tile = self.begin_tile(arguments, index, epilogues[index], at, staging, share)
                     tile.finish(mainloop.run(job, index, tile.place))
         staging.drain()
-
-
-def _check_experts(program: Program) -> None:
-    if program.tiling.cluster[0] > 1 or program.skips or program.scaling == "blocks":
-        raise ValueError(
-            "a GEMM by expert has clusters one tile high, no skipping, and no scales across rows"
-        )
-    if program.by_expert == "rows" and (program.a_major != "k" or program.gathers == "weight"):
-        raise ValueError("the tokens of a forward GEMM by expert are the rows of a K-major left operand")
-    has_one_product = [section.accumulators for section in program.sections] == [program.terms] == [1]
-    if program.by_expert == "depth" and (program.a_major, program.b_major, has_one_product) != (
-        "m",
-        "n",
-        True,
-    ):
-        raise ValueError("a wgrad by expert is one product, and each of its tokens lies in one piece")
-    if program.gathers and program.terms > 1:
-        raise ValueError("a GEMM that gathers has one term")

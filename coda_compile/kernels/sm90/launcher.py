@@ -13,11 +13,11 @@ from torch import Tensor
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sizes import ALIGNMENT, aligned_strides, ceil_div, dtype_name
 from coda_compile.ir.target import KernelError
-from coda_compile.kernels import cache
 from coda_compile.kernels.sm90.schedule import counters
 from coda_compile.kernels.sm90.tiling import column_sum_slots, k_tile
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
-from coda_compile.torch_internals import disable_current_modes, sm_carveout
+from coda_compile.torch_internals import real_tensors, sm_carveout
 
 _LARGEST_CLUSTER = 2
 _proven_devices: set[torch.device] = set()
@@ -28,7 +28,7 @@ class Launcher:
 
     def __init__(self, program: Program, band: int) -> None:
         self._program = program
-        cache.request(program)
+        builder.request(program)
         self._kernel: Any = None
         self._processors, self._band = 0, band
         self._column_sums = column_sum_slots(program)
@@ -88,7 +88,7 @@ def check_kernel(program: Program, device: torch.device) -> None:
     _load(program)
     if device not in _proven_devices:
         try:
-            with disable_current_modes(), torch.cuda.device(device):
+            with real_tensors(), torch.cuda.device(device):
                 widths = tuple(map(program.tile_width, program.sections))
                 depths, is_wgrad = (k_tile(program),) * program.terms, program.by_expert == "depth"
                 one_tile = Problem(program.tiling.rows, widths, depths, experts=2, is_wgrad=is_wgrad)
@@ -101,7 +101,7 @@ def check_kernel(program: Program, device: torch.device) -> None:
 
 @functools.cache
 def _load(program: Program) -> Any:
-    code = cache.request(program).result()
+    code = builder.request(program).result()
     try:
         from cutlass import cute
 

@@ -122,13 +122,11 @@ def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:
 
 def candidates(sections: Sequence[Section], problem: Problem) -> list[Tiling]:
     """Every tiling worth trying for these sections."""
-    options = [
-        tiling
-        for rows, columns, schedule, cluster in _shapes(sections, problem)
-        for box in BOXES
-        for ragged in [not problem.is_fixed or any(width % box for width in problem.widths)]
-        if (tiling := fit(sections, Tiling(rows, columns, schedule, cluster, box, ragged=ragged)))
-    ]
+    is_ragged = {box: not problem.is_fixed or any(width % box for width in problem.widths) for box in BOXES}
+    shapes = (
+        Tiling(*shape, box, ragged=is_ragged[box]) for shape in _shapes(sections, problem) for box in BOXES
+    )
+    options = [tiling for shape in shapes if (tiling := fit(sections, shape))]
     kinds = {output.kind for section in sections for output in section.outputs}
     # A head's sums are only rounded to float32, and no later layer spreads their last bit.
     if problem.is_forward and problem.depths and "row_sum" in kinds and "row_max" not in kinds:

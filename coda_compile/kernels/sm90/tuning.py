@@ -13,6 +13,7 @@ from coda_compile.ir.program import Problem, Program
 from coda_compile.kernels import cache
 from coda_compile.kernels.sm90 import tiling
 from coda_compile.kernels.sm90.launcher import Launcher
+from coda_compile.kernels.sm90.toolchain import builder
 from coda_compile.kernels.tensors import allocate_outputs, random_operands
 
 _SECONDS = 0.05  # untimed and then timed, since the card's clock follows its load
@@ -26,7 +27,7 @@ def fastest(program: Program, problem: Problem, device: torch.device, may_unfuse
     ]
     # What skipping or experts save depends on the batch, so no timing here can justify giving it up.
     variants += [None] * (may_unfuse and not (program.skips or program.by_expert or _has_fp8(program)))
-    question = repr((program.to_json(), problem, may_unfuse, torch.cuda.get_device_name(device)))
+    question = repr((builder.entry(program).name, problem, may_unfuse, torch.cuda.get_device_name(device)))
     if (stored := cache.recall(question)) is not None:
         return variants[json.loads(stored)]
     with torch.cuda.device(device):
@@ -46,7 +47,7 @@ def _launches(
     program: Program, variants: list[Program | None], problem: Problem, device: torch.device
 ) -> list[Callable[[], None]]:
     for variant in filter(None, variants):
-        cache.request(variant)
+        builder.request(variant)
     operands = random_operands(program, problem, device)
     return [_bind(x, problem, operands) if x else _unfused(program, problem, operands) for x in variants]
 

@@ -3,8 +3,6 @@
 An axis is a run of dimensions, such as the [B, S] that number the rows of [B, S, N].
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Finding the heads: GEMMs whose result goes into a softmax over its columns."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -101,6 +99,11 @@ def readers_of_rows(gemm: Node) -> list[Node]:
         return is_step and not nodes.is_backward(user) and not gemms.is_plain_sum(user)
 
     return sorted(nodes.users_through(gemm, follows))
+
+
+def has_row_maxima(gemm: Node) -> bool:
+    """Whether the forward pass takes the maxima of some of its rows, as a softmax does."""
+    return any(nodes.reduces_last(x, aten.amax) and not nodes.is_backward(x) for x in readers_of_rows(gemm))
 
 
 def widens_like_a_head(gemm: Node) -> bool:

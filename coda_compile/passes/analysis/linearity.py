@@ -1,7 +1,5 @@
 """Whether part of a backward pass is proportional to one number, the gradient of a scalar output."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch.fx import Node

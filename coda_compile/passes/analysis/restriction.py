@@ -1,7 +1,5 @@
 """Repeating a part of a graph on some positions of an axis. The originals stay as they are."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection, Mapping, Sequence
 

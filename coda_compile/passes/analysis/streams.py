@@ -3,8 +3,6 @@
 Rules and launches move work between nodes, and so could carry it to another stream or ahead of a wait.
 """
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import nodes

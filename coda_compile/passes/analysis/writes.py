@@ -4,8 +4,6 @@ Version counters miss writes through `.data`, `_foreach_*` and library operators
 the tensor's memory is made again on fake tensors, and its operators' schemas tell what it writes.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection, Iterable
 from typing import Any

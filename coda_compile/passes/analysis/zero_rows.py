@@ -4,8 +4,6 @@ A tensor's rows are equal runs of its elements in row-major order, so reshapes k
 if it is a product with zero, even where the other factor is not finite.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 

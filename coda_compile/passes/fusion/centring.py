@@ -1,7 +1,5 @@
 """Turns `coda::centre_rows` into a memory pass that touches only the rows which need it."""
 
-from __future__ import annotations
-
 import operator
 
 from torch.fx import Graph, Node

@@ -1,7 +1,5 @@
 """ATen's pointwise operators, in the primitives of an epilogue. All arithmetic is float32."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What our kernel needs of a grouped GEMM, and what its epilogue can do."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """The fusion pass, on each partitioned graph: every GEMM takes the largest epilogue that is worth it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -226,5 +224,5 @@ def _taken_over(plan: Plan) -> tuple[tuple[str, ...], tuple[str, ...]]:
         own += [node for reduction in region.reductions for node in (*reduction.covers, reduction.node)]
         own += [node for node in region.adopted if not nodes.is_getitem(node)]
         own += [nodes.arg(x.node, 0) for x in region.exports if x.output.traits.fp8_height]
-        steps += [node for node in sorted(set(own)) if not is_op(node, *nodes.VIEWS)]
+        steps += [node for node in sorted(set(own)) if not nodes.is_view(node)]
     return tuple(map(nodes.op_name, steps)), idioms_of(steps)

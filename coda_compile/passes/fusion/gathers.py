@@ -1,7 +1,5 @@
 """Tokens that a grouped GEMM reads straight from their table, so that they are never gathered in memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,7 +51,7 @@ def find(gemm: Node, context: Context) -> Gather | None:
     if not found or not context.enabled("experts"):
         return None
     tokens = _tokens(gemm, found.side)
-    for reader in nodes.users_through(tokens, lambda x: is_op(x, *nodes.VIEWS) or x.target is dequantize):
+    for reader in nodes.users_through(tokens, lambda x: nodes.is_view(x) or x.target is dequantize):
         theirs = _own(reader) if experts.is_eligible(reader, context) else None
         if not theirs or _tokens(reader, theirs.side) is not tokens:
             return None

@@ -1,7 +1,5 @@
 """Which GEMMs share a launch: sums of GEMMs along K, and siblings with one left operand along N."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ In the forward GEMM a thread holds both halves of a pair, and stores one column 
 as wide as the pre-activations and their gradient, so it moves each pair of bfloat16 as one float32.
 """
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

@@ -1,7 +1,5 @@
 """Small edits around the launches, once all are in the graph."""
 
-from __future__ import annotations
-
 import operator
 
 from torch.fx import Graph

@@ -4,8 +4,6 @@ RoPE's backward follows no GEMM, but the adjoint rule takes a row statistic from
 pass of ours, it writes both at once. A loss's backward, as one too, overwrites the saved logits.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

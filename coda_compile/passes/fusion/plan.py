@@ -1,7 +1,5 @@
 """One launch: its regions as a program, and the rewrite that puts it into the graph."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +7,7 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
+from coda_compile.ir.gemm import Side, Tokens
 from coda_compile.ir.program import Grouped, Problem, Program, SectionArguments
 from coda_compile.ir.sections import Output, Section
 from coda_compile.ir.sizes import dtype_name
@@ -26,6 +25,7 @@ from coda_compile.passes.graph import gemms, grouped, nodes, quantized
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead, refresh_views
 from coda_compile.passes.graph.nodes import fake, static
+from coda_compile.torch_internals import real_tensors
 
 
 @dataclass
@@ -100,14 +100,18 @@ class Plan:
             return None
         if not self.gemm_sums:
             return Program("bfloat16", 0, sections, chosen)
-        by_expert = ("depth" if self.problem.is_wgrad else "rows") if self._offsets else ""
-        form: dict[str, Any] = {"scaling": self._scaling, "by_expert": by_expert}
+        tokens = (
+            Tokens("grouped", "depth" if self.problem.is_wgrad else "rows") if self._offsets else Tokens()
+        )
         if self._scaling:
-            return Program("bfloat16", len(self._lefts), sections, chosen, **form)
+            sides = Side("fp8-rows" if self._scaling == "rows" else "fp8-blocks"), Side("fp8-blocks")
+            return Program("bfloat16", len(self._lefts), sections, chosen, *sides, tokens)
         left, weight = self._lefts[0], self.gemm_sums[0].weights[0]
-        form["a_major"] = "k" if gemms.contiguous_axis(left) else "m"
-        form["b_major"] = "n" if gemms.contiguous_axis(weight) else "k"
-        return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, **form)
+        sides = (
+            Side("k-major" if gemms.contiguous_axis(left) else "mn-major"),
+            Side("mn-major" if gemms.contiguous_axis(weight) else "k-major"),
+        )
+        return Program(dtype_name(fake(left).dtype), len(self._lefts), sections, chosen, *sides, tokens)
 
     @property
     def removed_bytes(self) -> int:
@@ -121,18 +125,18 @@ class Plan:
 
     def tune(self, may_unfuse: bool) -> None:
         assert self.program
-        with nodes.real_tensors():
+        with real_tensors():
             self.program = self._target.tune(self.program, self.problem, self.device, may_unfuse)
         if self.program is None:
             raise Decline("max-autotune found cuBLAS and a separate pass faster")
 
     def skip(self, axis: Literal["rows", "depth"], flags: Node) -> None:
         assert self.program
-        self.program, self._live = replace(self.program, skips=axis), [flags]
+        self.program, self._live = replace(self.program, tokens=Tokens("live", axis)), [flags]
 
     def gather(self, gather: Gather) -> None:
         assert self.program
-        self.program, self._gather = replace(self.program, gathers=gather.side), gather
+        self.program, self._gather = self.program.gathering(gather.side), gather
 
     def apply(self, description: str = "", like: Node | None = None) -> Node:
         """Emit the launch, hand its results to their users, and drop what it replaces."""

@@ -1,7 +1,5 @@
 """Reductions that end an epilogue. A launch finishes its column sums; Inductor finishes each row's parts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

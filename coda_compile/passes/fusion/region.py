@@ -1,7 +1,5 @@
 """The largest part of a graph that one epilogue can compute, and which of its values to store."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -186,7 +184,7 @@ class Region:
                 continue
             if self._is_stored(step) or nodes.constant_of(step) is not None or _is_one_hot(step):
                 continue
-            if not (elementwise.is_known(step) or is_op(step, *nodes.VIEWS)):
+            if not (elementwise.is_known(step) or nodes.is_view(step)):
                 return False
             seen.add(step)
             pending += nodes.tensor_inputs(step)
@@ -247,7 +245,7 @@ class Region:
         return costs
 
     def _can_store(self, node: Node, frame: Frame) -> bool:
-        if is_op(node, *nodes.VIEWS) or (frame.group and fake(node).dtype not in nodes.FLOATS):
+        if nodes.is_view(node) or (frame.group and fake(node).dtype not in nodes.FLOATS):
             return False
         is_alternate = self._is_grouped and interleaved.has_alternate_columns(frame)
         return not frame.period or (is_alternate and fake(node).dtype == torch.bfloat16)
@@ -310,7 +308,7 @@ class Region:
 
     def _operands_made_from(self, tiles: list[Node], whole: Frame) -> set[Node]:
         def follows(user: Node) -> bool:
-            is_cheap = elementwise.is_known(user) or is_op(user, *nodes.VIEWS)
+            is_cheap = elementwise.is_known(user) or nodes.is_view(user)
             is_new = is_cheap and user not in self.tracer.traced
             return is_new and same(nodes.numel(user), whole.rows * whole.columns)
 
@@ -360,10 +358,10 @@ def _exports_of_operand(node: Node, traced: Traced) -> list[Export]:
 
 
 def _is_reshaped(view: Node, source: Node, sizes: Sequence[nodes.Size]) -> bool:
-    is_sized = nodes.same_shape(shape(view), sizes)
-    while is_op(view, *nodes.RESHAPES):
-        view = arg(view, 0)
-    return is_sized and view is source
+    return (
+        nodes.same_shape(shape(view), sizes)
+        and nodes.strip(view, lambda x: is_op(x, *nodes.RESHAPES)) is source
+    )
 
 
 def _is_one_hot(node: Node) -> bool:

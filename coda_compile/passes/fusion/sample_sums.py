@@ -3,8 +3,6 @@
 If a block can straddle two samples, the launch sums even and odd samples apart.
 """
 
-from __future__ import annotations
-
 from torch.fx import Node
 
 from coda_compile.ir.kinds import ROW_BLOCK

@@ -1,7 +1,5 @@
 """Finding a place in the graph's order for one launch that replaces many nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from torch.fx import Node

@@ -4,8 +4,6 @@ For `where(flag, actual, guess)`, the launch first runs on the guess. A second l
 in place on the real operand, and returns at once unless the flag is set. The host never waits.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import operator
 from collections.abc import Iterator
@@ -23,10 +21,9 @@ from coda_compile.passes.graph.nodes import arg, aten
 @contextmanager
 def guessing(gemm: Node) -> Iterator[None]:
     """Inside, the GEMM's elementwise users see the guess. Afterwards, every result is exact again."""
-    steps: set[Node] = set()
     for choice in nodes.find(gemm.graph, aten.where.self) if gemm.meta.get(tags.LIKELY_FALSE) else ():
         if tags.LIKELY_FALSE in choice.meta:
-            list(nodes.users_through(gemm, nodes.is_elementwise, steps))
+            steps = nodes.followed([gemm], nodes.is_elementwise)
             if users := [user for user in choice.users if user in steps]:
                 break
     else:

@@ -1,7 +1,5 @@
 """Graph nodes as ops of an epilogue, each with the frame that places it in the GEMM's result."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math
@@ -21,7 +19,8 @@ from coda_compile.passes.graph import frames, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.frames import UNIT, Dim, Frame
 from coda_compile.passes.graph.guards import fixed
-from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, prims, same, shape, static
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape, static
+from coda_compile.torch_internals import real_tensors
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Tracer:
         """A user of traced nodes, as an op. Raises `Decline` if no epilogue can compute it."""
         if not nodes.is_tensor(node) or nodes.is_data_dependent(node):
             raise Decline(f"{nodes.op_name(node)} is not an epilogue primitive")
-        if is_op(node, *nodes.VIEWS):
+        if nodes.is_view(node):
             source = self.traced[arg(node, 0)]
             return Traced(source.value, self._within_a_tile(frames.after_view(node, source.frame)))
         if node.target is pin:
@@ -117,7 +116,7 @@ class Tracer:
     def _constant(self, number: float, argument: Any) -> int:
         if not nodes.is_tensor(argument):
             return self.ops.constant(number)
-        with nodes.real_tensors():
+        with real_tensors():
             stored = torch.tensor(number, dtype=torch.float64, device="cpu").to(fake(argument).dtype).item()
         value = self.ops.constant(stored)
         return self.ops("ne", value, self.ops.constant(0)) if isinstance(stored, bool) else value
@@ -233,11 +232,7 @@ def compared_index(node: Node, frame: Frame) -> Node | None:
     """Match `index [M, 1] == arange(N)`; return `index`."""
     if node.target is aten.eq.Tensor and frame.along("column") == [len(frame.dims) - 1]:
         for index, columns in itertools.permutations(nodes.tensor_inputs(node), 2):
-            counts = is_op(columns, prims.iota) and (columns.kwargs["start"], columns.kwargs["step"]) == (
-                0,
-                1,
-            )
-            if counts and fake(columns).dtype in nodes.INDICES and same(nodes.numel(columns), frame.columns):
+            if nodes.is_counting(columns) and same(nodes.numel(columns), frame.columns):
                 return index
     return None
 

@@ -3,8 +3,6 @@
 They share their right operand, and siblings share their left, so the launch computes their transposes.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from torch.fx import Graph, Node

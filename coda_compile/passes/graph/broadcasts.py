@@ -1,7 +1,5 @@
 """How an operand broadcasts over its user, read as a matrix [M, N]."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from coda_compile.ir.kinds import ROW_BLOCK
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.guards import holds
-from coda_compile.passes.graph.nodes import arg, aten, is_op, is_tensor, same, same_shape, shape, static
+from coda_compile.passes.graph.nodes import aten, is_op, is_tensor, same, same_shape, shape, static
 from coda_compile.torch_internals import has_declared_range
 
 # [M, N]; [M, 1]; [N]; one number; or [B, 1, N] where the user is [B, S, N]
@@ -28,8 +26,7 @@ class Factor:
 
 def classify(operand: Any, sizes: Sequence[nodes.Size], by_sample: bool = False) -> Factor | None:
     """None if it varies in another way. Only callers that ask are told of the kind "sample"."""
-    while is_op(operand, aten.expand):
-        operand = arg(operand, 0)
+    operand = nodes.strip(operand, lambda x: is_op(x, aten.expand))
     if not is_tensor(operand):
         return Factor(operand, "scalar")
     own = (1,) * (len(sizes) - len(shape(operand))) + shape(operand)

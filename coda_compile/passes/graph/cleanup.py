@@ -1,7 +1,5 @@
 """Drop no-ops and merge duplicate nodes, so that rules can compare values by identity."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from typing import Any
@@ -14,17 +12,7 @@ from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.emit import Emitter, erase_if_dead
 from coda_compile.passes.graph.guards import fixed
-from coda_compile.passes.graph.nodes import (
-    arg,
-    aten,
-    constant_of,
-    fake,
-    is_op,
-    is_tensor,
-    same,
-    shape,
-    static,
-)
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, is_tensor, same, shape, static
 from coda_compile.torch_internals import remove_noop_ops
 
 
@@ -113,7 +101,7 @@ def _simpler(node: Node) -> Node | None:
         return arg(node, 0)
     if node.target is aten.add.Tensor and not node.kwargs:
         for zero, other in itertools.permutations(node.args):
-            if is_tensor(zero) and constant_of(zero) == 0 and _is_like(other, node):
+            if is_tensor(zero) and nodes.constant_of(zero) == 0 and _is_like(other, node):
                 return other  # type: ignore[return-value]
     return None
 

@@ -1,7 +1,5 @@
 """A matrix in pieces of columns: taking a piece, running GEMMs and sums on it, and joining the results."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Questions about Dynamo's graph, which has Python-level calls and keeps checkpointed blocks apart."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any

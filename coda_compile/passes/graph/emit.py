@@ -17,17 +17,14 @@ from coda_compile.passes.graph import nodes, saving, tags
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.nodes import (
     CAST,
-    VIEWS,
     Size,
     aten,
     fake,
-    is_op,
     is_tensor,
     prims,
     same_shape,
     shape,
     static,
-    users_through,
 )
 from coda_compile.torch_internals import detect_fake_mode, enable_python_dispatcher
 
@@ -174,8 +171,6 @@ def erase_if_dead(node: Node) -> None:
 
 def refresh_views(sources: Iterable[Node]) -> None:
     """Bring the strides of these nodes' views up to date."""
-    views: set[Node] = set()
-    for source in sources:
-        list(users_through(source, lambda user: is_op(user, *VIEWS), views))
-    for view in sorted(views):
+    views = (user for source in sources for user in source.users if nodes.is_view(user))
+    for view in sorted(nodes.followed(views, nodes.is_view)):
         view.meta["val"] = Emitter(view).evaluate(view.target, view.args, view.kwargs)

@@ -1,7 +1,5 @@
 """What one pass gives and a later one needs, besides tags. `pipeline.py` says which."""
 
-from __future__ import annotations
-
 import enum
 
 

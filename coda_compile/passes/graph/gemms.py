@@ -1,7 +1,5 @@
 """Which matrix products our kernels can take, and what surrounds one."""
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from coda_compile.ir.sizes import ALIGNMENT, dtype_name
@@ -171,7 +169,7 @@ def stored_result(gemm: Node) -> Node:
             return node
         if nodes.is_backward(node) or not (nodes.is_transparent(node) or is_affine):
             break
-        if not is_op(node, *nodes.VIEWS) and fake(node).element_size() <= fake(best).element_size():
+        if not nodes.is_view(node) and fake(node).element_size() <= fake(best).element_size():
             best = node
     return best
 

@@ -3,8 +3,6 @@
 Torch leaves the results of rows past the last offset uninitialised.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -122,8 +120,7 @@ def _sorts_upwards(sort: Node) -> bool:
 
 def _is_never_negative(numbers: Node) -> bool:
     """A histogram leaves negative numbers out, which would shift every group."""
-    while is_op(numbers, *nodes.VIEWS, *nodes.COPIES):
-        numbers = arg(numbers, 0)
+    numbers = nodes.strip(numbers, lambda x: is_op(x, *nodes.VIEWS, *nodes.COPIES))
     if is_op(numbers, aten.clamp_min, aten.remainder):
         return isinstance(arg(numbers, 1), int) and arg(numbers, 1) >= 0
     return nodes.is_getitem(numbers) and is_op(arg(numbers, 0), aten.topk) and arg(numbers, 1) == 1

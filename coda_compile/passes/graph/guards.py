@@ -1,7 +1,5 @@
 """Facts about sizes that a rewrite may count on in every call: each is proved, or gets a guard."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

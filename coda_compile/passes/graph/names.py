@@ -1,7 +1,5 @@
 """What the report calls a node: its module, its line, and the idiom that it is a part of."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable

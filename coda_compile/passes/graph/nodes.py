@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from coda_compile.passes import cost
-from coda_compile.torch_internals import OpOverload, disable_current_modes, inductor_prims
+from coda_compile.torch_internals import OpOverload, inductor_prims
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Size = Any  # an int or a SymInt
@@ -31,6 +31,8 @@ CONSTANTS = (aten.full, aten.scalar_tensor)
 GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
 # Inductor makes these inside their users' loops, so they may never be in memory.
 GENERATED = (*CONSTANTS, prims.iota, inductor_prims.random.overloadpacket, aten.constant_pad_nd)
+COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+SIZE_READERS = (aten.sym_size, aten.sym_numel, aten.sym_stride)
 STRIDE_READERS = (aten.as_strided, aten.as_strided_scatter)
 
 
@@ -173,8 +175,7 @@ def is_getitem(node: Node) -> bool:
 
 def constant_of(node: Any) -> float | None:
     """The number in every element, if there is one."""
-    while is_op(node, *VIEWS, *COPIES):
-        node = arg(node, 0)
+    node = strip(node, lambda x: is_op(x, *VIEWS, *COPIES))
     if is_op(node, *CONSTANTS):
         node = arg(node, 1 if is_op(node, aten.full) else 0)
     return float(node) if isinstance(node, (bool, int, float)) else None
@@ -192,18 +193,47 @@ def is_elementwise(node: Node) -> bool:
     return is_pointwise(node) or is_transparent(node)
 
 
-def origin(node: Node) -> Node:
-    """Strip copies, casts and such reshapes."""
-    while is_transparent(node):
+def strip(node: Node, is_step: Callable[[Node], bool]) -> Node:
+    """Follow first operands for as long as they are such steps."""
+    while is_step(node):
         node = arg(node, 0)
     return node
+
+
+def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The starts, their neighbours, theirs, and so on."""
+    pending = list(starts)
+    seen = set(pending)
+    while pending:
+        fresh = [x for x in dict.fromkeys(neighbours(pending.pop())) if x not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return seen
+
+
+def followed(starts: Iterable[Node], is_step: Callable[[Node], bool]) -> set[Node]:
+    """The starts, and the users that such steps lead to."""
+    return reach(starts, lambda node: filter(is_step, node.users))
+
+
+def is_view(node: Any) -> bool:
+    return is_op(node, *VIEWS)
+
+
+def is_counting(node: Any) -> bool:
+    """Match `arange(n)`."""
+    is_plain = is_op(node, prims.iota) and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+    return is_plain and fake(node).dtype in INDICES
+
+
+def origin(node: Node) -> Node:
+    """Strip copies, casts and such reshapes."""
+    return strip(node, is_transparent)
 
 
 def without_reshapes(node: Node) -> Node:
     """Strip copies, casts and all reshapes."""
-    while is_transparent(node) or is_op(node, *RESHAPES):
-        node = arg(node, 0)
-    return node
+    return strip(node, lambda x: is_transparent(x) or is_op(x, *RESHAPES))
 
 
 def narrowest(node: Node) -> Node:
@@ -217,9 +247,7 @@ def narrowest(node: Node) -> Node:
 
 
 def without_views(node: Node) -> Node:
-    while is_op(node, *VIEWS):
-        node = arg(node, 0)
-    return node
+    return strip(node, is_view)
 
 
 def users_through(
@@ -235,7 +263,7 @@ def users_through(
                 pending += user.users
                 if passed is not None:
                     passed.add(user)
-            elif not is_op(user, aten.sym_size, aten.sym_numel, aten.sym_stride):
+            elif not is_op(user, *SIZE_READERS):
                 yield user
 
 
@@ -247,7 +275,7 @@ def only_user(node: Node) -> Node | None:
 
 def consumers(node: Node) -> list[Node]:
     """The users of a node and of its views."""
-    return list(users_through(node, lambda user: is_op(user, *VIEWS)))
+    return list(users_through(node, is_view))
 
 
 def reduced_dims(node: Node) -> set[int]:
@@ -294,26 +322,14 @@ def returned_storages(graph: Graph) -> set[StorageWeakRef]:
 
 def ancestors_after(nodes: Iterable[Node], start: Node) -> set[Node]:
     """The nodes and their ancestors, as far as they come no earlier than `start`."""
-    seen: set[Node] = set()
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
-        if node not in seen and not node < start:
-            seen.add(node)
-            pending += node.all_input_nodes
-    return seen
+    return reach(
+        (x for x in nodes if not x < start), lambda x: (y for y in x.all_input_nodes if not y < start)
+    )
 
 
 def light_ancestors(node: Node) -> set[Node]:
     """A node and its inputs, followed through elementwise steps and views back to tensors in memory."""
-    seen: set[Node] = set()
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            pending += tensor_inputs(node) if is_light(node) else []
-    return seen
+    return reach([node], lambda x: tensor_inputs(x) if is_light(x) else ())
 
 
 @dataclass(frozen=True)
@@ -326,20 +342,9 @@ class LatestFirst:
         return other.node < self.node
 
 
-def real_tensors() -> Any:
-    """A context in which a pass can compute on actual data."""
-    return disable_current_modes()
-
-
 def descendants_before(sources: Iterable[Node], point: Node) -> set[Node]:
-    early: set[Node] = set()
-    pending = [user for source in sources for user in source.users]
-    while pending:
-        node = pending.pop()
-        if node not in early and node < point:
-            early.add(node)
-            pending += node.users
-    return early
+    users = (user for source in sources for user in source.users if user < point)
+    return followed(users, lambda user: user < point)
 
 
 def delay_users(sources: Iterable[Node], point: Node) -> None:

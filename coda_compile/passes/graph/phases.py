@@ -1,7 +1,5 @@
 """Which nodes of the joint graph belong to the backward pass."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.passes.graph.context import Context

@@ -1,7 +1,5 @@
 """A matrix as a product of factors, seen through casts and views."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,3 +64,11 @@ def with_vectors(emit: Emitter, target: Any, matrix: Node, vectors: Node) -> Nod
     rows, own_width = shape(matrix)
     by_sample = emit.reshape(matrix, [*samples, rows // samples[0], own_width])
     return emit.matrix(emit(target, by_sample, emit.reshape(vectors, [*samples, 1, width])))
+
+
+def as_pair(node: Node) -> tuple[list[Node], list[Factor]]:
+    """Match two matrices times any factors of shape [M, 1]; return any such two, and the rest."""
+    parts = factors(node)
+    wide = [part for part in parts if part.kind in ("full", "column")]
+    is_pair = [(part.kind, part.power) for part in wide] == [("full", 1)] * 2
+    return [part.value for part in wide if is_pair], [part for part in parts if part not in wide]

@@ -1,7 +1,5 @@
 """FP8 operands in a graph: `dequantize(*quantize(x, form))`, or its transpose."""
 
-from __future__ import annotations
-
 import operator
 
 from torch.fx import Node

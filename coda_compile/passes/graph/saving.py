@@ -3,8 +3,6 @@
 From the strongest: what correctness demands, the user's checkpointing, a memory budget, and our advice.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.fx import Node

@@ -5,8 +5,6 @@ incoming gradient is laid out otherwise than an earlier call's gets that call's 
 without an error. The cache compares bytes, so a dropout of -0.0, or the next float32 number, is another key.
 """
 
-from __future__ import annotations
-
 import numpy
 from torch.fx import Graph, Node
 

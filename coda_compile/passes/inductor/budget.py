@@ -4,8 +4,6 @@ The partitioner takes a budget as a share of the graph that it is given, and our
 are partitioned, and ours at smaller and smaller budgets until it keeps no more bytes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator
 
 import torch
@@ -136,8 +134,7 @@ def _statistics(value: Node) -> set[Node]:
         )
         return is_cheap and user.target is not pin and not nodes.is_backward(user)
 
-    derived: set[Node] = set()
-    list(nodes.users_through(value, follows, derived))
+    derived = nodes.followed([value], follows)
     return {x for x in derived if nodes.is_tensor(x) and not nodes.same(nodes.numel(x), nodes.numel(value))}
 
 

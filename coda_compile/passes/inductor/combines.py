@@ -1,7 +1,5 @@
 """The sum over each token's experts is unrolled, where Inductor would make it a reduction."""
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from coda_compile.ir.program import Program

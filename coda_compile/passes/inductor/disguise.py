@@ -2,8 +2,6 @@
 do harm.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph
 

@@ -4,8 +4,6 @@ A group may start at any token, so each token must lie in one piece. Inductor do
 a transposed operand that the backward pass makes again with the tokens innermost.
 """
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.passes.graph import gemms, grouped, nodes

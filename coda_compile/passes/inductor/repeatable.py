@@ -4,8 +4,6 @@ A reinforcement-learning ratio compares log-probabilities from a run with gradie
 last bit that differs flips some roundings, and later layers spread that over the whole row.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 

@@ -1,7 +1,5 @@
 """A short sum takes one kernel, where Inductor would split it in two."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.ops.short_sum import short_sum

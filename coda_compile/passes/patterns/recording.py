@@ -1,7 +1,5 @@
 """A function's calls to torch, as a graph at the level at which Dynamo writes its own."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Users' patterns, applied to Dynamo's graph, so that autograd differentiates the replacement."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +17,7 @@ from coda_compile.passes.graph.frames import inverse
 from coda_compile.passes.patterns import registry
 from coda_compile.passes.patterns.recording import record
 from coda_compile.passes.patterns.registry import Pattern
+from coda_compile.torch_internals import real_tensors
 
 Binding = dict[Node, Node]  # from a pattern's nodes to the graph's
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "negative": "neg"}
@@ -68,7 +67,7 @@ def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context)
         raise Decline(f"{writer.name} may change a tensor in the middle of the pattern {pattern.name}")
     if _is_view_of_input(search):
         raise Decline(f"the pattern {pattern.name} gives a view of an input, and a replacement would not")
-    with nodes.real_tensors():
+    with real_tensors():
         if doubt := pattern.doubt_about(examples):
             raise Decline(f"the pattern {pattern.name} {doubt}")
     context.rewrote(root, pattern.name, f"a registered pattern, {pattern.evidence}")

@@ -1,7 +1,5 @@
 """Recognise an activation function by its values, however it is written."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 
@@ -12,6 +10,7 @@ from torch.fx import Node, map_arg
 
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.nodes import arg, aten
+from coda_compile.torch_internals import real_tensors
 
 # The last one saturates a softcap.
 _SAMPLES = (-6.0, -3.0, -1.5, -0.5, 0.3, 1.0, 2.5, 5.0, 20.0, 1e6)
@@ -38,7 +37,7 @@ def find_activations(source: Node) -> Iterator[tuple[str, set[Node]]]:
         return
     found = {}
     # Steps that fail on real numbers, such as those on masks and indices, are no activation.
-    with nodes.real_tensors(), contextlib.suppress(RuntimeError):
+    with real_tensors(), contextlib.suppress(RuntimeError):
         values = {source: torch.tensor(_SAMPLES, dtype=torch.float64, device="cpu")}
         for step in steps:
             values[step] = _evaluate(step, values)

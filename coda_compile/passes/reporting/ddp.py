@@ -1,7 +1,5 @@
 """A warning about a default of torch that costs most of our fusions."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.notices import warn_once

@@ -1,7 +1,5 @@
 """transformers compiles experts that are not bfloat16 to an operator that loops over them in Python."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.notices import warn_once

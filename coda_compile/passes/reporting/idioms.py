@@ -4,8 +4,6 @@ Each finder takes a node of the forward pass. If that is the heart of its idiom,
 idiom's nodes. These are looser than the rules' matches: a name changes nothing that is computed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from torch.fx import Node

@@ -1,7 +1,5 @@
 """Label the nodes of the joint graph before the rules take its idioms apart."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.passes.graph import nodes, tags

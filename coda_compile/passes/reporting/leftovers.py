@@ -1,7 +1,5 @@
 """What still takes a pass over memory of its own, once the GEMMs have their epilogues."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterable
 
@@ -60,12 +58,7 @@ def report_leftovers(graph: Graph, context: Context) -> None:
             ops, idioms = node.meta[tags.PASS_OPS]
             context.record(Leftover(*context.locate(node), ops, moved, _NO_GEMM, "", program, idioms))
         elif node not in seen and is_memory_pass(node):
-            group, pending = {node}, [node]
-            while pending:
-                for other in _neighbours(pending.pop()):
-                    if other not in group and is_memory_pass(other):
-                        group.add(other)
-                        pending.append(other)
+            group = nodes.reach([node], lambda x: filter(is_memory_pass, _neighbours(x)))
             seen |= group
             context.record(_describe(sorted(group), context))
 
@@ -117,7 +110,7 @@ def _describe(group: list[Node], context: Context) -> Leftover:
     read = {lookups.get(x, x) for x in read}
     written = [node for node in group if any(user not in members for user in nodes.consumers(node))]
     moved = _bytes(x for x in read if not is_op(x, *nodes.CONSTANTS)) + _bytes(written)
-    views = [x for node in group for x in node.all_input_nodes if is_op(x, *nodes.VIEWS)]
+    views = [x for node in group for x in node.all_input_nodes if nodes.is_view(x)]
     refused = next((node for node in (*group, *views) if tags.REASON in node.meta), group[0])
     unfused = "its GEMM stays with Inductor" if any(map(is_product, read)) else _NO_GEMM
     ops, reason = tuple(map(nodes.op_name, group)), refused.meta.get(tags.REASON, unfused)

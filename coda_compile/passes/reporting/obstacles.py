@@ -1,7 +1,5 @@
 """Report what no rule even tries: GEMMs of other kinds, and logits that leave the graph."""
 
-from __future__ import annotations
-
 import functools
 
 from torch.fx import Graph, Node

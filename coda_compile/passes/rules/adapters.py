@@ -4,8 +4,6 @@ That is LoRA, where `h = x @ A`. Scalars move to the narrow side of each product
 nothing as wide as the projection is scaled or stored on its own.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """`addmm(b, x, W)` becomes `alpha * mm(x, W) + beta * b`, so that other rules need only know `mm`."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.passes.graph import gemms

@@ -5,8 +5,6 @@ would train an expert that it never went to, or shift every later row of a saved
 checkpointing and a memory budget.
 """
 
-from __future__ import annotations
-
 import math
 
 from torch.fx import Graph, Node

@@ -1,7 +1,5 @@
 """RoPE written as a product of complex numbers becomes arithmetic on adjacent columns."""
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 
@@ -27,9 +25,7 @@ def as_real_pairs(graph: Graph, context: Context) -> None:
 
 
 def _uncopied(node: Node) -> Node:
-    while is_op(node, *nodes.COPIES):
-        node = arg(node, 0)
-    return node
+    return nodes.strip(node, lambda x: is_op(x, *nodes.COPIES))
 
 
 def _parts(emit: Emitter, number: Node) -> tuple[Node, Node]:

@@ -4,8 +4,6 @@ Autograd fills a float32 table with zeros, adds the tokens' gradients to it and 
 Most of a large vocabulary does not occur in a batch.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 

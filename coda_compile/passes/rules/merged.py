@@ -4,8 +4,6 @@ Other rules then need only know separate projections, and the siblings still sha
 views, unless the projections alternate head by head.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -76,7 +74,7 @@ def _slices(node: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
             raise Decline("the result is copied into another layout")
         elif nodes.is_transparent(user) or is_op(user, *nodes.RESHAPES, aten.permute):
             yield from _slices(user, frames.after_view(user, frame))
-        elif not is_op(user, aten.sym_size, aten.sym_numel, aten.sym_stride):
+        elif not is_op(user, *nodes.SIZE_READERS):
             raise Decline("the result is read whole")
 
 
@@ -89,10 +87,7 @@ def _are_joined_again(parts: Sequence[_Part]) -> bool:
     """As the halves of a head are in RoPE, which one epilogue does better."""
     joins: list[Node] = []
     for part in parts:
-        reached: set[Node] = set()
-        list(
-            nodes.users_through(part.node, lambda x: nodes.is_light(x) and not nodes.is_backward(x), reached)
-        )
+        reached = nodes.followed([part.node], lambda x: nodes.is_light(x) and not nodes.is_backward(x))
         joins += [node for node in reached if is_op(node, *nodes.JOINS)]
     return len(set(joins)) < len(joins)
 

@@ -4,8 +4,6 @@ The rules have the backward pass read tensors that eager's does not, such as a b
 counters miss many writes, so it reads private copies instead. Inductor drops each copy that is not saved.
 """
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from dataclasses import dataclass
@@ -36,7 +34,7 @@ def note_eager_reads(graph: Graph, context: Context) -> None:
         tensor
         for node in graph.nodes
         if is_backward(node) or saving.is_recomputed(node)
-        if not is_op(node, aten.sym_size, aten.sym_numel, aten.sym_stride)
+        if not is_op(node, *nodes.SIZE_READERS)
         for tensor in nodes.tensor_inputs(node)
         if not _is_copied_by_attention(tensor, node)
     }
@@ -69,9 +67,7 @@ def _is_copied_by_attention(tensor: Node, reader: Node) -> bool:
 
 
 def _before_casts(node: Node) -> Node:
-    while is_op(node, *nodes.VIEWS, aten.detach) or nodes.is_float_cast(node):
-        node = arg(node, 0)
-    return node
+    return nodes.strip(node, lambda x: is_op(x, *nodes.VIEWS, aten.detach) or nodes.is_float_cast(x))
 
 
 def _results(graph: Graph) -> list[Node]:
@@ -122,7 +118,7 @@ def _copy_outputs(graph: Graph, exempt: frozenset[int]) -> None:
         if node not in copies:
             emit = Emitter(node.next, node)
             saving.forget(emit.tags)
-            if is_op(node, *nodes.VIEWS):
+            if nodes.is_view(node):
                 copies[node] = emit(node.target, copied(arg(node, 0)), *node.args[1:], **node.kwargs)
             else:
                 copies[node] = emit(aten.clone.default, node)

@@ -5,8 +5,6 @@ recomputing it would cost a memory pass. For us it is one more output of a backw
 already reads its inputs.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 
@@ -21,10 +19,6 @@ def choose_saved_tensors(graph: Graph, context: Context) -> None:
     forward = [gemm for gemm in gemms.eligible(graph, context) if not is_backward(gemm)]
     if forward:
         _Steering(graph, forward).run(context)
-
-
-def _is_view(node: Node) -> bool:
-    return is_op(node, *nodes.VIEWS)
 
 
 class _Steering:
@@ -45,7 +39,7 @@ class _Steering:
         return nodes.is_tensor(node) and not is_backward(node) and cost.element_count(node) in self._sizes
 
     def _is_kept(self, node: Node, inputs: list[frozenset[Node]]) -> bool:
-        if _is_view(node) and inputs:
+        if nodes.is_view(node) and inputs:
             return False
         if not inputs or not nodes.is_pointwise(node) or node in self._results or saving.is_decided(node):
             return True
@@ -81,7 +75,7 @@ class _Steering:
 
     def _saved_source(self, node: Node) -> frozenset[Node]:
         """Strip casts and views; return the source if it is saved."""
-        while node not in self._sources[node] and (_is_view(node) or nodes.is_float_cast(node)):
+        while node not in self._sources[node] and (nodes.is_view(node) or nodes.is_float_cast(node)):
             node = arg(node, 0)
         return self._sources[node] & {node}
 
@@ -92,7 +86,7 @@ class _Steering:
             node = pending.pop()
             if node in self._sources and node not in self._sources[node] and node not in self._recomputed:
                 self._recomputed.add(node)
-                if not _is_view(node):
+                if not nodes.is_view(node):
                     saving.recompute(node)
                     tagged += [] if nodes.is_transparent(node) else [node]
                 pending += node.all_input_nodes

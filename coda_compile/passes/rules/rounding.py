@@ -8,8 +8,6 @@ A float32 value, such as softcapped logits, would be costly to keep. Its 16-bit 
 and the steps from them to the value are widened to float32, where recomputing them changes nothing.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,7 +22,6 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op
 
-_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _MEANS = (aten.mean, aten.var_mean, aten.var)
 _LONGEST_SEARCH = 128  # nodes between a value and the place where it meets its statistic
 
@@ -40,10 +37,10 @@ class _Meeting:
     @property
     def is_compared(self) -> bool:
         """Whether the outcome turns on the last bit, as in `z == max(z)` or `z - max(z) == 0`."""
-        if is_op(self.node, *_COMPARISONS):
+        if is_op(self.node, *nodes.COMPARISONS):
             return True
         users = nodes.users_through(self.node, _keeps_bits)
-        return not self.is_centred and any(is_op(user, *_COMPARISONS) for user in users)
+        return not self.is_centred and any(is_op(user, *nodes.COMPARISONS) for user in users)
 
     @property
     def is_centred(self) -> bool:
@@ -54,10 +51,10 @@ def pin_shared_values(graph: Graph, context: Context) -> None:
     pinned: dict[Node, list[_Meeting]] = defaultdict(list)
     steps: set[Node] = set()
     for meeting in _meetings(graph):
-        value = _source_of_bits(meeting.value)
+        value = nodes.strip(meeting.value, _keeps_bits)
         if meeting.is_compared:
             pinned[value].append(meeting)
-            if any(_source_of_bits(x) is value for x in nodes.tensor_inputs(meeting.node)):
+            if any(nodes.strip(x, _keeps_bits) is value for x in nodes.tensor_inputs(meeting.node)):
                 context.declined(
                     value, "a value is compared with a statistic of itself, so it is stored whole"
                 )
@@ -97,7 +94,7 @@ def drop_needless_pins(graph: Graph, context: Context) -> None:
 def _meetings(graph: Graph) -> Iterator[_Meeting]:
     for node in graph.nodes:
         can_cancel = is_op(node, aten.sub, aten.div) and not nodes.is_backward(node)
-        if (can_cancel or is_op(node, *_COMPARISONS)) and len(nodes.tensor_inputs(node)) == 2:
+        if (can_cancel or is_op(node, *nodes.COMPARISONS)) and len(nodes.tensor_inputs(node)) == 2:
             meeting = _nearest_common_source(node)
             if meeting and meeting.statistics and fake(meeting.value).dtype in nodes.FLOATS:
                 yield meeting
@@ -127,40 +124,27 @@ def _keeps_bits(node: Node) -> bool:
     return is_op(node, *nodes.VIEWS, *nodes.COPIES, aten.abs, aten.neg) or nodes.is_widening(node)
 
 
-def _source_of_bits(node: Node) -> Node:
-    while _keeps_bits(node):
-        node = arg(node, 0)
-    return node
-
-
 def _large_inputs(node: Node) -> list[Node]:
     """The float inputs that are not broadcast."""
     inputs = [x for x in nodes.tensor_inputs(node) if fake(x).dtype in nodes.FLOATS]
-    if is_op(node, *nodes.VIEWS) and not is_op(node, aten.expand):
+    if nodes.is_view(node) and not is_op(node, aten.expand):
         return inputs
     return [x for x in inputs if nodes.same(nodes.numel(x), nodes.numel(node))]
 
 
 def _sources(value: Node, can_widen: bool) -> tuple[set[Node], set[Node]]:
     """The stored tensors from which `value` may be recomputed, and the steps from them to `value`."""
-    sources, steps, pending = set(), set(), [value]
-    while pending:
-        node = pending.pop()
-        inputs = _large_inputs(node)
-        if is_op(node, *nodes.VIEWS):
-            is_step = True
-        elif not nodes.is_pointwise(node) or gemms.is_plain_sum(node):
-            is_step = False
-        elif fake(node).dtype == torch.float32:
-            is_step = bool(inputs)
-        else:
-            is_step = can_widen and len(inputs) == 1 and not _is_stored_result(node)
-        if not is_step:
-            sources.add(node)
-        elif node not in steps:
-            steps.add(node)
-            pending += inputs
-    return sources, steps
+
+    def is_step(node: Node) -> bool:
+        if nodes.is_view(node) or not nodes.is_pointwise(node) or gemms.is_plain_sum(node):
+            return nodes.is_view(node)
+        if fake(node).dtype == torch.float32:
+            return bool(_large_inputs(node))
+        return can_widen and len(_large_inputs(node)) == 1 and not _is_stored_result(node)
+
+    found = nodes.reach([value], lambda node: _large_inputs(node) if is_step(node) else ())
+    steps = set(filter(is_step, found))
+    return found - steps, steps
 
 
 def _is_stored_result(node: Node) -> bool:
@@ -191,7 +175,7 @@ def _widen(steps: list[Node]) -> None:
     wide: dict[Node, Node] = {}
     for step in steps:
         emit = Emitter(step)
-        is_exact = nodes.is_float_cast(step) or is_op(step, *nodes.VIEWS)
+        is_exact = nodes.is_float_cast(step) or nodes.is_view(step)
         has_wide_input = any(x in wide for x in step.all_input_nodes)
         if not has_wide_input and (is_exact or fake(step).dtype == torch.float32):
             step.meta[tags.PRECISE] = True

@@ -4,7 +4,7 @@ import pytest
 import torch
 from agreement import Function, check, fusions, options_for, weight
 
-from coda_compile.api import standalone
+from benchmarks.harness import standalone
 from coda_compile.ops.short_sum import short_sum
 
 # Each way to use two sums of a square result, and how many partial sums the launch then stores.

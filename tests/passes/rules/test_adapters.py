@@ -64,7 +64,7 @@ def test_frozen_weights_cost_no_weight_gradient(device):
     report = check(
         adapted(causal_model("Llama"), target_modules=["q_proj", "v_proj"]), tokens(), device=device
     )
-    weight_gradients = [fusion for fusion in report.fusions if fusion.program.a_major == "m"]
+    weight_gradients = [fusion for fusion in report.fusions if not fusion.program.left.is_k_major]
     assert weight_gradients and all("lora" in fusion.module for fusion in weight_gradients)
 
 

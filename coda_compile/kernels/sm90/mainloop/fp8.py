@@ -41,8 +41,8 @@ class Fp8Mainloop:
         self, program: Program, arguments: Arguments, shared: Int32, barrier_offset: int, group: Int32
     ) -> None:
         tiling = program.tiling
-        if (tiling.schedule, program.a_major, program.b_major) != ("cooperative", "k", "k"):
-            raise ValueError("an FP8 GEMM must be cooperative, with K-major operands")
+        if tiling.schedule != "cooperative":
+            raise ValueError("an FP8 GEMM must be cooperative")
         self._program, self._arguments, self._stages = program, arguments, Stages(program)
         # After a shuffle, the assembler cannot work this address out again in every step.
         self._shared, self._group = cute.arch.make_warp_uniform(shared), group

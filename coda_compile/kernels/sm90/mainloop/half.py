@@ -28,8 +28,8 @@ class Mainloop:
         cute.arch.barrier_arrive(barrier_id=2 - self._group, number_of_threads=256)
 
     def _mma(self) -> Any:
-        a_major = OperandMajorMode.K if self.program.a_major == "k" else OperandMajorMode.MN
-        b_major = OperandMajorMode.K if self.program.b_major == "k" else OperandMajorMode.MN
+        a_major = OperandMajorMode.K if self.program.left.is_k_major else OperandMajorMode.MN
+        b_major = OperandMajorMode.K if self.program.weight.is_k_major else OperandMajorMode.MN
         shape, source = (64, self.tiling.columns, 16), warpgroup.OperandSource.SMEM
         operation = warpgroup.MmaF16BF16Op(
             ELEMENT_TYPES[self.program.dtype], Float32, shape, source, a_major, b_major

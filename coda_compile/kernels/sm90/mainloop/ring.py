@@ -22,7 +22,7 @@ class Stages:
         self.count = tiling.stages
         self.depth = k_tile(program)
         self.a_tile = SharedTile(
-            program.operand_dtype, (tiling.rows, self.depth), int(program.a_major == "k")
+            program.operand_dtype, (tiling.rows, self.depth), int(program.left.is_k_major)
         )
         self.a_bytes, self.b_bytes = tiling.rows * STAGE_ROW_BYTES, tiling.columns * STAGE_ROW_BYTES
         self.b_offset = self.count * self.a_bytes
@@ -32,7 +32,7 @@ class Stages:
         """One accumulator's part of the B tile. The parts lie end to end, so one WGMMA covers them all."""
         program = self._program
         shape = (program.tiling.columns // accumulators, self.depth)
-        if program.b_major == "k":
+        if program.weight.is_k_major:
             return SharedTile(program.operand_dtype, shape)
         return SharedTile(
             program.dtype, shape, major=0, slab=math.gcd(*map(program.tile_width, program.sections))

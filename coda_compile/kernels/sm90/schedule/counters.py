@@ -10,7 +10,7 @@ import itertools
 
 import torch
 
-from coda_compile.torch_internals import current_stream_handle, disable_current_modes
+from coda_compile.torch_internals import current_stream_handle, real_tensors
 
 _CAPACITY = 2**16
 _tables: dict[int, _Table] = {}
@@ -18,7 +18,7 @@ _tables: dict[int, _Table] = {}
 
 class _Table:
     def __init__(self, device: int) -> None:
-        with disable_current_modes():
+        with real_tensors():
             self._memory = torch.zeros(_CAPACITY, dtype=torch.int32, device=torch.device("cuda", device))
         torch.cuda.current_stream(device).synchronize()  # other streams will use it too
         self.by_stream: dict[int, int] = {}

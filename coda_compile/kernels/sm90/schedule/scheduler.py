@@ -31,8 +31,6 @@ def cluster_grid(kernel: Kernel, arguments: Arguments) -> tuple[Int32, Int32]:
 
 class Scheduler:
     def __init__(self, kernel: Kernel, arguments: Arguments) -> None:
-        if kernel.program.skips == "depth" and kernel.program.terms > 1:
-            raise ValueError("a GEMM that skips blocks of K must have one term")
         self._program, self._arguments = kernel.program, arguments
         self._given = kernel.program.group(arguments.tensors)
         self._down, self._across = cluster_grid(kernel, arguments)

@@ -1,7 +1,5 @@
 """A mask as a formula: each element follows from elements of other tensors, through any views between."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,19 +9,17 @@ from coda_compile.passes.analysis import axes
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same
 
-COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
-
 
 class Element(NamedTuple):
-    """The index has None where only position 0 is read. Any other entry is its reader's to interpret."""
+    """Its index `at` has None where only position 0 is read. Any other entry is its reader's to interpret."""
 
     node: Node
-    index: tuple[Any, ...]
+    at: tuple[Any, ...]
 
     @property
     def operands(self) -> list[Any]:
         """Of a pointwise node: its arguments, each tensor as the element that this one reads."""
-        return [element(x, self.index) if nodes.is_tensor(x) else x for x in self.node.args]  # type: ignore[arg-type]
+        return [element(x, self.at) if nodes.is_tensor(x) else x for x in self.node.args]  # type: ignore[arg-type]
 
     @property
     def constant(self) -> Any:

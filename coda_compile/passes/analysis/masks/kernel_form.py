@@ -1,7 +1,5 @@
 """A mask's formula as the steps that an attention kernel takes, and the tables that it reads."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +8,9 @@ from torch.fx import Node
 
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.mask_formula import AXES, KEY, QUERY, MaskFormula, Step
-from coda_compile.passes.analysis.masks.formula import COMPARISONS, Element, element
+from coda_compile.passes.analysis.masks.formula import Element, element
 from coda_compile.passes.graph import nodes
-from coda_compile.passes.graph.nodes import aten, fake, is_op, prims
+from coda_compile.passes.graph.nodes import aten, fake, is_op
 
 _SUMS = (aten.add, aten.sub, aten.neg, aten.abs)
 _OTHERS = (
@@ -45,7 +43,7 @@ def read(mask: Node) -> tuple[MaskFormula, list[Element]]:
 
 
 def is_dense(table: Element) -> bool:
-    return QUERY in table.index and KEY in table.index
+    return QUERY in table.at and KEY in table.at
 
 
 class _Reader:
@@ -68,7 +66,7 @@ class _Reader:
         (node, axes), dtype = read, fake(read.node).dtype
         if _is_number(read.constant):
             return self._add(("constant", read.constant, dtype_name(dtype)), dtype)
-        if _is_index(node) and axes[0] is not None:
+        if nodes.is_counting(node) and axes[0] is not None:
             return self._add(("index", axes[0]), torch.int32, _LARGEST_INDEX)
         # What is small and depends on data is computed once, and not in each block.
         if self._follows_steps and _is_step(node) and (is_dense(read) or _is_index_sum(node)):
@@ -85,12 +83,12 @@ class _Reader:
             return self._cast(operands[0], dtype)
         bounds = [x.bound if isinstance(x, _Value) else abs(x) if type(x) is int else None for x in operands]
         total = None if None in bounds else sum(filter(None, bounds))
-        if total is not None and total < 2**31 and is_op(node, *COMPARISONS, *_SUMS):
-            dtype, bound = (dtype, None) if is_op(node, *COMPARISONS) else (torch.int32, total)
+        if total is not None and total < 2**31 and is_op(node, *nodes.COMPARISONS, *_SUMS):
+            dtype, bound = (dtype, None) if is_op(node, *nodes.COMPARISONS) else (torch.int32, total)
         else:
             # Types are promoted here, since in a kernel every operand is a scalar.
             given: list[Any] = [fake(x) if isinstance(x, Node) else x for x in node.args]
-            common = torch.result_type(*given) if is_op(node, *COMPARISONS) else dtype
+            common = torch.result_type(*given) if is_op(node, *nodes.COMPARISONS) else dtype
             first, bound = int(is_op(node, aten.where)), None
             operands[first:] = [
                 self._cast(x, common) if isinstance(x, _Value) else x for x in operands[first:]
@@ -108,15 +106,10 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (bool, int, float))
 
 
-def _is_index(node: Node) -> bool:
-    is_count = is_op(node, prims.iota) and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
-    return is_count and fake(node).dtype in nodes.INDICES
-
-
 def _is_step(node: Node) -> bool:
     if node.target is nodes.CAST:
         return True
-    is_known = is_op(node, *COMPARISONS, *_SUMS, *_OTHERS) and not node.kwargs
+    is_known = is_op(node, *nodes.COMPARISONS, *_SUMS, *_OTHERS) and not node.kwargs
     return is_known and all(_is_number(x) or _is_in_reach(x, node) for x in node.args)
 
 
@@ -133,4 +126,4 @@ def _is_index_sum(node: Node) -> bool:
         if is_op(node, *_SUMS) and len(node.all_input_nodes) > 1:
             return False
         node = node.all_input_nodes[0]
-    return _is_index(node)
+    return nodes.is_counting(node)

@@ -1,7 +1,5 @@
 """What a mask's formula can give. Sizes stay symbols, so what is shown holds at every size."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
@@ -12,10 +10,11 @@ import sympy
 import torch
 from torch.fx import Node
 
-from coda_compile.passes.analysis.masks.formula import COMPARISONS, Element, element
+from coda_compile.passes.analysis.masks.formula import Element, element
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.nodes import Size, arg, aten, fake, is_op, same, shape, static
+from coda_compile.torch_internals import real_tensors
 
 NOT_CAUSAL = "the attention mask is not exactly causal at every size, so it stays"
 # The lowest bfloat16 or float32 number hides a score as infinity does; float16's may not.
@@ -93,7 +92,7 @@ class Mask:
     def _stored(self, value: Any, dtype: torch.dtype) -> Any:
         """As a tensor of this type holds it. Raises `Decline` if an integer could wrap around."""
         if not isinstance(value, sympy.Expr) or value.is_Integer:
-            with nodes.real_tensors():
+            with real_tensors():
                 number = int(value) if isinstance(value, sympy.Expr) else value
                 return frozenset([torch.tensor(number, device="cpu", dtype=_wide(number)).to(dtype).item()])
         if not value.is_integer or dtype not in nodes.INDICES:
@@ -123,11 +122,11 @@ class Mask:
 
     def _derive(self, read: Element) -> Any:
         node, dtype = read.node, fake(read.node).dtype
-        index = [0 if position is None else position for position in read.index]
+        index = [0 if position is None else position for position in read.at]
         if node.op == "placeholder":
             raise Decline(self._unknown[node])
         if node.op == "get_attr" and not shape(node):
-            with nodes.real_tensors():
+            with real_tensors():
                 return self._stored(getattr(node.graph.owning_module, str(node.target)).item(), dtype)
         if read.constant is not None:
             return self._stored(_expression(read.constant), dtype)
@@ -197,7 +196,7 @@ class Mask:
     def _pointwise(self, node: Node, values: list[Any]) -> Any:
         given: list[Any] = [x.meta["val"] if isinstance(x, Node) else x for x in node.args]
         if not any(isinstance(x, sympy.Expr) for x in values):
-            with nodes.real_tensors():
+            with real_tensors():
                 choices = [
                     [torch.full([1] * x.dim(), one, dtype=x.dtype, device="cpu") for one in value]
                     if torch.is_tensor(x)
@@ -216,7 +215,7 @@ class Mask:
             integers, name = list(map(_integer, values)), nodes.op_name(node)
             if is_op(node, *_ARITHMETIC):
                 return self._stored(getattr(operator, name)(*integers), fake(node).dtype)
-            if is_op(node, *COMPARISONS):
+            if is_op(node, *nodes.COMPARISONS):
                 return self._compare(
                     name, *(_integer(self._stored(x, torch.result_type(*given))) for x in integers)
                 )

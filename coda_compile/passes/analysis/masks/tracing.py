@@ -1,7 +1,5 @@
 """The calls in Dynamo's graph that make a mask, as ATen operators from which its formula can be read."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

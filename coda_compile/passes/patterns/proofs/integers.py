@@ -1,7 +1,5 @@
 """Values to try for a pattern's integer and boolean inputs, such as labels and masks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Comparing values and gradients at random points, in float64 where the operators allow it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any

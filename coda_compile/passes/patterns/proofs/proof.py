@@ -1,7 +1,5 @@
 """Whether two functions of tensors are equal: by sympy where it can tell, and always at random points."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What one run on the examples shows about a side of a pattern."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

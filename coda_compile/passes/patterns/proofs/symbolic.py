@@ -1,7 +1,5 @@
 """Evaluating a function on small tensors of sympy symbols."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import sys

@@ -3,8 +3,6 @@
 The lists are made on the device, once for all layers that share a mask. The dense mask is then dead code.
 """
 
-from __future__ import annotations
-
 import operator
 
 import torch

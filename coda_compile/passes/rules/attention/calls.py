@@ -3,8 +3,6 @@
 The rules run there, before attention has picked a kernel, so that the backward pass follows.
 """
 
-from __future__ import annotations
-
 import operator
 import warnings
 from collections.abc import Iterator

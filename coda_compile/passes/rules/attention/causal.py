@@ -1,7 +1,5 @@
 """The causal rule: a dense mask that is always exactly causal becomes `is_causal=True`."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
 from coda_compile.passes.analysis.masks.proofs import NOT_CAUSAL

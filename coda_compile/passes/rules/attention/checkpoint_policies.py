@@ -3,8 +3,6 @@
 So it is asked about the attention operator that the call would have used with its dense mask.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The masks rule: a mask that hides nothing is dropped; under any other, attention skips hidden blocks."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import operator

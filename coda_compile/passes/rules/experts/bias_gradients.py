@@ -3,8 +3,6 @@
 Autograd adds each row to its expert's entry. Inductor does that with atomics, and rounds after every row.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 

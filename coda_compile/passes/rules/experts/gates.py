@@ -4,8 +4,6 @@ Its gradient stays one matrix, since two wgrads would have to be copied together
 the parts writes them side by side.
 """
 
-from __future__ import annotations
-
 import itertools
 
 from torch.fx import Graph, Node
@@ -60,6 +58,10 @@ def _run_of_columns(node: Node) -> tuple[int, int] | None:
 
 
 class _Gate(ColumnRun):
+    def emitter(self, node: Node) -> Emitter:
+        """The parts keep their order."""
+        return Emitter(node) if node.op == "call_function" else Emitter.after(node)
+
     def take(self, emit: Emitter, node: Node, dims: range) -> Node:
         """A bias that is looked up for each row stays a lookup, which an epilogue can read from its table."""
         if is_op(node, aten.index) and (lookup := grouped.as_lookup(node)):

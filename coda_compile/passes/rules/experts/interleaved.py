@@ -1,7 +1,5 @@
 """A gate whose halves alternate gets the form that `fusion/interleaved.py` puts into epilogues."""
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import columns, gemms, grouped, nodes

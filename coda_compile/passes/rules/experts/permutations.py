@@ -4,8 +4,6 @@ With `order = argsort(experts)` over `k` choices for each token, `zeros.index_ad
 `rows[inverse(order)].view(-1, k, N).sum(1)`. That needs no zeros and no atomics, and adds in a fixed order.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from torch.fx import Graph, Node
 from coda_compile.passes.graph import grouped, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
-from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, prims, same, shape
+from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 
 _PUTS = (aten.index_put, aten._unsafe_index_put)
 
@@ -86,9 +84,8 @@ def _inverted_by(node: Node) -> Node | None:
     if not (scatter := _as_scatter(node)) or scatter.accumulates:
         return None
     counts, order = _without_views(scatter.values), _without_views(scatter.rows)
-    is_counting = is_op(counts, prims.iota) and (counts.kwargs["start"], counts.kwargs["step"]) == (0, 1)
     is_whole = nodes.same_shape(shape(node), shape(order)) and _is_permutation(order)
-    return order if is_counting and is_whole else None
+    return order if nodes.is_counting(counts) and is_whole else None
 
 
 def _inverse(emit: Emitter, order: Node) -> Node:

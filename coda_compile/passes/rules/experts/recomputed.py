@@ -3,8 +3,6 @@
 The gathered rows are `k` copies of each token, and the activation is cheap arithmetic on what is kept anyway.
 """
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
@@ -34,7 +32,7 @@ def recompute_operands(graph: Graph, context: Context) -> None:
             saving.advise(node)
         for node in again:
             # Alternate columns are read in pairs, from the whole matrix.
-            if not is_op(node, *nodes.VIEWS) or columns.first_of_alternate(node) is not None:
+            if not nodes.is_view(node) or columns.first_of_alternate(node) is not None:
                 saving.recompute(node)
         if _is_read_later(again):
             what = "activation" if kept else "gathered input"

@@ -4,8 +4,6 @@ With `u = g @ W.T`, the gradients are `da = w * u`, `dW = (w * a).T @ g` and `dw
 down projection's result is not saved, and all work on `w` joins the activation's backward.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node

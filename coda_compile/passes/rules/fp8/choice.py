@@ -1,7 +1,5 @@
 """Which GEMMs run in FP8. A projection's dgrad and wgrad follow its forward GEMM."""
 
-from __future__ import annotations
-
 import fnmatch
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +9,7 @@ from torch.fx import Graph, Node
 
 from coda_compile.notices import warn_once
 from coda_compile.passes import cost
-from coda_compile.passes.analysis.heads import readers_of_rows, returned_results, widens_like_a_head
+from coda_compile.passes.analysis.heads import has_row_maxima, returned_results, widens_like_a_head
 from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.gemms import is_product
@@ -70,14 +68,10 @@ def _judge(forward: list[Node], logits: set[Node], context: Context) -> dict[Nod
 def _obstacle(gemm: Node, logits: set[Node], context: Context) -> str:
     if any(_names(pattern, gemm) for pattern in context.options.keep_bfloat16):
         return NAMED
-    if gemm in logits or any(map(_is_softmax_peak, readers_of_rows(gemm))):
+    if gemm in logits or has_row_maxima(gemm):
         return HEAD
     is_thin = gemms.is_thin(gemm) and not grouped.offsets_of(gemm)
     return why_illegal(gemm, context) or (LOW_RANK if is_thin else "")
-
-
-def _is_softmax_peak(user: Node) -> bool:
-    return nodes.reduces_last(user, aten.amax) and not nodes.is_backward(user)
 
 
 def why_illegal(gemm: Node, context: Context) -> str:

@@ -1,7 +1,5 @@
 """FP8 operands for the experts' forward GEMMs and dgrads. Each token and each weight is quantised once."""
 
-from __future__ import annotations
-
 import itertools
 
 from torch.fx import Node

@@ -1,7 +1,5 @@
 """Gives each FP8 GEMM operands that are quantised along its K. The fuser then finds who stores them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from torch.fx import Graph, Node

@@ -1,7 +1,5 @@
 """What enters an activation between two FP8 GEMMs is saved in FP8, with scales for each 1 x 128."""
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node, map_arg
 

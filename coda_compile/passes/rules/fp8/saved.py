@@ -1,7 +1,5 @@
 """An activation that the backward pass reads only in FP8 wgrads is saved in FP8."""
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from coda_compile.ir.sizes import ALIGNMENT
@@ -10,7 +8,7 @@ from coda_compile.passes import cost
 from coda_compile.passes.graph import gemms, nodes, quantized, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import arg, is_backward, shape
+from coda_compile.passes.graph.nodes import is_backward, shape
 from coda_compile.passes.rules.fp8.choice import why_illegal
 from coda_compile.passes.rules.fp8.operands import sibling_groups
 
@@ -39,9 +37,7 @@ def _is_saved_only_for(matrix: Node, wgrads: list[Node]) -> bool:
     # Otherwise the pitch has padding, which the backward pass could not tell from the sizes.
     if is_backward(matrix) or not nodes.same(shape(matrix)[0] % ALIGNMENT, 0):
         return False
-    source = matrix
-    while _keeps_values(source):
-        source = arg(source, 0)
+    source = nodes.strip(matrix, _keeps_values)
     same_values = {source}
     readers = list(nodes.users_through(source, _keeps_values, same_values))
     if any(map(saving.is_recomputed, (*same_values, *readers))):

@@ -3,8 +3,6 @@
 A head's element is a dot product, and may be rounded otherwise than the GEMM's own result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from torch.fx import Node

@@ -5,8 +5,6 @@ Whatever needs those first, such as a KL or the gradient, comes from the epilogu
 A chunk's weight gradient is one GEMM over all tokens, and sums over the chunks are carried in float32.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -50,10 +48,7 @@ def chunk_losses(graph: Graph, context: Context) -> None:
 
 def family_of(heads: Sequence[Node]) -> set[Node]:
     """The heads, and the logit-sized nodes that follow from them."""
-    family = set(heads)
-    for head in heads:
-        list(nodes.users_through(head, nodes.is_elementwise, family))
-    return family
+    return nodes.followed(heads, nodes.is_elementwise)
 
 
 def _chunk(heads: Sequence[Node], context: Context) -> None:

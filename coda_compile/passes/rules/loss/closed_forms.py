@@ -4,8 +4,6 @@ Forward, a row's picked element and its sum are taken from the logits, before th
 Backward, the one-hot becomes a comparison, and its row sum a closed form.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 

@@ -4,8 +4,6 @@ With `a = t - log_sum_exp(t)` and `b = z - log_sum_exp(z)`:
 `sum(exp(a) * (a - b)) = sum(exp(a) * (t - z)) - log_sum_exp(t) + log_sum_exp(z)`.
 """
 
-from __future__ import annotations
-
 import itertools
 
 from torch.fx import Graph, Node
@@ -28,11 +26,8 @@ def sum_in_the_later_head(graph: Graph, context: Context) -> None:
 
 def _rewrite(total: Node, heads: list[Node]) -> bool:
     """Match `sum(p * (a - b))`, times any factors of shape [M, 1]."""
-    parts = products.factors(arg(total, 0))
-    wide = [part for part in parts if part.kind in ("full", "column")]
-    if len(wide) != 2 or any((part.kind, part.power) != ("full", 1) for part in wide):
-        return False
-    for weight, value in itertools.permutations(part.value for part in wide):
+    pair, rest = products.as_pair(arg(total, 0))
+    for weight, value in itertools.permutations(pair, 2):
         found = (full("a") - full("b")).match(value)
         if not found or not PROBABILITIES.match(weight) or fake(weight).element_size() < 4:
             continue
@@ -52,7 +47,7 @@ def _rewrite(total: Node, heads: list[Node]) -> bool:
         # Offsets are subtracted in pairs, so that two equal heads give exactly zero.
         mean = emit.total([mean, *map(difference, second_offsets, first_offsets)])
         _run_after(later[0], nodes.origin(weight))
-        replace(total, emit.like(products.multiply(emit, mean, [x for x in parts if x not in wide]), total))
+        replace(total, emit.like(products.multiply(emit, mean, rest), total))
         return True
     return False
 

@@ -1,7 +1,5 @@
 """Labels and masks that a graph computes after its head, copied to a point before that."""
 
-from __future__ import annotations
-
 from torch.fx import Node, map_arg
 
 from coda_compile.passes.graph import nodes, tags

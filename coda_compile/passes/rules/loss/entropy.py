@@ -3,8 +3,6 @@
 With `d = z - max(z)` and `S = sum(exp(d))`: `sum(p * log(p)) = sum(exp(d) * d) / S - log(S)`.
 """
 
-from __future__ import annotations
-
 import itertools
 
 import torch
@@ -30,11 +28,8 @@ def sum_before_normalising(graph: Graph, context: Context) -> None:
 
 def _mean(total: Node) -> Node | None:
     """Match `sum(p * log(p))` or `sum(p * z)`, times any factors of shape [M, 1]."""
-    parts = products.factors(arg(total, 0))
-    wide = [part for part in parts if part.kind in ("full", "column")]
-    if len(wide) != 2 or any((part.kind, part.power) != ("full", 1) for part in wide):
-        return None
-    for weight, value in itertools.permutations(part.value for part in wide):
+    pair, rest = products.as_pair(arg(total, 0))
+    for weight, value in itertools.permutations(pair, 2):
         if not (found := PROBABILITIES.match(weight) or POWERS.match(weight)):
             continue
         power = nodes.origin(arg(nodes.origin(found["total"]), 0) if "total" in found else weight)
@@ -50,5 +45,5 @@ def _mean(total: Node) -> Node | None:
         offset = emit(aten.neg.default, emit(aten.log.default, sums)) if is_logarithm else peak
         mean = emit(aten.add.Tensor, emit(aten.div.Tensor, weighted, sums), offset)
         result = mean if "total" in found else emit(aten.mul.Tensor, mean, sums)
-        return emit.like(products.multiply(emit, result, [x for x in parts if x not in wide]), total)
+        return emit.like(products.multiply(emit, result, rest), total)
     return None

@@ -8,8 +8,6 @@ range. It is taken from the label's logit. If any row's maximum is far above tha
 instead, and the head runs a second time (see `speculation`).
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """One plan for each head. The rules that carry it out run after the adjoint rule, which must know it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from torch.fx import Graph, Node

@@ -4,8 +4,6 @@ Otherwise a confident token's cross-entropy can be -1e-7, and a power or a root 
 nothing. But an epilogue and Inductor may differ in the last bit of a float32 step, such as a temperature.
 """
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
@@ -22,12 +20,13 @@ def keep_ranges(graph: Graph, context: Context) -> None:
         logits: peak
         for peak in nodes.find(graph, aten.amax.default)
         if nodes.reduces_last(peak, aten.amax) and not nodes.is_backward(peak)
-        if (logits := _unrounded_source(arg(peak, 0))).target is not pin and follows_our_gemm(logits, context)
+        if (logits := nodes.strip(arg(peak, 0), _keeps_values)).target is not pin
+        and follows_our_gemm(logits, context)
     }
     differences = [
         node
         for node in (nodes.find(graph, aten.sub.Tensor) if peaks else ())
-        if AT_MOST_ZERO.match(node) and _unrounded_source(arg(node, 0)) in peaks
+        if AT_MOST_ZERO.match(node) and nodes.strip(arg(node, 0), _keeps_values) in peaks
     ]
     for difference in differences:
         _bound_difference(difference)
@@ -39,12 +38,6 @@ def keep_ranges(graph: Graph, context: Context) -> None:
 
 def _keeps_values(node: Node) -> bool:
     return nodes.is_transparent(node) and (nodes.is_widening(node) or not nodes.is_float_cast(node))
-
-
-def _unrounded_source(node: Node) -> Node:
-    while _keeps_values(node):
-        node = arg(node, 0)
-    return node
 
 
 def at_least_one(emit: Emitter, total: Node) -> Node:

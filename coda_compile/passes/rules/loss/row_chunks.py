@@ -5,8 +5,6 @@ pass. So a chunk's dgrad and wgrad run at once, as if that number were 1, and it
 backward pass only scales their results. No GEMM runs twice.
 """
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Copies of a `RowRegion` for some of its rows."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from torch.fx import Node

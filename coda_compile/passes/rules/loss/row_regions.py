@@ -1,7 +1,5 @@
 """The part of a graph from a head to its gradient's GEMMs, and whether its rows can be finished apart."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import filterfalse
 

@@ -5,8 +5,6 @@ A softmax's backward sums its incoming gradient over each row. That gradient is 
 and `b`. The forward pass has already summed the third, since the loss contains it.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A weight gradient that is taken in shares of the rows, where eager takes it in one GEMM."""
 
-from __future__ import annotations
-
 from torch.fx import Node
 
 from coda_compile.ops.sequencing import donate

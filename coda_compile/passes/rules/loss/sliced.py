@@ -3,8 +3,6 @@
 `(x @ W)[rows] = x[rows] @ W`. The gradient is zero outside those rows, so the backward GEMMs need only them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from coda_compile.passes.analysis import axes
-from coda_compile.passes.analysis.heads import is_row_view, readers_of_rows
+from coda_compile.passes.analysis.heads import has_row_maxima, is_row_view
 from coda_compile.passes.analysis.restriction import RowRun
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
@@ -57,7 +55,7 @@ def slice_before_heads(graph: Graph, context: Context) -> None:
     pending = [gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm)]
     while pending:
         gemm = pending.pop()
-        if gemm.target is gemms.MM and any(nodes.reduces_last(x, aten.amax) for x in readers_of_rows(gemm)):
+        if gemm.target is gemms.MM and has_row_maxima(gemm):
             with context.attempt(gemm):
                 pending += _Slicing(gemm, context).run()
 

@@ -4,8 +4,6 @@ Autograd adds those columns' gradients into a float32 matrix of zeros. Instead, 
 without them, and the picked elements are then computed by themselves and written over it.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 

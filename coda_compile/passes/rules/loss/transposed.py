@@ -1,7 +1,5 @@
 """A softmax over a middle dimension, as of `logits.transpose(1, 2)`, becomes one over the last dimension."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from torch.fx import Graph, Node

@@ -3,8 +3,6 @@
 They become zeros (or the bias) rather than nothing, so the softmax stays finite and needs no mask of its own.
 """
 
-from __future__ import annotations
-
 import functools
 import heapq
 

@@ -4,8 +4,6 @@ A norm's backward statistic is then known before its input gradient's GEMM start
 norm's backward fits that GEMM's epilogue. The identity holds for any `dz`.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -221,9 +219,7 @@ def _term(gradient: Node, projection: Projection, context: Context) -> _Term:
 
 def _extra_reads(term: _Term) -> int:
     """Columns that are read only for the statistic."""
-    source = term.gradient
-    while is_op(source, *nodes.VIEWS) or nodes.is_transparent(source):
-        source = arg(source, 0)
+    source = nodes.strip(term.gradient, lambda x: nodes.is_view(x) or nodes.is_transparent(x))
     matrices = 2 if not nodes.is_light(source) else 1 if term.rotated else 0
     return matrices * shape(term.gradient)[1]
 

@@ -5,8 +5,6 @@ consists of what is left of that part. If the statistic comes from other numbers
 corrects, a GEMM's rounding error stays there. That shows where the stream's type is finer than the GEMM's.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 
@@ -18,12 +16,10 @@ from coda_compile.passes.rules import rounding
 
 def sensitive_statistics(graph: Graph, context: Context) -> set[Node]:
     """The backward row sums that flow, through no GEMM, into the gradient of such a factor."""
-    steps, pending = set[Node](), _products(graph, context)
-    while pending:
-        node = pending.pop()
-        if node not in steps and nodes.is_backward(node):
-            steps.add(node)
-            pending += node.all_input_nodes if nodes.is_light(node) else []
+    steps = nodes.reach(
+        filter(nodes.is_backward, _products(graph, context)),
+        lambda node: filter(nodes.is_backward, node.all_input_nodes if nodes.is_light(node) else ()),
+    )
     return {node for node in steps if nodes.reduces_last(node, aten.sum)}
 
 

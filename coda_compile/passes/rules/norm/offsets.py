@@ -5,8 +5,6 @@ dwarfs, and a rounded `p` loses a `z` in which the two cancel. No `p` exceeds `|
 `n`, so a bias of twice that cannot cancel, and is added after the rounding. Any other is added before it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch.fx import Node

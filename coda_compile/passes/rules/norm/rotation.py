@@ -24,6 +24,7 @@ from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.guards import fixed
 from coda_compile.passes.graph.nodes import aten, is_op, same, shape
+from coda_compile.torch_internals import real_tensors
 
 _TRIAL_ROWS = 4
 
@@ -137,7 +138,7 @@ def _identity_holds(rotate: tuple[Tracer, Node], unrotate: tuple[Tracer, Node], 
         return samples[key]
 
     sides = []
-    with nodes.real_tensors():
+    with real_tensors():
         for name, (tracer, end) in (("z", rotate), ("dy", unrotate)):
             # Not a tile output, so that nothing is rounded.
             section, operands = tracer.ops.section(1, [Output("row_sum", tracer.traced[end].value)])

@@ -4,8 +4,6 @@ The GEMM then no longer waits for a reduction over the previous GEMM's output, s
 norm fit into epilogues.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

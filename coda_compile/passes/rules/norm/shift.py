@@ -6,8 +6,6 @@ The right side cancels in a row whose mean is not small beside its deviation. Su
 time, and `coda::centre_rows` writes `(x - mean) * g` over their `x * g` before the GEMM reads it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from coda_compile.ir.program import Program
 from coda_compile.kernels import cache
+from coda_compile.kernels.sm90.toolchain import builder
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,18 @@ class Binary:
 
 
 def inspect(program: Program) -> Binary:
+    question = f"binary {builder.entry(program).name}"
+    if (known := cache.recall(question)) is not None:
+        return Binary(*json.loads(known))
     with tempfile.TemporaryDirectory(prefix="coda-build-") as workspace:
         folder = Path(workspace)
-        cache.build(program, folder)
+        builder.build(program, folder)
         command = [_cuobjdump(), "-res-usage", str(next(folder.glob("*.cubin")))]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         registers, stacks = zip(*re.findall(r"REG:(\d+) STACK:(\d+)", usage))
-        ptx = next(folder.glob("*.ptx")).read_text()
-        return Binary(max(map(int, registers)), sum(map(int, stacks)), ptx)
+        found = max(map(int, registers)), sum(map(int, stacks)), next(folder.glob("*.ptx")).read_text()
+    cache.remember(question, json.dumps(found))
+    return Binary(*found)
 
 
 def _cuobjdump() -> str:
