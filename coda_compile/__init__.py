@@ -10,9 +10,8 @@ if TYPE_CHECKING:
     from coda_compile.api.epilogues import EpilogueError, gemm_epilogue
     from coda_compile.api.explaining import explain
     from coda_compile.api.integration import disable, enable, inductor_options
-    from coda_compile.api.layers import compile_layers
-    from coda_compile.api.logits import drop_logits
     from coda_compile.api.patterns import register_pattern
+    from coda_compile.api.training.preparing import compile_layers, drop_logits, prepare
     from coda_compile.passes.patterns.proofs.numeric import PatternError
     from coda_compile.report.report import Report
 
@@ -27,6 +26,7 @@ __all__ = [
     "explain",
     "gemm_epilogue",
     "inductor_options",
+    "prepare",
     "register_pattern",
 ]
 
@@ -35,13 +35,14 @@ _HOMES = {
     "EpilogueError": "api.epilogues",
     "PatternError": "passes.patterns.proofs.numeric",
     "Report": "report",
-    "compile_layers": "api.layers",
+    "compile_layers": "api.training.preparing",
     "disable": "api.integration",
-    "drop_logits": "api.logits",
+    "drop_logits": "api.training.preparing",
     "enable": "api.integration",
     "explain": "api.explaining",
     "gemm_epilogue": "api.epilogues",
     "inductor_options": "api.integration",
+    "prepare": "api.training.preparing",
     "register_pattern": "api.patterns",
 }
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"

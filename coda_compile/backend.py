@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from coda_compile import fallbacks
+from coda_compile import fallbacks, parts
 from coda_compile.kernels.target import TARGETS, is_blocked
 from coda_compile.notices import warn_once
 from coda_compile.ops import loading
 from coda_compile.options import Options, split_options
 from coda_compile.passes import hooks
 from coda_compile.passes.pipeline import RULES
+from coda_compile.report import progress
 from coda_compile.torch_internals import (
     compile_fx,
     compile_fx_inner,
@@ -53,14 +54,20 @@ def compile_graph(
     if is_blocked(ours.target, devices_of(inputs)):
         return compile_fx(graph, inputs, config_patches=settings)
 
-    def compile_without(rules: tuple[str, ...]) -> Any:
-        patches = settings | hooks.hooks(ours.without(rules), TARGETS[ours.target], settings)
-        with loading.raising_kernel_errors():
-            return compile_fx(graph, inputs, _compile_partition, patches)
+    TARGETS[ours.target].warm_up()
 
-    return fallbacks.attempt(
-        compile_without, graph, () if ours.strict else fallbacks.OF_DYNAMOS_GRAPH, "forward"
-    )
+    def compile_without(rules: tuple[str, ...]) -> Any:
+        return parts.compile_each(graph, inputs, ours.without(rules), settings, _compile_part)
+
+    with progress.showing(""):
+        return fallbacks.attempt(
+            compile_without, graph, () if ours.strict else fallbacks.OF_DYNAMOS_GRAPH, "forward"
+        )
+
+
+def _compile_part(part: parts.Part) -> Any:
+    with loading.raising_kernel_errors():
+        return compile_fx(part.module, part.inputs, _compile_partition, part.settings)
 
 
 def _compile_partition(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -72,9 +79,10 @@ def _compile_partition(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any)
             return compile_fx_inner(graph, inputs, **kwargs)
 
     phase = "backward" if kwargs.get("is_backward") else "forward"
-    return fallbacks.attempt(
-        compile_without, graph, () if hook.options.strict else fallbacks.OF_A_PARTITION, phase
-    )
+    with progress.showing(f"the {phase} pass"):
+        return fallbacks.attempt(
+            compile_without, graph, () if hook.options.strict else fallbacks.OF_A_PARTITION, phase
+        )
 
 
 def _reset() -> None:

@@ -13,6 +13,7 @@ from coda_compile.notices import warn_once
 from coda_compile.ops import flex_lowering
 from coda_compile.ops.masked_attention import masked_attention_backward
 from coda_compile.passes.hooks import Snapshot
+from coda_compile.passes.repeats import cuts
 from coda_compile.passes.rules.attention.calls import masked_calls
 from coda_compile.report import failures
 from coda_compile.torch_internals import InductorError, inductor_config
@@ -56,6 +57,9 @@ OF_A_PARTITION = (
 )
 OF_DYNAMOS_GRAPH = (
     Fallback(InductorError, concerns=lambda x: any(masked_calls(x)), disables=("masks",), failed=_SPARSE),
+    Fallback(
+        Exception, concerns=cuts.may_cut, disables=("repeats",), failed="compiling repeated blocks once"
+    ),
 )
 
 

@@ -6,19 +6,30 @@ Private attributes of nodes, operators and symbolic sizes, such as `_erased`, ar
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._C import _get_sm_carveout_experimental as sm_carveout
+from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._dynamo.bytecode_transformation import create_call_function, create_swap
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserError
+from torch._dynamo.output_graph import GraphCompileReason
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import graph_break_reasons
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, inductor_prims, ir, list_mode_options
 from torch._inductor.async_compile import get_compile_threads
@@ -39,7 +50,7 @@ from torch._logging._internal import trace_log
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
-from torch.fx import Graph, Node, traceback
+from torch.fx import Graph, GraphModule, Node, traceback
 from torch.fx.experimental.symbolic_shapes import (
     ConstraintViolationError,
     ShapeEnv,
@@ -50,17 +61,66 @@ from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
 from torch.nn.attention import _sdpa_kernel as set_attention_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map
 
 # Newer versions of torch tell passes of this class whether the graph is for inference.
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 # Newer versions also take a budget from an annotation of a region, before any other.
 _REGION_BUDGET = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
+autocast_calls = torch.amp._enter_autocast, torch.amp._exit_autocast
+GRAPH_BREAKS = (Unsupported, UserError, UncapturedHigherOrderOpError)
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+def fsdp_unit(module: torch.nn.Module) -> Any:
+    """The modules that FSDP2 shards along with this one, and their precision policy. Otherwise None."""
+    state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
+    return state and (state._modules, state._mp_policy)
+
+
+def has_only_fsdp_hooks(module: torch.nn.Module) -> bool:
+    return sum(len(getattr(module, hooks)) for hooks in MODULE_HOOKS) == 2
+
+
+@contextlib.contextmanager
+def without_output_cast(module: Any) -> Iterator[None]:
+    state = module._get_fsdp_state()
+    policy, state._mp_policy = state._mp_policy, dataclasses.replace(state._mp_policy, output_dtype=None)
+    try:
+        yield
+    finally:
+        state._mp_policy = policy
+
+
+@functools.cache
+def mend_nested_graph_breaks() -> None:
+    """torch 2.11 resumes a nested closure with the globals of the outermost frame, and not with its own."""
+    create, make = InstructionTranslatorBase.create_resume, PyCodegen.make_function_with_closure
+    namespaces: weakref.WeakKeyDictionary[types.CodeType, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+    def create_resume(self: Any, *args: Any, **kwargs: Any) -> Any:
+        created = create(self, *args, **kwargs)
+        if self.parent:
+            namespaces[created[0]] = self.f_globals
+        return created
+
+    def make_function(self: Any, name: str, code: types.CodeType) -> None:
+        if code not in namespaces:
+            return make(self, name, code)
+        with_cells = functools.partial(types.FunctionType, code, namespaces[code], name, None)
+        self.extend_output(
+            [self.create_load_global(self.tx.output.install_global("__resume", with_cells), add=True)]
+        )
+        self.extend_output([*create_swap(2), *create_call_function(1, True)])
+        self.clear_tos()
+
+    InstructionTranslatorBase.create_resume = create_resume  # type: ignore[method-assign]
+    PyCodegen.make_function_with_closure = make_function  # type: ignore[assignment, method-assign]
+
+
+def note_graph_break(error: Exception) -> None:
+    """As Dynamo does for a break that it is allowed to make."""
+    graph_break_reasons.append(GraphCompileReason(str(error), getattr(error, "real_stack", None) or []))
 
 
 # In the `meta` of a pointwise node: what `emulate_precision_casts` sets.
@@ -80,6 +140,23 @@ def copy_input_sources(source: Graph, target: Graph) -> None:
     for old, new in inputs:
         if hasattr(old, "_dynamo_source"):
             new._dynamo_source = old._dynamo_source
+
+
+def as_dynamos_graph(part: GraphModule, whole: GraphModule, inputs: list[Node]) -> None:
+    """AOTAutograd tells weights from activations only in a graph that has Dynamo's notes."""
+    part.meta |= {key: whole.meta[key] for key in ("dynamo_compile_id",) if key in whole.meta}
+    vars(part)["_param_name_to_source"] = {}
+    for old, new in zip(inputs, part.graph.find_nodes(op="placeholder")):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
+
+
+def is_static_input(node: Node) -> bool:
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_written(example: torch.Tensor) -> bool:
+    """Whether the graph changes one of its own tensors in place, as far as a version counter shows."""
+    return example._version > 0
 
 
 def forget_node_order(graph: Graph) -> None:
@@ -214,4 +291,7 @@ def enters_a_transform(call: Node) -> bool:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None
+    """By `torch.compile` or `Module.compile`."""
+    return isinstance(module, OptimizedModule) or hasattr(
+        module._compiled_call_impl, "_torchdynamo_orig_callable"
+    )

@@ -20,6 +20,7 @@ _COLOURS = {
     "coda-no-masks": "#cc79a7",
     "liger": "#009e73",
     "quack": "#009e73",
+    "unsloth": "#44aa99",
     "coda": "#d55e00",
     "coda-low-memory": "#e69f00",
     "scaled-mm": "#999999",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,18 +24,22 @@ COMPILED = (
     "coda-low-memory",
     "coda-no-masks",
 )
-_MODULES = {"liger": "liger_kernel", "quack": "quack", "torchao": "torchao"}
+_MODULES = {"liger": "liger_kernel", "quack": "quack", "torchao": "torchao", "unsloth": "unsloth"}
 _MASK_RULES = ["causal", "masks"]
 
 
-def unavailable(contender: str, device: str) -> str | None:
-    """Why the contender cannot run here, if it cannot."""
+def unavailable(contender: str, settings: Mapping[str, Any]) -> str | None:
+    """Why the contender cannot run here, if it cannot. A setting of its name says where it is installed."""
     module = _MODULES.get(contender.split("-")[0])
-    if module and importlib.util.find_spec(module) is None:
+    if module and not settings.get(module) and importlib.util.find_spec(module) is None:
         return f"{module} is not installed"
-    if contender in ("liger", "quack") and device != "cuda":
+    if contender in ("liger", "quack", "unsloth") and settings["device"] != "cuda":
         return "it needs a GPU"
     return None
+
+
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def spin(cycles: int) -> None:

@@ -28,6 +28,8 @@ _LIBRARIES = (
     "quack-kernels",
     "liger-kernel",
     "torchao",
+    "trl",
+    "unsloth",
 )
 
 
@@ -59,7 +61,7 @@ class Results:
             "cases": self.cases,
         }
         for contender in settings["contenders"]:
-            if reason := unavailable(contender, settings["device"]):
+            if reason := unavailable(contender, settings):
                 self.skip(contender, reason, self.cases)
 
     def skip(self, contender: str, reason: str, cases: Iterable[str]) -> None:

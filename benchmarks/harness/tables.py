@@ -62,6 +62,10 @@ def _training_table(cases: Cases) -> str:
                     "Contender": contender,
                     "Step ms": _cell(entry.get("ms"), "{:.2f}"),
                     "Cold first step s": _cell(entry.get("first_step_s"), "{:.1f}"),
+                    "First steps s, cold / warm": " / ".join(
+                        f"{entry[key]:.1f}" for key in ("cold_start_s", "warm_start_s") if key in entry
+                    ),
+                    "Graphs": _cell(entry.get("graphs"), "{}"),
                     "Speed over eager": _cell(speedup(row, contender, "eager"), "{:.3f}x"),
                     "Speed over Inductor": _cell(speedup(row, contender, "inductor"), "{:.3f}x"),
                     "Gain from masks": _cell(

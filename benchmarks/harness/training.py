@@ -6,7 +6,6 @@ import argparse
 import json
 import os
 import statistics
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,13 +18,6 @@ from benchmarks.harness.results import Entry, Results
 from benchmarks.harness.trainer import Builder, Samples, Trainer
 from benchmarks.harness.workers import Pool, Worker, call_together, retire, shuffled_rounds
 
-_CACHE_VARIABLES = (
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "CODA_CACHE_DIR",
-    "CUTE_DSL_CACHE_DIR",
-    "CUDA_CACHE_PATH",
-)
 # Two right bf16 runs differ by a few percent in the gradients of a deep model, but far less in outputs.
 _OUTPUT_TOLERANCE = 0.02
 _GRADIENT_TOLERANCE = 0.1
@@ -71,8 +63,7 @@ def run(builders: Mapping[str, Builder], arguments: argparse.Namespace, results:
         if arguments.cold_start:
             for case in builders:
                 for contender, entry in results.runnable(case).items():
-                    caches = {name: tempfile.mkdtemp(dir=pool.scratch) for name in _CACHE_VARIABLES}
-                    _measure_cold_start(start(case, contender, caches), entry)
+                    _measure_cold_start(start(case, contender, pool.empty_caches()), entry)
                     results.save()
             return
 

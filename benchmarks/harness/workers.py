@@ -22,6 +22,13 @@ from benchmarks.harness.turns import GpuLock
 Factory = Callable[[GpuLock], object]
 Key = TypeVar("Key")
 
+_CACHE_VARIABLES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "CODA_CACHE_DIR",
+    "CUTE_DSL_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+)
 _EXIT_GRACE_S = 10.0
 _STACK_DUMP_S = 0.5
 
@@ -133,6 +140,10 @@ class Pool:
         for worker in self.workers:
             worker.join(grace_s=0)
         self._folder.cleanup()
+
+    def empty_caches(self) -> dict[str, str]:
+        """An environment in which nothing has been compiled yet."""
+        return {name: tempfile.mkdtemp(dir=self.scratch) for name in _CACHE_VARIABLES}
 
     def start(self, name: str, factory: Factory, environment: Mapping[str, str]) -> Worker:
         self.workers.append(Worker(name, factory, self, environment))

@@ -63,6 +63,19 @@ def instructions(vocabulary: int, batch: int, sequence: int, count: int) -> list
     return batches
 
 
+def completions(vocabulary: int, count: int, sequence: int) -> list[dict[str, list[int]]]:
+    """The same documents as rows of a data set, for a trainer that pads them itself."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = [min(_document_length(generator, sequence) + 2, sequence) for _ in range(count)]
+    return [
+        {
+            "input_ids": torch.randint(3, vocabulary, (length,), generator=generator).tolist(),
+            "completion_mask": [int(place >= _PROMPT_SHARE * length) for place in range(length)],
+        }
+        for length in lengths
+    ]
+
+
 def on_device(batch: Batch, device: str) -> Batch:
     """A tensor under two names stays one tensor."""
     moved = {tensor: tensor.to(device) for tensor in batch.values()}

@@ -71,6 +71,7 @@ _OLMOE = _decoder(2048, 1024, 16, 16, 128, 16384, tied=False) | {"num_experts": 
 OTHER_WORKLOADS = {
     # With a small head, so that the layers weigh as they do in the whole model.
     "llama-8b-body": Workload("llama", _decoder(4096, 14336, 32, 8, 128, 16384, tied=False), 4, 4, 4096),
+    "qwen3-8b": Workload("qwen3", _decoder(4096, 12288, 32, 8, 128, 151936, tied=False), 36, 8, 2048),
     "qwen3-moe-3l": Workload("qwen3_moe", _QWEN3_MOE, 3, 8, 2048),
     "olmoe-4l": Workload("olmoe", _OLMOE, 4, 8, 2048),
     "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from coda_compile import backend
+from coda_compile import backend, parts
 from coda_compile.api import dry_runs, graph_breaks, saved_bytes
-from coda_compile.kernels.target import TARGETS, why_blocked
+from coda_compile.api.training.calls import compiling_with
+from coda_compile.kernels.target import why_blocked
 from coda_compile.passes import hooks
 from coda_compile.passes.graph.nodes import arg, fake, is_tensor
 from coda_compile.report.entries import Declined, Saved
@@ -49,36 +50,74 @@ def explain_without_running(
 def _explainer(
     fn: Callable[..., Any], options: Mapping[str, Any] | None, computes: bool, counts_saved: bool
 ) -> Callable[..., Report]:
-    ours, settings = backend.parse_options(options)
+    backend.parse_options(options)
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report, routers, earlier_breaks = Report(), [], len(graph_break_reasons)
         with contextlib.ExitStack() as undo:
 
-            def plan(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+            def plan(graph: GraphModule, inputs: Sequence[Any], **own: Any) -> Any:
+                """A prepared model brings options of its `own`."""
+                ours, settings = backend.parse_options(
+                    {**own.get("options", {}), **(options or {})}, own.get("mode")
+                )
                 routers.append(graph_breaks.picks_top_k(graph.graph))
                 if obstacle := why_blocked(ours.target, backend.devices_of(inputs)):
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
                     return graph.forward
-                patches = settings | hooks.hooks(ours, TARGETS[ours.target], settings, report)
-                theirs = saved_bytes.kept_by_inductor(graph, inputs, settings) if counts_saved else None
-                meter = patches[hooks.PARTITIONER] = saved_bytes.Meter(patches[hooks.PARTITIONER].earlier)
-                planned: Any = compile_fx(graph, inputs, _planner(undo, computes), patches)
+                planner = _Planner(report, settings, _compiler(undo, computes), counts_saved)
+                planned = parts.compile_each(graph, inputs, ours, settings, planner, report)
+                saved = planner.saved()
 
                 def call(*arguments: Any) -> Any:
-                    # After a graph break, one graph may serve every layer.
-                    if meter.kept is not None and theirs is not None:
-                        report.saved.append(Saved(meter.kept, theirs))
+                    report.saved += saved  # after a graph break, one graph may serve every layer
                     return planned(*arguments)
 
                 return call
 
             undo.enter_context(_planning())
-            torch.compile(in_a_new_frame(fn), backend=plan)(*args, **kwargs)
+            undo.enter_context(compiling_with(lambda arguments: arguments | {"backend": plan}))
+            result = torch.compile(in_a_new_frame(fn), backend=plan)(*args, **kwargs)
         report.graph_breaks += graph_breaks.as_entries(graph_break_reasons[earlier_breaks:], any(routers))
+        graph_breaks.blame_for_logits(report, result)
         return report
 
     return run
+
+
+class _Planner:
+    """Plans each part of one graph. What a part's pieces share is reported for each of them."""
+
+    def __init__(
+        self, report: Report, settings: Mapping[str, Any], compiler: Any, counts_saved: bool
+    ) -> None:
+        self._report, self._settings, self._compiler, self._counts = report, settings, compiler, counts_saved
+        self._ours: list[Any] = []
+        self._theirs: list[Any] = []
+
+    def __call__(self, part: parts.Part) -> Any:
+        theirs = saved_bytes.kept_by_inductor(part, self._settings) if self._counts else None
+        meter = saved_bytes.Meter(part.settings[hooks.PARTITIONER].earlier)
+        lists = [
+            getattr(self._report, name)
+            for name in ("rewrites", "fusions", "declined", "leftovers", "precisions")
+        ]
+        known = list(map(len, lists))
+        planned = compile_fx(
+            part.module, part.inputs, self._compiler, part.settings | {hooks.PARTITIONER: meter}
+        )
+        entries = [entry for own, count in zip(lists, known) for entry in own[count:]]
+        for piece in part.pieces[1:]:
+            names = piece.module_names(like=part.pieces[0])
+            for entry in entries:
+                self._report.add(entry.renamed(names))
+        if meter.kept is not None and theirs is not None:
+            self._ours.append((part, meter.kept))
+            self._theirs.append((part, theirs))
+        return planned
+
+    def saved(self) -> list[Saved]:
+        return [Saved(saved_bytes.total(self._ours), saved_bytes.total(self._theirs))] if self._ours else []
 
 
 def in_a_new_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,7 +152,7 @@ def run_fusion_pass(graph: GraphModule, inputs: Sequence[Any], is_inference: boo
     graph.recompile()
 
 
-def _planner(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
+def _compiler(undo: contextlib.ExitStack, computes: bool) -> Callable[..., Any]:
     def plan_without_compiling(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         view_to_reshape(graph)
         unfused = dry_runs.eager_copy(graph)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import gc
 import math
 import statistics
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from coda_compile import backend
+from coda_compile.api.training.calls import compiling_with
 from coda_compile.cli.loading import UsageError
 from coda_compile.cli.workloads import Workload
 from coda_compile.passes import hooks
@@ -156,27 +158,37 @@ def measure(
     step: Step, options: dict[str, Any], steps: int, names: Sequence[str] = COMPILERS
 ) -> tuple[dict[str, Result], list[str]]:
     """Each compiler's result, and notes on how to read them. With no `steps`, nothing is timed."""
-    exact, is_random, notes = _float32_values(step)
+    with compiling_with(lambda arguments: None):
+        exact, is_random, notes = _float32_values(step)
     results = dict.fromkeys(names, Result())
     for name in names:
         torch.compiler.reset()
         gc.collect()  # nothing of an earlier run may count in this one's peak
         call = _compiled(step.model, name, options)
         try:
-            if steps:
-                results[name] = Result(*step.timed(call, steps))
-            if exact:
+            with compiling_with(functools.partial(_arguments_for, name, options)):
+                if steps:
+                    results[name] = Result(*step.timed(call, steps))
                 with _evaluating(step.model, is_random):
-                    results[name] = _with_errors(results[name], step.values(call), exact)
+                    results[name] = (
+                        _with_errors(results[name], step.values(call), exact) if exact else results[name]
+                    )
         except torch.OutOfMemoryError:
             notes.append(f"The step does not fit in memory under {name}.")
     return results, notes
 
 
-def _compiled(model: nn.Module, name: str, options: dict[str, Any]) -> Callable[..., Any]:
+def _arguments_for(name: str, options: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
+    """Of `torch.compile`. A prepared model has some of its `own`."""
+    options = (own.get("options") or {}) | options
     if name == "Inductor":
-        return torch.compile(model, options=hooks.without_ours(backend.parse_options(options)[1]))
-    return torch.compile(model, backend=backend.compile_graph, options=options) if name == "coda" else model
+        return own | {"backend": "inductor", "options": hooks.without_ours(backend.parse_options(options)[1])}
+    return own | {"backend": backend.compile_graph, "options": options} if name == "coda" else None
+
+
+def _compiled(model: nn.Module, name: str, options: dict[str, Any]) -> Callable[..., Any]:
+    arguments = _arguments_for(name, options, {})
+    return torch.compile(model, **arguments) if arguments else model
 
 
 def _float32_values(step: Step) -> tuple[Values | None, bool, list[str]]:

@@ -62,6 +62,9 @@ class Target(ABC):
         """What keeps this machine from running programs on these devices, if anything does."""
         return None
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Programs are about to be built."""
+
     @abstractmethod
     def launcher(self, program: Program, band: int) -> Callable[..., None]:
         """A function of `program.arguments`, which fills the outputs. Any build starts in the background."""

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import ClassVar
 
 from coda_compile.ir.program import Program
 from coda_compile.ir.target import KernelError
@@ -20,6 +21,8 @@ _BUILD_SECONDS = 900
 
 class Builder:
     """`module.build(folder)` turns `program.json` into `kernel.o`. `toolchain()` completes the cache key."""
+
+    builds: ClassVar[list[threading.Event]] = []  # each is set once it is over
 
     def __init__(
         self, module: str, toolchain: Callable[[], str], environment: Callable[[], Mapping[str, str]]
@@ -57,13 +60,14 @@ class Builder:
         ours.settimeout(_BUILD_SECONDS)
         with ours, ours.makefile("rb") as replies:
             with theirs:
-                socket.send_fds(self._connection(), [bytes(workspace)], [theirs.fileno()])
+                socket.send_fds(self.connect(), [bytes(workspace)], [theirs.fileno()])
             reply = replies.read()
         if not reply.endswith(worker.DONE):
             cause = reply[-4000:].decode(errors="replace") or "its worker was killed"
             raise KernelError(f"compiling {program.name} failed:\n{cause}")
 
-    def _connection(self) -> socket.socket:
+    def connect(self) -> socket.socket:
+        """The server starts in the background."""
         with self._lock:
             if not self._server or self._server[0].poll() is not None:
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -81,12 +85,15 @@ class Builder:
     def _obtain(self, program: Program, path: Path) -> bytes:
         if (code := cache.read(path)) is not None:
             return code
+        self.builds.append(is_over := threading.Event())
         try:
             with tempfile.TemporaryDirectory(prefix="coda-build-") as workspace:
                 self.build(program, Path(workspace))
                 code = (Path(workspace) / "kernel.o").read_bytes()
         except OSError as error:
             raise KernelError(f"compiling {program.name} failed: {error}") from error
+        finally:
+            is_over.set()
         try:
             cache.publish(path, code)
         except OSError as error:

@@ -48,8 +48,8 @@ def turned_off() -> Iterator[None]:
         _is_on.reset(token)
 
 
-def _takes(query: Any, formula: str) -> bool:
-    return _is_on.get() and query.get_device().type == "cuda" and bool(formula)
+def _takes(query: Any) -> bool:
+    return _is_on.get() and query.get_device().type == "cuda"
 
 
 def _subgraph(name: str, inputs: int, body: Callable[[Graph, list[Node]], Any]) -> Any:
@@ -117,7 +117,7 @@ def _block_mask(query: Any, key: Any, tables: list[Any], lists: list[Any], formu
 def _lower(
     query: Any, key: Any, value: Any, mask: list[Any], blocks: list[Any], formula: str, scale: float
 ) -> Any:
-    if not _takes(query, formula):
+    if not _takes(query):
         return fallback_handler(masked_attention, False)(query, key, value, mask, blocks, formula, scale)
     operands, tables, lists = _with_fixed_strides([query, key, value]), _in_memory(mask), _in_memory(blocks)
     graphs = _unchanged_scores(), _block_mask(query, key, tables, lists, formula)
@@ -136,7 +136,7 @@ def _lower(
 @register_lowering(masked_attention_backward, type_promotion_kind=None)
 def _lower_backward(*arguments: Any) -> Any:
     query, key, value, mask, blocks, formula, scale, result, totals, gradient = arguments
-    if not _takes(query, formula):
+    if not _takes(query):
         return fallback_handler(masked_attention_backward, False)(*arguments)
     *operands, gradient = _with_fixed_strides([query, key, value, gradient])
     tensors, tables = (*operands, result, *_in_memory([totals]), gradient, None), _in_memory(mask)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph
 
 from coda_compile.ir.program import Program
-from coda_compile.ir.target import KernelError
+from coda_compile.ir.target import KernelError, Target
 from coda_compile.kernels.target import TARGETS
 from coda_compile.notices import warn_once
 from coda_compile.ops.launch import rerun, run
@@ -19,15 +19,20 @@ from coda_compile.torch_internals import LambdaFuture, get_compile_threads
 _raises = contextvars.ContextVar("coda_raises_kernel_errors", default=False)
 
 
-def wait_for_kernels(graph: Graph) -> None:
-    """Raises `KernelError` unless every kernel that the graph launches can be built and loaded."""
+def start_builds(graph: Graph) -> list[tuple[Any, Target, Program]]:
+    """Of every kernel that the graph launches, side by side."""
     launches: list[Any] = [
         node for op in (run, rerun) for node in graph.find_nodes(op="call_function", target=op)
     ]
-    programs = [(TARGETS[node.args[2]], Program.from_json(node.args[1])) for node in launches]
-    for target, program in programs:
-        target.launcher(program, 1)  # so that all build side by side
-    for node, (target, program) in zip(launches, programs):
+    found = [(node, TARGETS[node.args[2]], Program.from_json(node.args[1])) for node in launches]
+    for _, target, program in found:
+        target.launcher(program, 1)
+    return found
+
+
+def wait_for_kernels(graph: Graph) -> None:
+    """Raises `KernelError` unless every kernel that the graph launches can be built and loaded."""
+    for node, target, program in start_builds(graph):
         target.check(program, node.meta["val"][0].device)
 
 

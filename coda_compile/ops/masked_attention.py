@@ -2,8 +2,7 @@
 
 Queries are [B, H, Q, D], and keys and values may have fewer heads. A query that sees no key gives zeros.
 
-At first `mask` is one boolean tensor that broadcasts to [B, H, Q, K], and `formula` and `blocks` are empty.
-Then `mask` becomes the formula's tables. `blocks` becomes four counts, each followed by its list: the partly
+`mask` holds the formula's tables. `blocks` holds four counts, each followed by its list: the partly
 and the wholly visible key blocks of each query block, and the same with queries and keys swapped.
 """
 
@@ -20,7 +19,6 @@ from coda_compile.ops.library import define, library
 from coda_compile.ops.mask_formula import AXES, BLOCK, QUERY, MaskFormula
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor[] blocks, str formula, float scale"
-MASK, BLOCKS, FORMULA = 3, 4, 5  # positions among the arguments of both
 
 
 def laid_out_like(model: Tensor, width: int) -> Tensor:
@@ -53,9 +51,6 @@ def _visible_rows(
     As the kernels see it: they trust the lists, and evaluate the formula only in partly visible blocks.
     """
     parts = [slice(start, start + BLOCK) for start in range(0, sizes[QUERY], BLOCK)]
-    if not formula:
-        yield from ((rows, mask[0].expand(*sizes)[:, :, rows]) for rows in parts)
-        return
     device, steps = blocks[0].device, MaskFormula.from_json(formula)
     batches, heads, queries, keys = (
         torch.arange(size, dtype=torch.int32, device=device).view([-1 if x == axis else 1 for x in AXES])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from coda_compile.ops import loading
 from coda_compile.options import Options
 from coda_compile.passes import dumps, pipeline
 from coda_compile.passes.graph import gemms, nodes
-from coda_compile.passes.graph.context import Context
+from coda_compile.passes.graph.context import Boundary, Context
 from coda_compile.passes.inductor import budget
 from coda_compile.passes.patterns import registry
 from coda_compile.passes.stages import Stage
@@ -32,10 +33,12 @@ from coda_compile.torch_internals import (
     inductor_config,
     is_inside_a_transform,
     min_cut_rematerialization_partition,
+    view_to_reshape,
 )
 
 FUSE = Stage.FUSION.value
 PARTITIONER = "custom_partitioner_fn"
+_MOST_NODES_TO_PLAN_TWICE = 1500  # a larger graph takes longer to plan than its kernels to build
 
 
 class Snapshot:
@@ -65,6 +68,7 @@ class Hook(InferenceAwarePass):
     report: Report | None
     # Inside plain Inductor, no backend of ours has looked at the GPU, or will catch a failed build.
     is_blocked: Callable[[], bool] | None
+    boundary: Boundary | None
 
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         for hook in self.earlier:
@@ -74,7 +78,9 @@ class Hook(InferenceAwarePass):
             return
         allow_guards_on_declared_ranges()
         snapshot = None if self.options.strict else Snapshot(graph)
-        context = Context(self.options, self.target, is_watched=self.report is not None or journal.is_on())
+        context = Context(
+            self.options, self.target, self.report is not None or journal.is_on(), self.boundary
+        )
         prefix, doing = self.stage.name.lower(), "a pass"
         dumps.dump(graph, prefix)
         try:
@@ -95,6 +101,22 @@ class Hook(InferenceAwarePass):
         else:
             journal.publish(context.entries, self.report)
 
+    def start_builds(self, backward: GraphModule) -> None:
+        """Plans a copy of the backward graph now, so that its kernels build beside the forward graph's."""
+        if (
+            self.target.device_type is None
+            or inductor_config.max_autotune
+            or inductor_config.max_autotune_gemm
+        ):
+            return
+        graph, context = Graph(), Context(self.options, self.target, boundary=self.boundary)
+        nodes.copy_nodes(backward.graph, graph)
+        with contextlib.suppress(Exception):  # it will fail again in its turn, and say why
+            view_to_reshape(GraphModule(backward, graph))
+            for step in pipeline.passes_for(Stage.FUSION, graph, context):
+                step.apply(graph, context)
+            loading.start_builds(graph)
+
     def uuid(self) -> Any:
         earlier = [hook.uuid() if isinstance(hook, CustomGraphPass) else None for hook in self.earlier]
         # Module names are in no cache key.
@@ -107,6 +129,7 @@ class Hook(InferenceAwarePass):
             gemms.may_copy_saved_tensors(),
             attention_kernels(),
             is_inside_a_transform(),
+            self.boundary and list(map(sorted, self.boundary)),
             self.is_blocked and self.is_blocked(),
         )
         # No pass runs for a cached graph, so a process that dumps has keys of its own.
@@ -127,9 +150,16 @@ class Partitioner(CustomPartitionerFn):
     def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> budget.Halves:
         partition = self.earlier or min_cut_rematerialization_partition
         weights = kwargs.get("static_lifetime_input_indices") or ()
-        return budget.partition_within_budget(
+        forward, backward = budget.partition_within_budget(
             gm, lambda joint: partition(joint, joint_inputs, **kwargs), kwargs["num_fwd_outputs"], weights
         )
+        fuser = getattr(inductor_config, FUSE)
+        is_compiled = isinstance(fuser, Hook) and not (
+            fuser.report or (fuser.is_blocked and fuser.is_blocked())
+        )
+        if is_compiled and len(backward.graph.nodes) <= _MOST_NODES_TO_PLAN_TWICE:
+            fuser.start_builds(backward)
+        return forward, backward
 
     def uuid(self) -> Any:
         return self.earlier.uuid() if self.earlier else "coda"
@@ -141,6 +171,7 @@ def hooks(
     settings: Mapping[str, Any],
     report: Report | None = None,
     is_blocked: Callable[[], bool] | None = None,
+    boundary: Boundary | None = None,
 ) -> dict[str, Any]:
     """The Inductor settings that run our passes."""
 
@@ -149,7 +180,8 @@ def hooks(
 
     partitioner = current(PARTITIONER)
     return {
-        x.value: Hook(x, options, target, others_on(current(x.value)), report, is_blocked) for x in Stage
+        x.value: Hook(x, options, target, others_on(current(x.value)), report, is_blocked, boundary)
+        for x in Stage
     } | {PARTITIONER: partitioner if isinstance(partitioner, Partitioner) else Partitioner(partitioner)}
 
 

@@ -29,7 +29,7 @@ from coda_compile.passes.rules import (
     recompute,
     rounding,
 )
-from coda_compile.passes.rules.attention import block_lists, causal, masks
+from coda_compile.passes.rules.attention import causal, masks
 from coda_compile.passes.rules.experts import (
     bias_gradients,
     gates,
@@ -65,7 +65,8 @@ PIPELINE = [
     Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
     Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
     Pass(DYNAMO, causal.drop_causal_masks, ("causal",), gives=[Fact.MASKS], any_graph=True),
-    Pass(DYNAMO, masks.choose_kernels, ("masks",), needs=[Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, masks.choose_kernels, ("masks",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, masks.drop_unread_masks, needs=[Fact.MASKS], any_graph=True),
     # Remember what eager does.
     Pass(JOINT, phases.tag_custom_backward, gives=[Fact.PHASES]),
     Pass(JOINT, budget.remember_original, (), [Fact.AS_TRACED], [tags.ORIGINAL_GRAPH], any_graph=True),
@@ -148,7 +149,6 @@ PIPELINE = [
     Pass(JOINT, preactivations.save_preactivations, ("preactivations",), [Fact.POLICIES, tags.WHY_NOT_FP8]),
     Pass(JOINT, disguise.hide_from_inductor, (), [Fact.POLICIES], [tags.HIDDEN]),
     Pass(PARTITION, disguise.reveal, needs=[tags.HIDDEN], ends=[tags.HIDDEN], any_graph=True),
-    Pass(PARTITION, block_lists.list_blocks, any_graph=True),
     # Inductor's joint patterns would drop these copies.
     Pass(PARTITION, mutation.protect_from_writes, (), [tags.READ_BY_EAGER], [tags.REASON], any_graph=True),
     Pass(PARTITION, choices.leave_unrounded, gives=[tags.PRECISE], any_graph=True),
@@ -193,7 +193,7 @@ PIPELINE = [
     Pass(FUSION, grouped_layouts.force_row_major_wgrad_operand, is_vital=True),
     Pass(FUSION, attention_layouts.fix_layouts, any_graph=True, is_vital=True),
 ]
-RULES = tuple(dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
+RULES = ("repeats", *dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
 check_order(PIPELINE)
 
 

@@ -49,7 +49,13 @@ _REMEDIES = (
     _Remedy(
         reasons.LOGITS_RETURNED,
         "The logits are returned beside the loss, so they are stored and their gradient takes a pass.",
-        "Return only the loss. For a transformers model, call coda_compile.drop_logits(model).",
+        "Return only the loss, or call coda_compile.prepare(model), which drops them from a named output.",
+        weight=4,
+    ),
+    _Remedy(
+        reasons.LOGITS_CROSS_A_BREAK,
+        "A graph break has the logits stored, although you do not return them.",
+        "Call coda_compile.prepare(model) in place of torch.compile: it fuses the loss after a break.",
         weight=4,
     ),
     _Remedy(
@@ -127,7 +133,16 @@ _EXPERTS = (
 )
 _LOGGING = (
     "The graph breaks on a call to a logger. Nothing fuses across a break.",
-    "Remove the call. If it is a library's warning, change the setting that it warns of.",
+    "Remove the call.",
+)
+_LIBRARY_WARNS = (
+    _LOGGING[0],
+    "Change the setting that the library warns of, or call coda_compile.prepare(model).",
+)
+_IN_A_LIBRARY = (
+    "The graph breaks inside a library. Nothing fuses across a break.",
+    "Call coda_compile.prepare(model) in place of torch.compile: it compiles the layers, and the head with "
+    "its loss, around such a break.",
 )
 _ANY_BREAK = (
     "The graph breaks. Nothing fuses across a break, and one in a loop leaves the loop in Python.",
@@ -180,6 +195,7 @@ def _at_most(count: int, places: list[str]) -> tuple[str, ...]:
 def _on_graph_breaks(breaks: Sequence[GraphBreak]) -> list[Advice]:
     lines: dict[tuple[str, str], list[str]] = defaultdict(list)
     for entry in breaks:
-        kind = _EXPERTS if entry.follows_routing else _LOGGING if "logging" in entry.reason else _ANY_BREAK
+        of_logging, other = (_LIBRARY_WARNS, _IN_A_LIBRARY) if entry.is_in_library else (_LOGGING, _ANY_BREAK)
+        kind = _EXPERTS if entry.follows_routing else of_logging if "logging" in entry.reason else other
         lines[kind].append(f"{entry.source}: {entry.code}  [{entry.reason}]")
     return [Advice(*kind, _at_most(_MOST_BREAKS, places)) for kind, places in lines.items()]

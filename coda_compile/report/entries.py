@@ -1,6 +1,8 @@
 """The entries of a report: what the compiler did to a model, and what it left alone."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from coda_compile.ir.program import Program
 from coda_compile.ir.text import epilogue_source, formula
@@ -16,6 +18,9 @@ class Entry:
     @property
     def where(self) -> str:
         return self.module or self.source
+
+    def renamed(self, modules: Mapping[str, str]) -> Any:
+        return replace(self, module=modules.get(self.module, self.module))
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ class Fusion(Entry):
     def kernel(self) -> str:
         """A part of the name under which a profiler shows this launch."""
         return self.program.name
+
+    def renamed(self, modules: Mapping[str, str]) -> Any:
+        return replace(super().renamed(modules), modules=tuple(modules.get(x, x) for x in self.modules))
 
     @property
     def title(self) -> str:
@@ -110,6 +118,7 @@ class GraphBreak(Entry):
     reason: str
     code: str  # the line's text
     follows_routing: bool = False  # it depends on tensor values, in a model that picks a top k
+    is_in_library: bool = False  # in an installed package
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """`compile_layers` in one process. `test_distributed.py` has it under DDP and FSDP2."""
 
 import copy
-import gc
-import weakref
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from language_models import LAYERS, causal_model, padded, tokens
 from torch import nn
 
 import coda_compile
-from coda_compile.notices import warn_once
 
 
 def loss_and_gradients(model, batch):
@@ -21,7 +18,7 @@ def loss_and_gradients(model, batch):
 
 
 @pytest.mark.parametrize("drops_first", [True, False])
-def test_the_last_norm_the_head_and_the_loss_fuse(drops_first, device, without_codegen):
+def test_the_layers_the_head_and_the_loss_fuse(drops_first, device, without_codegen):
     model = randomized(causal_model("Llama", attn_implementation="sdpa")).to(device, torch.bfloat16).train()
     eager, exact = copy.deepcopy(model), copy.deepcopy(model).float()
     if drops_first:
@@ -33,7 +30,6 @@ def test_the_last_norm_the_head_and_the_loss_fuse(drops_first, device, without_c
         assert_close_enough(*(loss_and_gradients(x, batch) for x in (model, eager, exact)))
     assert {"scale", "adjoint", "rotation", "exponent"} <= set(rules(report))
     assert len(fusions(report, "forward", "exp", module="up_proj")) == 1  # the layers share a graph
-    assert ("scale", "lm_head") in [(rewrite.rule, rewrite.module) for rewrite in report.rewrites]
     assert fusions(report, "backward", module="lm_head")
 
 
@@ -89,10 +85,10 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_other_models_have_their_norm_in_the_tail(name):
+def test_other_models_have_the_head_and_the_loss_in_one_graph(name):
     ids = tokens(2, 8)
     (tail,) = assert_same_as_eager(MODELS[name](), {"input_ids": ids, "labels": ids}).tails()
-    assert "layer_norm" in tail or "rsqrt" in tail
+    assert "linear" in tail
 
 
 def test_new_sizes_copies_evaluation_and_an_outer_compile():
@@ -148,46 +144,23 @@ def own_step(model, ids):
 @pytest.mark.parametrize(
     "after_norm", [torch.clone, torch.Tensor.neg_, torch.detach, torch.t, Reverse.apply, hooked]
 )
-def test_a_norm_whose_output_is_changed_is_not_computed_again(after_norm):
+def test_the_last_norms_output_may_be_changed(after_norm):
     (tail,) = assert_same_as_eager(Model(after_norm), torch.arange(8), own_step).tails()
     assert "rms_norm" not in tail
 
 
-def test_the_eager_norms_result_is_freed_before_the_tail_runs():
-    outputs, was_freed = [], []
-
-    def note(normed):
-        outputs.append(weakref.ref(normed))
-        return normed
-
-    def backend(graph, inputs):
-        return lambda *args: was_freed.append(bool(outputs) and outputs[-1]() is None) or graph(*args)
-
-    model = coda_compile.compile_layers(Model(note), backend=backend)
-    model(torch.arange(8))
-    gc.disable()
-    try:
-        model(torch.arange(8))
-    finally:
-        gc.enable()
-    assert was_freed[-1]
+@pytest.mark.parametrize(
+    "call",
+    [lambda body, ids: body(ids[torch.randperm(8)]), lambda body, ids: body(ids) + body(ids.flip(0))],
+    ids=["random work before the body", "the body twice"],
+)
+def test_forward_may_do_anything_around_its_layers(call):
+    (tail,) = assert_same_as_eager(Model(call=call), torch.arange(8), own_step).tails()
+    assert "linear" in tail
 
 
-def test_work_before_the_body_is_not_done_twice():
-    model = Model(call=lambda body, ids: body(ids[torch.randperm(8)]))
-    warn_once.cache_clear()
-    with pytest.warns(UserWarning, match="leaves the head and the loss of Model in eager"):
-        assert not assert_same_as_eager(model, torch.arange(8), own_step).tails()
-
-
-def test_errors_name_their_cause_and_leave_the_model_whole():
+def test_errors_name_their_cause():
     with pytest.raises(ValueError, match=r"no nn\.ModuleList"):
         coda_compile.compile_layers(nn.Linear(8, 8))
-    model = Model(call=lambda body, ids: body(ids) + body(ids.flip(0)))
-    expected = model(torch.arange(8))
-    coda_compile.compile_layers(model, backend="eager")
     with pytest.raises(ValueError, match="already"):
-        coda_compile.compile_layers(model)
-    with pytest.raises(RuntimeError, match="runs the layers once"):
-        model(torch.arange(8))
-    assert model.eval()(torch.arange(8)) == expected
+        coda_compile.compile_layers(coda_compile.compile_layers(Model()))

@@ -235,7 +235,7 @@ def check(
 def trained(model, *inputs, loss=lambda output: output, until=0.002, rate=1e-2):
     """The weights of a model that has learned its task, so that a label's `p - 1` nearly cancels."""
     student = copy.deepcopy(model).float()
-    optimizer = torch.optim.Adam(student.parameters(), rate, fused=True)
+    optimizer = torch.optim.Adam(student.parameters(), rate)
     for _ in range(2000):
         value = loss(student(*(x() if callable(x) else x for x in inputs)))
         if value < until:

@@ -1,4 +1,4 @@
-"""One rank of `test_distributed.py`: `python distributed_rank.py DEVICE RANK RANKS STORE`."""
+"""One rank of `test_distributed.py`: `python distributed_rank.py DEVICE RANK RANKS STORE [CASE...]`."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ from language_models import Loss, causal_model, tokens
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -39,7 +39,16 @@ from coda_compile import backend, options
 
 def gradients(model):
     found = {name: x.grad for name, x in model.named_parameters()}
-    return {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in found.items()}
+    return {name: whole(x) if isinstance(x, DTensor) else x for name, x in found.items()}
+
+
+def whole(x):
+    """gloo has no functional collectives for tensors on a GPU."""
+    if x.is_cpu or x.device_mesh.size() == 1:
+        return x.full_tensor()
+    parts = [None] * x.device_mesh.size()
+    dist.all_gather_object(parts, x.to_local().cpu())
+    return torch.cat(parts).to(x.device)
 
 
 def whole_runs(model, loss):
@@ -59,19 +68,18 @@ def llama(mesh, **changes):
     return model, everything, {"input_ids": own, "labels": own}, expected
 
 
-def assert_fused(report, with_last_norm=True):
+def assert_fused(report, graphs_of_layers=1):
     assert {"scale", "adjoint", "rotation", "exponent"} <= set(rules(report))
-    assert len(fusions(report, "forward", "exp", module="up_proj")) == 1
+    assert len(fusions(report, "forward", "exp", module="up_proj")) == graphs_of_layers
     assert len(fusions(report, "forward", "exp", module="lm_head")) == 1
-    assert (("scale", "lm_head") in [(x.rule, x.module) for x in report.rewrites]) == with_last_norm
 
 
-def data_parallel(heading, mesh):
-    model, _, batch, expected = llama(mesh, tie_word_embeddings=True)
+def data_parallel(heading, mesh, layers=2, graphs_of_layers=1):
+    model, _, batch, expected = llama(mesh, tie_word_embeddings=True, num_hidden_layers=layers)
     with recording() as report:
         wrapped = run_code("recipes.md", heading, model=model, mesh=mesh, batch=batch)["model"]
     assert_close_enough(gradients(model), *expected)
-    assert_fused(report)
+    assert_fused(report, graphs_of_layers)
     model.zero_grad()
     with torch.compiler.set_stance("fail_on_recompile"):
         wrapped(**batch).loss.backward()
@@ -82,7 +90,7 @@ def data_parallel(heading, mesh):
 def overlapping_ddp(mesh):
     """With buckets so small that Dynamo would cut each layer."""
     with mock.patch.object(DDP, "__init__", functools.partialmethod(DDP.__init__, bucket_cap_mb=0.1)):
-        model, batch = data_parallel("DDP", mesh)
+        model, batch = data_parallel("DDP", mesh, layers=6, graphs_of_layers=2)
     events = []
 
     def reduce(state, bucket):
@@ -95,17 +103,34 @@ def overlapping_ddp(mesh):
     assert events.index("reduce") < events.index("first layer")
 
 
-def sharded_tail(mesh, units, with_last_norm):
+def sharded_tail(mesh, units, apply=coda_compile.prepare):
     """The tail's weights are in units of their own, which free them after the forward pass."""
     model, _, batch, expected = llama(mesh)
-    coda_compile.compile_layers(coda_compile.drop_logits(model))
+    apply(model)
     for unit in (*model.model.layers, *units(model), model):
         fully_shard(unit, mesh=mesh, reshard_after_forward=True)
     with recording() as report:
         for _ in range(2):
             (model(**batch).loss / 2).backward()
     assert_close_enough(gradients(model), *expected)
-    assert_fused(report, with_last_norm)
+    assert_fused(report)
+
+
+def precision_policies(mesh):
+    """Float32 weights that run in bfloat16, but for a head that asks for float32."""
+    model, _, batch, (_, exact) = llama(mesh)
+    found = []
+    for owner in coda_compile.prepare(copy.deepcopy(model).float()), model.float():
+        for unit in (*owner.model.layers, owner.lm_head, owner):
+            narrow = torch.float32 if unit is owner.lm_head else torch.bfloat16
+            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(narrow, torch.float32))
+        with recording() as report:
+            owner(**batch).loss.backward()
+        found.append((gradients(owner), report))
+    (actual, report), (eager, _) = found
+    assert fusions(report, "forward", "exp", module="up_proj")
+    assert any("lm_head" in x.module and "float32" in x.reason for x in report.declined)
+    assert_close_enough(actual, eager, exact)
 
 
 def sharding_trainer(mesh, tied):
@@ -190,9 +215,13 @@ CASES = {
     "DDP with cuts": cut_ddp,
     "DDP": overlapping_ddp,
     "FSDP2": lambda mesh: data_parallel("FSDP2", mesh),
-    "FSDP2, norm and head": lambda mesh: sharded_tail(mesh, lambda x: [[x.model.norm, x.lm_head]], True),
-    "FSDP2, norm, head": lambda mesh: sharded_tail(mesh, lambda x: [x.model.norm, x.lm_head], False),
-    "FSDP2, body": lambda mesh: sharded_tail(mesh, lambda x: [x.model], False),
+    "FSDP2, norm and head": lambda mesh: sharded_tail(mesh, lambda x: [[x.model.norm, x.lm_head]]),
+    "FSDP2, norm, head": lambda mesh: sharded_tail(mesh, lambda x: [x.model.norm, x.lm_head]),
+    "FSDP2, body": lambda mesh: sharded_tail(mesh, lambda x: [x.model]),
+    "FSDP2, with the parts of prepare": lambda mesh: sharded_tail(
+        mesh, lambda x: [], lambda x: coda_compile.compile_layers(coda_compile.drop_logits(x))
+    ),
+    "FSDP2, precision policies": precision_policies,
     "Trainer": lambda mesh: sharding_trainer(mesh, tied=False),
     "Trainer, tied": lambda mesh: sharding_trainer(mesh, tied=True),
     "tensor parallel": lambda mesh: tensor_parallel(mesh, shards_sequence=False),
@@ -211,18 +240,18 @@ def without_codegen():
 
 
 if __name__ == "__main__":
-    device, rank, ranks, store = sys.argv[1:]
+    device, rank, ranks, store, *chosen = sys.argv[1:]
     target = "sm90" if device == "cuda" else "reference"
     options.Options = lambda **given: SmallOptions(target=target, **given)
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo", f"file://{store}", rank=int(rank), world_size=int(ranks)
-    )
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    collectives = "nccl" if device == "cuda" and ranks == "1" else "gloo"  # NCCL wants a GPU for each rank
+    dist.init_process_group(collectives, f"file://{store}", rank=int(rank), world_size=int(ranks))
+    local_rank = "0" if device == "cuda" else rank
+    os.environ.update(RANK=rank, LOCAL_RANK=local_rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
     mesh = init_device_mesh(device, (int(ranks),))
-    for name, case in CASES.items():
+    for name in chosen or CASES:
         print(name, flush=True)
         torch.compiler.reset()
         torch.manual_seed(0)
         with contextlib.nullcontext() if device == "cuda" or name in WITH_CODEGEN else without_codegen():
-            case(mesh)
+            CASES[name](mesh)
     dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 WIDTH, EXPERTS = 32, 8
 
@@ -220,6 +221,34 @@ ROUTERS = {
     "top one": lambda x, w, s: by_weights(x, w, s.sigmoid() * (s.argmax(-1, True) == torch.arange(EXPERTS))),
     "threshold": lambda x, w, s: by_weights(x, w, s * (s > 0.5)),
     "sorted tokens": by_sorted_tokens,
+}
+
+
+def without_gradients(block, x, w):
+    with torch.no_grad():
+        y = block(x, w, 0.5)
+    return x + y / 4
+
+
+def in_autocast(block, x, w):
+    with torch.autocast("cpu", torch.bfloat16):  # around arithmetic that it leaves alone
+        y = x.sin()
+    return block(y, w, 0.5)
+
+
+# How one block of a stack differs from the rest, which are `block(x, w, 0.5)`. It must not share their graph.
+ODD_BLOCKS = {
+    "another number": lambda block, x, w: block(x, w, 0.25),
+    "an integer": lambda block, x, w: block(x, w, 1),
+    "frozen": lambda block, x, w: block(x, w.detach(), 0.5),
+    "transposed weight": lambda block, x, w: block(x, w.T, 0.5),
+    "no gradient flows in": lambda block, x, w: block(x.detach(), w, 0.5) + x / 2,
+    "without gradients": without_gradients,
+    "in autocast": in_autocast,
+    "checkpointed": lambda block, x, w: checkpoint(block, x, w, 0.5, use_reentrant=False),
+    "written in place": lambda block, x, w: block(x, w, 0.5).mul_(0.5),
+    "steeper": lambda block, x, w: block(Steeper.apply(x), w, 0.5),
+    "a skip across it": lambda block, x, w: block(block(x, w, 0.5), w, 0.5) + x.flip(0),
 }
 # Each takes values [..., S, N], and a number from 1 to S - 1.
 SLICES = {

@@ -21,7 +21,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks import busy, expert_kernels, finetune, fp8_error, fp8_kernels, plans, step
+from benchmarks import busy, expert_kernels, finetune, fp8_error, fp8_kernels, lora, plans, step
 from benchmarks.harness.profiling import kernel_kind
 from benchmarks.harness.standalone import fuse
 from benchmarks.harness.tables import speedup
@@ -228,6 +228,17 @@ def test_finetune_compares_the_losses_of_a_saved_model(saved_model, tmp_path, mo
     eager, exact = row["eager"]["losses"], row["float32"]["losses"]
     assert eager != exact and eager == pytest.approx(exact, rel=0.01)
     assert f"| 4 | {eager[3]:.4f} | {exact[3]:.4f} |" in (tmp_path / "finetune.md").read_text()
+
+
+def test_lora_times_the_start_and_the_steps(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    arguments = ["--device", "cpu", "--workload", "tiny", "--layers", 1, "--steps", 1, "--starts", 1]
+    call_main(monkeypatch, lora, *arguments, "--contenders", "eager", "unsloth", "--out", tmp_path)
+
+    (row,) = json.loads((tmp_path / "lora.json").read_text())["cases"].values()
+    assert row["eager"]["loss"] == pytest.approx(math.log(512), rel=0.02)
+    assert "skipped" in row["unsloth"]
+    assert f"| {row['eager']['cold_start_s']:.1f} | 0 |" in (tmp_path / "lora.md").read_text()
 
 
 class Troublemaker:

@@ -1,5 +1,6 @@
 """The code in the docs runs as it is written, and the recipes fuse."""
 
+import copy
 import re
 import textwrap
 
@@ -31,15 +32,15 @@ def as_on_an_h100(monkeypatch):
     monkeypatch.setattr(options, "Options", SmallOptions)
 
 
-def test_trainer_and_inductor_options(names, as_on_an_h100):
+def test_enable_and_inductor_options(names, as_on_an_h100):
     with recording() as report:
-        run_code("recipes.md", "Trainer", **names)
+        run_code("recipes.md", "Its parts", **names)
     assert len(fusions(report, "forward", "exp", module="up_proj")) == 2
     assert getattr(torch._inductor.config, hooks.FUSE) is None
 
 
-@pytest.mark.parametrize("heading", ["peft", "The least memory"])
-def test_recipes(heading, names, as_on_an_h100, without_codegen):
+@pytest.mark.parametrize("heading", ["One call", "Trainer", "peft", "The least memory"])
+def test_recipes(heading, names, as_on_an_h100, without_codegen, trainer_state):
     with recording() as report:
         run_code("recipes.md", heading, **names)
     assert fusions(report, "forward", "exp", module="gate_proj")
@@ -47,10 +48,10 @@ def test_recipes(heading, names, as_on_an_h100, without_codegen):
 
 @pytest.mark.one_torch
 def test_recipes_run_with_the_default_options_on_any_machine(names):
-    for heading in ("Trainer", "The least memory", "peft"):
-        names["model"].zero_grad()
-        run_code("recipes.md", heading, **names)
-        assert any(parameter.grad is not None for parameter in names["model"].parameters())
+    for heading in ("Its parts", "The least memory", "peft"):
+        model = copy.deepcopy(names["model"])
+        run_code("recipes.md", heading, **names | {"model": model})
+        assert any(parameter.grad is not None for parameter in model.parameters())
 
 
 def test_inspecting(names):

@@ -18,6 +18,7 @@ trl, datasets, pyarrow = map(pytest.importorskip, ("trl", "datasets", "pyarrow")
 pytestmark = [pytest.mark.one_torch, pytest.mark.usefixtures("without_codegen", "trainer_state")]
 
 WORDS = ["<pad>", "<end>", *(f"w{index}" for index in range(254))]
+METRICS = ("loss", "entropy", "mean_token_accuracy", "rewards/margins", "reward", "eval_loss")
 
 
 def text():
@@ -32,6 +33,7 @@ def lengths_of_words(completions, **unused):
 CASES = {
     "SFT, padded": ("SFT", ("prompt", "completion"), {}),
     "SFT, packed": ("SFT", ("prompt", "completion"), {"packing": True, "max_length": 32}),
+    "SFT, with logits": ("SFT", ("prompt", "completion"), {"loss_type": "nll"}),
     "DPO": ("DPO", ("prompt", "chosen", "rejected"), {}),
     "GRPO": ("GRPO", ("prompt",), {"num_generations": 2, "max_completion_length": 8}),
 }
@@ -55,6 +57,7 @@ def train(tmp_path):
             use_cpu=True,
             bf16=False,
             max_steps=1,
+            logging_steps=1,
             per_device_train_batch_size=4,
             save_strategy="no",
             disable_tqdm=True,
@@ -71,9 +74,8 @@ def train(tmp_path):
             **others,
         )
         made.train()
-        if not evaluates:
-            return gradients.found
-        return gradients.found | {"evaluation": torch.tensor(made.evaluate(made.train_dataset)["eval_loss"])}
+        logged = made.state.log_history[0] | (made.evaluate(made.train_dataset) if evaluates else {})
+        return gradients.found | {name: torch.tensor(logged[name]) for name in METRICS if name in logged}
 
     return step
 
@@ -89,7 +91,7 @@ def llama():
 
 
 def assert_same_gradients(actual, expected):
-    assert all(gradient.any() for gradient in expected.values())
+    assert all(x.any() for name, x in expected.items() if name not in METRICS)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
 
 
@@ -97,7 +99,8 @@ def assert_same_gradients(actual, expected):
 def test_the_body_fuses_before_trls_head(case, train):
     model = llama()
     expected = train(case, copy.deepcopy(model))
-    run_code("recipes.md", "TRL", torch=torch, model=model)
+    assert "entropy" in expected
+    run_code("recipes.md", "TRL", model=model)
     with recording() as report:
         assert_same_gradients(train(case, model), expected)
     assert len(fusions(report, "forward", "exp", module="up_proj")) == 1
@@ -105,10 +108,20 @@ def test_the_body_fuses_before_trls_head(case, train):
     assert "masks" in rules(report)
 
 
+def test_compiling_only_the_body_serves_too(train):
+    model = llama()
+    expected = train("SFT, padded", copy.deepcopy(model))
+    model.get_decoder().compile(backend="coda")
+    with recording() as report:
+        assert_same_gradients(train("SFT, padded", model), expected)
+    assert fusions(report, "forward", "exp", module="up_proj")
+
+
 @pytest.mark.parametrize("case", ["SFT, padded", "SFT, packed"])
 def test_sft_with_our_head(case, train):
     model = llama()
     expected = train(case, copy.deepcopy(model), evaluates=True)
+    del expected["entropy"], expected["mean_token_accuracy"]
     trainer = run_code("recipes.md", "SFTTrainer", model=model)["FusedSFTTrainer"]
     with recording() as report:
         assert_same_gradients(train(case, model, trainer, evaluates=True), expected)

@@ -11,14 +11,12 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from coda_compile.kernels.target import TARGETS
 from coda_compile.ops.masked_attention import masked_attention, masked_attention_backward
-from coda_compile.options import Options
-from coda_compile.passes.graph.context import Context
-from coda_compile.passes.rules.attention.block_lists import list_blocks
+from coda_compile.passes.analysis.masks import kernel_form
+from coda_compile.passes.rules.attention import block_lists
 
 
 @pytest.fixture
@@ -48,12 +46,12 @@ def step(padding, q, k, v, gradient):
     patched = torch.ones(q.shape[2], dtype=torch.bool, device=q.device).slice_scatter(
         positions[:1] > 0, 0, 1, 2
     )
-    masking = (
-        [(positions <= positions.unsqueeze(1)) & padding.unsqueeze(1).unsqueeze(1) & patched],
-        [],
-        "",
-        0.125,
-    )
+    seen = (positions <= positions.unsqueeze(1)) & padding.unsqueeze(1).unsqueeze(1) & patched
+    formula, tables = kernel_form.read(get_proxy_slot(seen, get_proxy_mode().tracer).proxy.node)
+    whole = [padding if x.node.op == "placeholder" else patched for x in tables]
+    sizes = *q.shape[:3], k.shape[2]
+    own = block_lists.tables_and_lists(formula, tables, sizes, whole, q.device)
+    masking = own[: len(tables)], own[len(tables) :], formula.to_json(), 0.125
     result, totals = masked_attention(q, k, v, *masking)
     return result, *masked_attention_backward(q, k, v, *masking, result, totals, gradient)
 
@@ -67,7 +65,7 @@ def test_both_passes_become_flex_attention_for_any_batch_and_length(h100):
         heads = [padding.new_empty(batch, length, n, 64, dtype=torch.bfloat16) for n in (4, 2, 2, 4)]
         inputs = [padding, *(x.transpose(1, 2) for x in heads)]
         module = make_fx(step, select_decomp_table())(*inputs)
-    list_blocks(module.graph, Context(Options(), TARGETS["sm90"]))
+    module.graph.eliminate_dead_code()
     module.recompile()
     fake_tensor_prop(module, inputs)
     lowering = GraphLowering(module, inputs, shape_env=sizes)

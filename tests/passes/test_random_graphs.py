@@ -14,12 +14,13 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Errors, Function, QuickMatmuls, in_float32, results
+from agreement import Errors, Function, QuickMatmuls, in_float32, recording, results, rules
 from graph_parts import (
     ENDS,
     GEMMS,
     MASKS,
     NORMS,
+    ODD_BLOCKS,
     OTHERS,
     ROUTERS,
     SLICES,
@@ -281,3 +282,42 @@ def test_a_random_model_agrees_with_eager(number, graphs):
     print(DRAWN[number])
     torch.manual_seed(SEED + number)
     assert_agrees(DRAWN[number], graphs)
+
+
+def stack_of(odd, pick, depth=9):
+    """Blocks of one random kind around attention, of which one is a near miss."""
+    norm, gemm, step = (
+        table[pick.choice(sorted(table.keys() - SQUARE - {"half in place"}))]
+        for table in (NORMS, GEMMS, OTHERS)
+    )
+    mask, place = MASKS[pick.choice(list(MASKS))], pick.randrange(1, depth - 1)
+
+    def function(vectors, *rest):
+        *matrices, x, labels, real = rest
+
+        def block(x, w, share):
+            y = masked_attention(mask, F.rms_norm(x, (WIDTH,)), w, real)
+            for part in (norm, gemm, step):
+                y = part(y, x, w, *vectors)
+            return x + share * (y / 4).tanh()
+
+        for index, w in enumerate(matrices):
+            x = ODD_BLOCKS[odd](block, x, w) if index == place else block(x, w, 0.5)
+        return ENDS["cross-entropy"](F.linear(x, matrices[0]), x, labels)
+
+    return Function(function, vectors_of_blocks()[0], *torch.randn(depth, WIDTH, WIDTH) * WIDTH**-0.5)
+
+
+@pytest.mark.one_torch
+@pytest.mark.parametrize("odd", ODD_BLOCKS)
+def test_a_random_stack_with_one_odd_block_agrees_with_eager(odd, without_codegen):
+    model = stack_of(odd, random.Random(f"{SEED} {odd}"))
+    wide, compiled = copy.deepcopy(model).double(), torch.compile(model, backend="coda", options=in_float32())
+    x, labels, real = torch.randn(3, 24, WIDTH), torch.randint(WIDTH, (3, 24)), torch.rand(3, 24) < 0.8
+    exact, eager = results(wide, wide, [x.double(), labels, real]), results(model, model, [x, labels, real])
+    with recording() as report:
+        actual = results(model, compiled, [x, labels, real])
+    assert actual.keys() == exact.keys()
+    for name, truth in exact.items():
+        assert (actual[name] - truth).norm() <= 20 * (eager[name] - truth).norm() + 1e-4 * truth.norm(), name
+    assert "repeats" in rules(report)

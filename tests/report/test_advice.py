@@ -84,7 +84,7 @@ def test_logits_that_leave_the_graph():
 
     assert advice(F.cross_entropy) == []
     (both,) = advice(lambda logits, labels: (F.cross_entropy(logits[:-1], labels[1:]), logits))
-    assert "coda_compile.drop_logits(model)" in both
+    assert "coda_compile.prepare(model)" in both
     (outside,) = advice(lambda logits, labels: logits.float())
     assert "inside the compiled function" in outside
 

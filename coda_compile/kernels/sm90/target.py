@@ -11,6 +11,7 @@ from coda_compile.ir.sections import Section
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.ir.target import Target
 from coda_compile.kernels.sm90 import launcher, machine, tiling, tuning
+from coda_compile.kernels.sm90.toolchain import builder
 
 _DEEPEST_WIN = (
     2048  # without an epilogue we beat cuBLAS up to this K, given two tiles for each multiprocessor
@@ -59,6 +60,10 @@ class Sm90(Target):
 
     def obstacle(self, devices: Collection[Any] = ()) -> str | None:
         return machine.why_no_hopper(devices)
+
+    def warm_up(self) -> None:
+        if self.device_type:
+            builder.connect()
 
     def launcher(self, program: Program, band: int) -> Callable[..., None]:
         return launcher.Launcher(program, band).launch

@@ -10,11 +10,14 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.dynamo_graphs import with_blocks
 
 
-def declines(graph: Graph, context: Context, is_reported: bool) -> bool:
+def odd_calls(graph: Graph) -> list[Node]:
     calls = [node for block, _ in with_blocks(graph) for node in block.nodes if node.op.startswith("call")]
     working = [node for node in calls if node.all_input_nodes and not nodes.is_getitem(node)]
-    odd = [node for node in working if _stream(node) != _stream(working[0])] + list(filter(_waits, calls))
-    if odd and is_reported:
+    return [node for node in working if _stream(node) != _stream(working[0])] + list(filter(_waits, calls))
+
+
+def declines(graph: Graph, context: Context, is_reported: bool) -> bool:
+    if (odd := odd_calls(graph)) and is_reported:
         context.declined(odd[0], "the graph uses several CUDA streams; compile each stream's work on its own")
     return bool(odd)
 

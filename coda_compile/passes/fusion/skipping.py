@@ -145,7 +145,9 @@ class _Finder:
         is_masked_loss = any(tags.LOGITS in x.meta for x in sources) and any(map(self._zeros.of, steps))
         if not (self._is_padded or (is_free and is_masked_loss)):
             return False
-        price = 0 if is_free else cost.element_count(node)
+        # Without this scan, the cut between two pieces would end all skipping.
+        is_cut = self._context.boundary and nodes.is_tangent(node)
+        price = 0 if is_free or is_cut else cost.element_count(node)
         if price > self._elements_to_scan:
             return False
         self._elements_to_scan -= price

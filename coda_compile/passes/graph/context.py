@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -33,11 +33,19 @@ def accepts(check: Callable[[Node, Context], None], node: Node, context: Context
     return True
 
 
+class Boundary(NamedTuple):
+    """Of a piece of a larger graph: the positions of the inputs and outputs that only other pieces see."""
+
+    inputs: frozenset[int] = frozenset()
+    outputs: frozenset[int] = frozenset()
+
+
 @dataclass
 class Context:
     options: Options
     target: Target
     is_watched: bool = False  # whether anyone reads the entries
+    boundary: Boundary | None = None
     entries: list[Entry] = field(default_factory=list)
     phase: str | None = None  # of a partitioned graph; in the joint graph each node has its own
     notes: dict[Fact, Any] = field(default_factory=dict)  # from one pass to a later one of the same stage

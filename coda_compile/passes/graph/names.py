@@ -1,5 +1,6 @@
 """What the report calls a node: its module, its line, and the idiom that it is a part of."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -22,6 +23,11 @@ def module_of(node: Node) -> str:
     """As `named_modules` names it."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     return module_name(list(stack.values())[-1][0]) if stack else ""
+
+
+def is_named(node: Node, pattern: str) -> bool:
+    """A pattern stands for a run of whole parts of a dotted name."""
+    return fnmatch.fnmatchcase(f".{module_of(node)}.", f"*.{pattern}.*")
 
 
 def module_name(expression: str) -> str:

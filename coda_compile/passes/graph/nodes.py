@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from coda_compile.passes import cost
-from coda_compile.torch_internals import OpOverload, inductor_prims
+from coda_compile.torch_internals import OpOverload, PlainAOTInput, PlainAOTOutput, inductor_prims
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Size = Any  # an int or a SymInt
@@ -310,6 +310,18 @@ def copy_nodes(source: Graph, target: Graph) -> None:
     for node in source.nodes:
         copies[node] = target.node_copy(node, copies.__getitem__)
         copies[node].name = node.name
+
+
+def input_positions(joint: Graph) -> dict[str, int]:
+    """By name, each input's place among those of Dynamo's graph."""
+    roles = {node.name: node.meta.get("desc") for node in joint.find_nodes(op="placeholder")}
+    return {name: role.idx for name, role in roles.items() if isinstance(role, PlainAOTInput)}
+
+
+def output_positions(joint: Graph) -> dict[int, int]:
+    """By its own place, each result's among those of Dynamo's graph."""
+    roles = enumerate(joint.output_node().meta.get("desc", ()))
+    return {place: role.idx for place, role in roles if isinstance(role, PlainAOTOutput)}
 
 
 def storage(node: Node) -> StorageWeakRef:

@@ -5,6 +5,7 @@ are partitioned, and ours at smaller and smaller budgets until it keeps no more 
 """
 
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -51,7 +52,7 @@ def partition_within_budget(
     if original is None:
         return partition(joint)
     with inductor_config.patch(joint_custom_pre_pass=None, joint_custom_post_pass=None):
-        limit = kept_bytes(partition(joint_graph_passes(original))[0].graph, outputs, weights)
+        limit = _kept_bytes(partition(joint_graph_passes(original))[0].graph, outputs, weights)
     for seeds in nodes.find(graph, inductor_prims.seeds, inductor_prims.seed):
         saving.save(seeds)
         limit += cost.byte_count(seeds)
@@ -61,7 +62,7 @@ def partition_within_budget(
             for node in unsafe:
                 saving.prefer_recomputing(node)
             forward, backward = partition(_copy_of(graph))
-        if kept_bytes(forward.graph, outputs, weights) <= limit:
+        if _kept_bytes(forward.graph, outputs, weights) <= limit:
             break
     return forward, backward
 
@@ -89,12 +90,16 @@ def _has_effects(node: Node) -> bool:
     return is_collective or node.is_impure(impure_random=False)
 
 
-def kept_bytes(forward: Graph, outputs: int, weights: Collection[int]) -> int:
+def _kept_bytes(forward: Graph, outputs: int, weights: Collection[int]) -> int:
+    return sum(kept_memory(forward, outputs, weights).values())
+
+
+def kept_memory(forward: Graph, outputs: int, weights: Collection[int]) -> dict[Any, int]:
     inputs = forward.find_nodes(op="placeholder")
     free = {nodes.storage(inputs[index]) for index in weights if nodes.is_tensor(inputs[index])}
     saved = filter(nodes.is_tensor, arg(forward.output_node(), 0)[outputs:])
     sizes = {nodes.storage(node): cost.stored_bytes(node) for node in saved}
-    return sum(size for storage, size in sizes.items() if storage not in free)
+    return {storage: size for storage, size in sizes.items() if storage not in free}
 
 
 def _unsafe_nodes(joint: Graph, forward: Graph, backward: Graph) -> list[Node]:

@@ -74,6 +74,7 @@ def _replace(pattern: Pattern, root: Node, inputs: list[Node], context: Context)
     result = _insert(replacement, inputs, root)
     if _is_view_of_input(replacement) or not nodes.same_shape(new.stride(), example(root).stride()):
         result = _copied_like(result, root)
+    result.meta["example_value"] = example(root)
     root.replace_all_uses_with(result)
     for node in sorted({node for own, node in binding.items() if own not in known}, reverse=True):
         if not node.users:

@@ -10,6 +10,6 @@ def warn_of_cuts(graph: Graph, context: Context) -> None:
     if "DDPOptimizer" in str(getattr(graph.owning_module, "compile_subgraph_reason", "")):
         warn_once(
             "torch.compile(DDP(model)) cuts the graph at gradient buckets, which parts norms from their "
-            "projections. Use coda_compile.compile_layers(model) instead, or set "
+            "projections. Use coda_compile.prepare(model) instead, or set "
             "torch._dynamo.config.optimize_ddp = False to keep every fusion and lose the overlap."
         )

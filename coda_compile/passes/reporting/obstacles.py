@@ -4,13 +4,16 @@ import functools
 
 from torch.fx import Graph, Node
 
-from coda_compile.passes.analysis.heads import returned_results, widens_like_a_head
+from coda_compile.notices import warn_once
+from coda_compile.passes import cost
+from coda_compile.passes.analysis.heads import has_row_maxima, returned_results, widens_like_a_head
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.gemms import is_product
 from coda_compile.passes.graph.nodes import shape
 from coda_compile.report import reasons
 
+_COSTLY_LOGITS = 2**28  # bytes
 _OTHER_KINDS = {
     **dict.fromkeys(("bmm", "baddbmm"), reasons.BATCHED),
     **dict.fromkeys(
@@ -36,9 +39,14 @@ def _inside_attention(product: Node) -> str | None:
 
 def report_returned_logits(graph: Graph, context: Context) -> None:
     """On the joint graph of a training step, once it has its labels."""
-    if not context.is_watched or not any(map(nodes.is_backward, graph.nodes)):
-        return
-    for head in returned_results(graph):
+    for head in returned_results(graph) if any(map(nodes.is_backward, graph.nodes)) else ():
+        if cost.byte_count(head) >= _COSTLY_LOGITS and has_row_maxima(head):
+            warn_once(
+                "the compiled step returns large logits beside its loss, which costs time and memory; "
+                "coda_compile.prepare(model) in place of torch.compile leaves them out"
+            )
+        if not context.is_watched:
+            continue
         users = nodes.users_through(head, functools.partial(_precedes_loss, head))
         if any(map(_is_loss, users)):
             context.declined(head, reasons.LOGITS_RETURNED)

@@ -44,6 +44,9 @@ def note_eager_reads(graph: Graph, context: Context) -> None:
     ]
     # Where eager keeps a cast of an input, Inductor keeps the input itself, and so do we.
     inputs = frozenset(_before_casts(tensor).name for tensor in read)
+    if private := context.boundary:  # nobody else can write to these
+        inputs |= {name for name, place in nodes.input_positions(graph).items() if place in private.inputs}
+        outputs += [own for own, place in nodes.output_positions(graph).items() if place in private.outputs]
     graph.output_node().meta[tags.READ_BY_EAGER] = ReadByEager(inputs, frozenset(outputs))
 
 

@@ -34,11 +34,9 @@ def element(node: Node, index: Sequence[Any]) -> Element:
     own = zip(index[len(index) - tensor.dim() :], tensor.shape, tensor.stride())
     index = [None if same(size, 1) or same(stride, 0) else position for position, size, stride in own]
     starts_at_zero = is_op(node, aten.slice) and arg(node, 2, "start") in (0, None)
-    is_copy = is_op(node, *nodes.COPIES, aten.expand, aten.lift_fresh_copy, nodes.prims.device_put)
+    is_copy = is_op(node, *nodes.COPIES, aten.expand)
     if is_copy or (starts_at_zero and arg(node, 4, "step", 1) == 1):
-        source = arg(node, 0)
-        if nodes.is_tensor(source) and fake(source).device == tensor.device:
-            return element(source, index)
+        return element(arg(node, 0), index)
     if is_op(node, aten.permute, *nodes.RESHAPES):
         source = arg(node, 0)
         moved: list[Any] = [None] * len(nodes.shape(source))

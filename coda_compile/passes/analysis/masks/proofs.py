@@ -125,9 +125,6 @@ class Mask:
         index = [0 if position is None else position for position in read.at]
         if node.op == "placeholder":
             raise Decline(self._unknown[node])
-        if node.op == "get_attr" and not shape(node):
-            with real_tensors():
-                return self._stored(getattr(node.graph.owning_module, str(node.target)).item(), dtype)
         if read.constant is not None:
             return self._stored(_expression(read.constant), dtype)
         if is_op(node, nodes.prims.iota):

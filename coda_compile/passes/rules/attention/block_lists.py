@@ -1,88 +1,135 @@
-"""Gives each masked attention its mask's formula, and lists of the blocks in which something is visible.
+"""A masked attention's formula, its tables, and lists of the blocks in which something is visible.
 
-The lists are made on the device, once for all layers that share a mask. The dense mask is then dead code.
+They are made on the device, once for all layers that share a mask. The dense mask is then dead code.
 """
 
-import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
 
-from coda_compile.ir.sizes import ceil_div
-from coda_compile.ops.mask_formula import BATCH, BLOCK, HEAD, KEY, QUERY
-from coda_compile.ops.masked_attention import (
-    BLOCKS,
-    FORMULA,
-    MASK,
-    masked_attention,
-    masked_attention_backward,
-)
+from coda_compile.ops.mask_formula import BATCH, BLOCK, KEY, QUERY, MaskFormula
 from coda_compile.ops.visible_counts import visible_counts
 from coda_compile.passes.analysis.masks import kernel_form
 from coda_compile.passes.analysis.masks.formula import Element
-from coda_compile.passes.graph import nodes, saving
-from coda_compile.passes.graph.context import Context, Decline
-from coda_compile.passes.graph.emit import Emitter
+from coda_compile.passes.analysis.masks.tracing import Recipe, to_aten
+from coda_compile.passes.graph import nodes
+from coda_compile.passes.graph.dynamo_graphs import example, passed_in
 from coda_compile.passes.graph.guards import block_slack
-from coda_compile.passes.graph.nodes import arg, aten, shape
+from coda_compile.passes.graph.nodes import Size, same, static
+from coda_compile.passes.rules.attention.calls import Call
 
 
-def list_blocks(graph: Graph, context: Context) -> None:
-    made: dict[str, tuple[list[Node], list[Node]]] = {}
-    for call in nodes.find(graph, masked_attention, masked_attention_backward):
-        if arg(call, FORMULA):
-            continue
-        formula, tables = kernel_form.read(arg(call, MASK)[0])
-        sizes = (*shape(arg(call, 0))[:3], shape(arg(call, 1))[2])
-        if (key := repr((formula, tables, sizes))) not in made:
-            emit = Emitter(call, arg(call, 0)).as_glue()
-            saving.forget(emit.tags)  # other layers share the lists
-            extents = [_size(emit, arg(call, 0), axis) for axis in (BATCH, HEAD, QUERY)]
-            extents.append(_size(emit, arg(call, 1), 2))
-            own = [_squeezed(emit, table, extents[BATCH]) for table in tables]
-            blocks = [_block_count(emit, extents[axis]) for axis in (QUERY, KEY)]
-            counts = emit(visible_counts, own, formula.to_json(), extents, blocks, device=emit.device)
-            made[key] = own, _lists(emit, counts)
-            for node, _ in filter(kernel_form.is_dense, tables):
-                maker = "is an input" if node.op == "placeholder" else f"is made with {nodes.op_name(node)}"
-                context.declined(call, f"the attention mask {maker}, so it is read from memory")
-        for position, value in zip((MASK, BLOCKS), made[key]):
-            call.update_arg(position, value)
-        call.update_arg(FORMULA, formula.to_json())
-    if made:
-        graph.eliminate_dead_code()
+class Masking(NamedTuple):
+    tables: list[Node]
+    lists: list[Node]
+    formula: str
+    obstacles: list[str]  # why a table is dense
 
 
-def _size(emit: Emitter, tensor: Node, dim: int) -> int | Node:
-    try:
-        return emit.size_node(shape(tensor)[dim])
-    except Decline:
-        return emit(aten.sym_size.int, tensor, dim)
+def masking_for(call: Call, recipe: Recipe, made: dict[Any, Masking]) -> Masking:
+    """In the call's own graph. `made` holds what earlier calls have put into any graph."""
+    sizes = (*call.shape("query")[:3], call.shape("key")[2])
+    # A mask that is changed in place may differ from one call to the next.
+    places = [*call.blocks, call.node] if recipe.is_constant else [call.node]
+    first = max(
+        (index for index, x in enumerate(places) if x.graph is recipe.mask.graph), default=len(places) - 1
+    )
+    place = next(x for x in places[first:] if all(_finder(size, x) for size in sizes))
+    key = recipe.mask if recipe.is_constant else call.node, place.graph, str(sizes)
+    if key not in made:
+        inputs = [passed_in(x, call.blocks, place.graph) for x in recipe.inputs]
+        made[key] = _emit(recipe, inputs, sizes, place)
+    tables, lists = ([passed_in(x, call.blocks, call.node.graph) for x in own] for own in made[key][:2])
+    return made[key]._replace(tables=tables, lists=lists)
 
 
-def _block_count(emit: Emitter, length: int | Node) -> int | Node:
-    if isinstance(length, int):
-        return ceil_div(length, BLOCK)
-    return emit(operator.floordiv, emit(operator.add, length, block_slack(length.meta["val"], BLOCK)), BLOCK)
+def _finder(size: Size, place: Node) -> Callable[[], Any] | None:
+    """A function that gives a size as an argument, if the graph knows it before a place."""
+    if (number := static(size)) is not None:
+        return lambda: number
+    for node in (x for x in place.graph.nodes if x < place):
+        value = example(node)
+        if isinstance(value, torch.SymInt) and same(value, size):
+            return lambda: node
+        for dim, own in enumerate(value.shape if isinstance(value, Tensor) else ()):
+            if static(own) is None and same(own, size):
+                return lambda: _with_example(place.graph.call_method("size", (node, dim)), own, place)
+    return None
 
 
-def _squeezed(emit: Emitter, table: Element, batch: int | Node) -> Node:
+def _with_example(node: Node, value: Any, like: Node) -> Node:
+    node.meta |= {key: like.meta[key] for key in ("stack_trace", "custom") if key in like.meta}
+    node.meta["example_value"] = value
+    return node
+
+
+def _emit(recipe: Recipe, inputs: list[Node], sizes: Sequence[Size], place: Node) -> Masking:
+    like, examples = example(recipe.mask), list(map(example, inputs))
+
+    def is_visible(*given: Any) -> Tensor:
+        mask = recipe.replay(*given)
+        return mask if mask.dtype == torch.bool else mask == 0
+
+    traced = to_aten(is_visible, examples, like)
+    formula, tables = kernel_form.read(traced.output_node().all_input_nodes[0])
+    traced.output_node().args = ([table.node for table in tables],)
+    traced.eliminate_dead_code()
+
+    def listed(*given: Any) -> list[Tensor]:
+        return tables_and_lists(formula, tables, given[:4], given[4:], like.device)
+
+    with place.graph.inserting_before(place):
+        whole = _inline(traced, inputs, place)
+        extents = [finder() for size in sizes if (finder := _finder(size, place))]
+        known = [static(size) if static(size) is not None else size for size in sizes]
+        results = _inline(to_aten(listed, [*known, *map(example, whole)], like), [*extents, *whole], place)
+    makers = [_maker(x) for x, table in zip(whole, tables) if kernel_form.is_dense(table)]
+    return Masking(results[: len(tables)], results[len(tables) :], formula.to_json(), makers)
+
+
+def _maker(table: Node) -> str:
+    return "is an input" if table.op == "placeholder" else f"is made with {nodes.op_name(table)}"
+
+
+def _inline(traced: Graph, inputs: Sequence[Any], place: Node) -> list[Node]:
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
+    for node in traced.nodes:
+        if node.op == "call_function":
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            copy = place.graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+            copies[node] = _with_example(copy, node.meta.get("val"), place)
+    return [copies[x] for x in nodes.arg(traced.output_node(), 0)]
+
+
+def tables_and_lists(
+    formula: MaskFormula,
+    tables: Sequence[Element],
+    sizes: Sequence[Size],
+    whole: Sequence[Tensor],
+    device: Any,
+) -> list[Tensor]:
+    """`sizes` are those of [B, H, Q, K], and `whole` the tensors that the tables are read from."""
+    own = [_squeezed(x, table.at, sizes[BATCH]) for x, table in zip(whole, tables)]
+    blocks = [(sizes[x] + block_slack(sizes[x], BLOCK)) // BLOCK for x in (QUERY, KEY)]
+    return [*own, *_lists(visible_counts(own, formula.to_json(), list(sizes), blocks, device=device))]
+
+
+def _squeezed(table: Tensor, axes: Sequence[int | None], batch: Size) -> Tensor:
     """With one dimension for each axis that indexes it. The batch indexes a single number."""
-    node, axes = table
-    for dim in reversed([dim for dim, axis in enumerate(axes) if axis is None]):
-        node = emit(aten.select.int, node, dim, 0)
-    return node if shape(node) else emit.contiguous(emit(aten.expand.default, node, [batch]))
+    picked = table.detach()[tuple(0 if axis is None else slice(None) for axis in axes)]
+    # As in eager, the backward pass gets a copy, so the model may go on to change its mask.
+    return (picked if picked.dim() else picked.expand(batch)).clone(memory_format=torch.contiguous_format)
 
 
-def _lists(emit: Emitter, counts: Node) -> list[Node]:
-    whole = emit(aten.eq.Scalar, counts, BLOCK * BLOCK)
-    partial = emit(aten.logical_xor.default, emit(aten.gt.Scalar, counts, 0), whole)
+def _lists(counts: Tensor) -> list[Tensor]:
+    whole = counts == BLOCK * BLOCK
     found = []
-    for order in ([0, 1, 2, 3], [0, 1, 3, 2]):
-        for is_listed in (partial, whole):
-            flags = emit.contiguous(emit.permute(emit.cast(is_listed, torch.int32), order))
-            ranking = emit(aten.sort.stable, flags, stable=True, dim=3, descending=True)
+    for by_keys in (False, True):
+        for is_listed in ((counts > 0) ^ whole, whole):
+            flags = (is_listed.mT if by_keys else is_listed).int().contiguous()
             # Inductor would store a sum of integers as int64, whatever its `dtype`.
-            found.append(emit.cast(emit(aten.sum.dim_IntList, flags, [3]), torch.int32))
-            found.append(emit.cast(emit(operator.getitem, ranking, 1), torch.int32))
+            found += [flags.sum(3).int(), flags.sort(stable=True, dim=3, descending=True).indices.int()]
     return found

@@ -15,8 +15,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.nn.attention import SDPBackend
 
 from coda_compile.passes.analysis import writes
-from coda_compile.passes.analysis.masks import tracing
-from coda_compile.passes.analysis.masks.proofs import Mask
+from coda_compile.passes.analysis.masks.tracing import Recipe
 from coda_compile.passes.graph import dynamo_graphs, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.dynamo_graphs import Outer, example
@@ -76,13 +75,17 @@ class Call:
     def shape(self, name: str) -> tuple[nodes.Size, ...]:
         return tuple(example(self.arguments[name]).shape)
 
-    def formula(self, known: dict[Node, Mask]) -> Mask:
-        """Layers share a mask, so it is read once. Raises `Decline` if nothing can be known of it."""
+    @property
+    def blocks(self) -> list[Node]:
+        return dynamo_graphs.blocks_around(self.graph, self.node.graph) or []
+
+    def recipe(self, known: dict[Node, Recipe]) -> Recipe:
+        """Layers share a mask, so it is read once."""
         mask = self.mask
         while mask in self.outer:
             mask = self.outer[mask]
         if mask not in known:
-            known[mask] = tracing.trace(mask, self.outer, self.graph)
+            known[mask] = Recipe(mask, self.outer, self.graph)
         return known[mask]
 
     def check_replaceable(self) -> None:
@@ -152,6 +155,7 @@ class Call:
     def replace_with(self, result: Node, laid_out_as: torch.Tensor) -> None:
         """The result gets the original's strides, on which the model's views may count."""
         original, graph = example(self.node), self.node.graph
+        blocks = self.blocks[1:]
         strides = zip(original.shape, original.stride(), laid_out_as.stride())
         if not all(same(size, 1) or same(old, new) for size, old, new in strides):
             order = nodes.memory_order(original)
@@ -161,7 +165,8 @@ class Call:
         result.meta["example_value"] = original
         self.node.replace_all_uses_with(result)
         graph.erase_node(self.node)
-        graph.owning_module.recompile()
+        for own in (graph, *(x.graph for x in blocks)):
+            own.owning_module.recompile()
 
 
 def masked_calls(graph: Graph) -> Iterator[Call]:

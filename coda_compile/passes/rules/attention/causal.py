@@ -14,7 +14,7 @@ def drop_causal_masks(graph: Graph, context: Context) -> None:
     for call in masked_calls(graph):
         try:
             call.check_replaceable()
-            if not (mask := call.formula(known)).is_causal():
+            if not (mask := call.recipe(known).formula).is_causal():
                 raise Decline(next(iter(mask.doubts), NOT_CAUSAL))
             if not same_shape(call.shape("attn_mask")[-2:], [call.shape(x)[-2] for x in ("query", "key")]):
                 raise Decline("the attention mask is broadcast, so it stays")

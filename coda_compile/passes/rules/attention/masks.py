@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -10,13 +11,14 @@ from torch.nn.attention import SDPBackend
 
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.masked_attention import laid_out_like, masked_attention
-from coda_compile.passes.analysis.masks.proofs import HIDING, Mask
-from coda_compile.passes.analysis.masks.tracing import CHANGED
+from coda_compile.passes.analysis.masks.proofs import HIDING
+from coda_compile.passes.analysis.masks.tracing import CHANGED, Recipe
 from coda_compile.passes.graph.context import Context, Decline
-from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.graph.dynamo_graphs import drop_unread_inputs, example
 from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.guards import fixed, has_rows, holds
 from coda_compile.passes.graph.nodes import same, same_shape, static
+from coda_compile.passes.rules.attention.block_lists import Masking, masking_for
 from coda_compile.passes.rules.attention.calls import OPERANDS, Call, masked_calls
 from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
 
@@ -25,7 +27,7 @@ _LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid
 
 
 def choose_kernels(graph: Graph, context: Context) -> None:
-    known = context.notes.get(Fact.MASKS, {})
+    known, made = context.notes.setdefault(Fact.MASKS, {}), dict[Any, Masking]()
     for call in masked_calls(graph):
         with context.attempt(call.node):
             call.check_replaceable()
@@ -37,12 +39,26 @@ def choose_kernels(graph: Graph, context: Context) -> None:
                 _check_only_hides(call, known)
                 context.rewrote(call.node, "masks", "attention skips the blocks that its mask hides")
                 keep_policy(call)
-                _skip_hidden_blocks(call)
+                masking = masking_for(call, call.recipe(known), made)
+                for maker in masking.obstacles:
+                    context.declined(call.node, f"the attention mask {maker}, so it is read from memory")
+                _skip_hidden_blocks(call, masking)
 
 
-def _shows_all(call: Call, known: dict[Node, Mask]) -> bool:
+def drop_unread_masks(graph: Graph, context: Context) -> None:
+    """Or they would be built, only to cross a cut."""
+    steps = [step for recipe in context.notes.get(Fact.MASKS, {}).values() for step in reversed(recipe.steps)]
+    for _ in range(2 * bool(steps)):  # inside checkpointed blocks, and then before them
+        for step in steps:
+            if not (step.users or step._erased or step.op == "placeholder"):
+                step.graph.erase_node(step)
+        drop_unread_inputs(graph)
+        graph.owning_module.recompile()
+
+
+def _shows_all(call: Call, known: dict[Node, Recipe]) -> bool:
     with contextlib.suppress(Decline):
-        return call.formula(known).shows_all()
+        return call.recipe(known).formula.shows_all()
     return False
 
 
@@ -81,11 +97,11 @@ def _check_operands(call: Call, context: Context) -> None:
         raise _stays("attention has fewer queries than coda.min_rows")
 
 
-def _check_only_hides(call: Call, known: dict[Node, Mask]) -> None:
+def _check_only_hides(call: Call, known: dict[Node, Recipe]) -> None:
     if example(call.mask).dtype == torch.bool:
         return
     try:
-        penalties = call.formula(known).numbers() - {0, -math.inf}
+        penalties = call.recipe(known).formula.numbers() - {0, -math.inf}
     except Decline as decline:
         cause = " and changed in place" if str(decline) == CHANGED else ", and may hold any number"
         raise Decline(
@@ -93,7 +109,7 @@ def _check_only_hides(call: Call, known: dict[Node, Mask]) -> None:
         ) from None
     if not all(penalty <= HIDING for penalty in penalties):
         raise _stays("the mask adds numbers that do not just hide a score")
-    if penalties and not call.formula(known).shows_diagonal():
+    if penalties and not call.recipe(known).formula.shows_diagonal():
         raise _stays("a query could see no key, and would then average all values; hide with -inf")
 
 
@@ -103,7 +119,7 @@ def _is_dynamic_broadcast(operand: Node) -> bool:
     return 0 in strides and None in strides
 
 
-def _skip_hidden_blocks(call: Call) -> None:
+def _skip_hidden_blocks(call: Call, masking: Masking) -> None:
     arguments, original, emit = call.arguments | call.without_repeats(), example(call.node), call.emit
     # The casts are autocast's.
     operands = [emit("to", arguments[name], original.dtype) for name in OPERANDS]
@@ -114,12 +130,8 @@ def _skip_hidden_blocks(call: Call) -> None:
     for position, name in enumerate(OPERANDS):
         if _is_dynamic_broadcast(arguments[name]):
             operands[position] = emit("contiguous", operands[position])
-    # As in eager, the backward pass gets a copy, so the model may go on to change its mask.
-    mask = emit("clone", call.mask) if example(call.mask).dtype == torch.bool else emit("eq", call.mask, 0)
-    for _ in range(4 - len(call.shape("attn_mask"))):
-        mask = emit("unsqueeze", mask, 0)
     scale = arguments.get("scale")
     scale = fixed(call.shape("query")[3]) ** -0.5 if scale is None else float(scale)
     call.replace_with(
-        emit(operator.getitem, emit(masked_attention, *operands, [mask], [], "", scale), 0), layout
+        emit(operator.getitem, emit(masked_attention, *operands, *masking[:3], scale), 0), layout
     )

@@ -60,7 +60,7 @@ def _run_of_columns(node: Node) -> tuple[int, int] | None:
 class _Gate(ColumnRun):
     def emitter(self, node: Node) -> Emitter:
         """The parts keep their order."""
-        return Emitter(node) if node.op == "call_function" else Emitter.after(node)
+        return Emitter(node) if node in self.steps else Emitter.after(node)
 
     def take(self, emit: Emitter, node: Node, dims: range) -> Node:
         """A bias that is looked up for each row stays a lookup, which an epilogue can read from its table."""

@@ -1,6 +1,5 @@
 """Which GEMMs run in FP8. A projection's dgrad and wgrad follow its forward GEMM."""
 
-import fnmatch
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from coda_compile.passes.analysis.heads import has_row_maxima, returned_results,
 from coda_compile.passes.graph import gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.gemms import is_product
-from coda_compile.passes.graph.names import module_of
+from coda_compile.passes.graph.names import is_named, module_of
 from coda_compile.passes.graph.nodes import arg, aten, fake, shape
 from coda_compile.passes.rules.fp8 import experts
 
@@ -66,7 +65,7 @@ def _judge(forward: list[Node], logits: set[Node], context: Context) -> dict[Nod
 
 
 def _obstacle(gemm: Node, logits: set[Node], context: Context) -> str:
-    if any(_names(pattern, gemm) for pattern in context.options.keep_bfloat16):
+    if any(is_named(gemm, pattern) for pattern in context.options.keep_bfloat16):
         return NAMED
     if gemm in logits or has_row_maxima(gemm):
         return HEAD
@@ -86,14 +85,9 @@ def why_illegal(gemm: Node, context: Context) -> str:
     return "addmm has a scale of its own" if gemm.target is aten.addmm.default else ""
 
 
-def _names(pattern: str, gemm: Node) -> bool:
-    """A pattern stands for a run of whole parts of a dotted name."""
-    return fnmatch.fnmatchcase(f".{module_of(gemm)}.", f"*.{pattern}.*")
-
-
 def _warn_of_idle_options(reasons: dict[Node, str], patterns: Sequence[str]) -> None:
     for pattern in patterns if reasons else ():
-        if not any(_names(pattern, gemm) for gemm in reasons):
+        if not any(is_named(gemm, pattern) for gemm in reasons):
             example = module_of(min(reasons))
             known = f"names such as {example!r}" if example else "no names"
             warn_once(

@@ -110,7 +110,7 @@ def rounds_of(heads: Sequence[Node]) -> list[list[_Use]]:
     if any(end.op == "output" for end in ends):
         raise Decline(
             "coda.low_memory_loss cannot drop logits that are returned; "
-            "return only the loss, or call coda_compile.drop_logits(model)"
+            "return only the loss, or call coda_compile.prepare(model)"
         )
     levels: dict[Node, int] = {}
     for end in ends:

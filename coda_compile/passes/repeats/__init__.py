@@ -1,0 +1,1 @@
+"""Cutting Dynamo's graph so that each kind of repeated block compiles once."""

@@ -1,0 +1,80 @@
+"""Repeated blocks compile once, with the fusions and the results of the whole graph."""
+
+from collections import Counter
+
+import pytest
+import torch
+from agreement import check, fusions, options_for, planned, rules
+from language_models import Loss, causal_model, padded, tokens
+
+import coda_compile
+
+DEPTH = 6
+
+
+def shared(report):
+    """How many blocks each repeated graph serves."""
+    return sorted(int(x.detail.split()[0]) for x in report.rewrites if x.rule == "repeats")
+
+
+def stock(family="Llama", depth=DEPTH, **changes):
+    return Loss(causal_model(family, num_hidden_layers=depth, attn_implementation="sdpa", **changes).train())
+
+
+def test_padded_batches_of_three_sizes_through_inductor(device):
+    sizes = iter([(2, 72), (3, 40), (4, 56)])
+    model = stock(tie_word_embeddings=True)
+    report = check(model, lambda: padded(tokens(*next(sizes))), device=device, draws=3, min_rows=1)
+    assert shared(report) == [DEPTH - 1] * 2  # for the first sizes, and for all others
+    assert rules(report).count("masks") == 2 * DEPTH
+    assert not [x for x in report.declined if "read from memory" in x.reason]
+
+
+def launches(report):
+    return Counter((x.phase, x.formula, *x.modules) for x in report.fusions)
+
+
+@pytest.mark.one_torch
+@pytest.mark.parametrize("family", ["Qwen3", "GPT2"])
+def test_no_fusion_is_lost_and_no_more_is_saved(family):
+    model, batch = stock(family).bfloat16(), tokens(4, 128)
+    cut, whole = planned(model, batch), planned(model, batch, disable=["repeats"])
+    assert shared(cut) == [DEPTH - 1] and not shared(whole)
+    assert launches(cut) == launches(whole)
+    assert sum(x.bytes for x in cut.saved) <= 1.01 * sum(x.bytes for x in whole.saved)
+
+
+def test_layers_of_two_kinds_under_autocast(device, without_codegen):
+    kinds = ["sliding_attention", "full_attention"] * 4
+    model = stock("Qwen3", len(kinds), use_sliding_window=True, sliding_window=16, layer_types=kinds)
+
+    class Narrow(torch.nn.Module):
+        def forward(self, ids):
+            with torch.autocast(device, torch.bfloat16, enabled=self.model.model.dtype == torch.bfloat16):
+                return self.model(ids)
+
+    (outer := Narrow()).model = model
+    report = check(outer, tokens(2, 40), device=device)
+    assert shared(report) == [3, 4]
+    assert len(fusions(report, "forward", "exp", module="up_proj")) == 3
+
+
+def test_checkpointed_blocks(device, without_codegen):
+    model = stock()
+    model.model.gradient_checkpointing_enable({"use_reentrant": False})
+    report = check(model, tokens(2, 40), device=device)
+    assert shared(report)[-1] >= DEPTH - 2
+    assert fusions(report, "backward", "exp", module="up_proj")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("setting", [{"triton.cudagraphs": True}, {"coda.disable": ["repeats"]}])
+def test_what_needs_the_whole_graph_gets_it(setting):
+    def stack(x, weights):
+        for w in weights:
+            x = x + torch.nn.functional.scaled_dot_product_attention(*[x @ w] * 3)
+        return x
+
+    inputs = torch.randn(2, 2, 16, 32).bfloat16(), [torch.randn(32, 32).bfloat16() for _ in range(DEPTH)]
+    assert shared(coda_compile.explain(stack, options_for("cpu"))(*inputs))
+    assert not shared(coda_compile.explain(stack, options_for("cpu") | setting)(*inputs))
