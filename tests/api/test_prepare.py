@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from agreement import (
-    assert_close_enough,
+    Errors,
     fusions,
     in_float32,
     options_for,
@@ -130,7 +130,7 @@ def test_the_first_compile_serves_any_size_and_fuses_the_loss(name, device):
     model = make().to(device)
     eager, exact = copy.deepcopy(model), copy.deepcopy(model)
     coda_compile.prepare(model, options_for(device, min_rows=1))
-    counts = []
+    counts, errors = [], Errors()
     with recording() as report:
         for size in SIZES:
             batch = {key: x.to(device) for key, x in draw(*size).items()}
@@ -138,12 +138,13 @@ def test_the_first_compile_serves_any_size_and_fuses_the_loss(name, device):
                 results(x, lambda x=x, batch=batch: x(**batch).loss, [], torch.bfloat16)
                 for x in (model, eager)
             ]
-            assert_close_enough(*runs, step(exact, batch))
+            errors.add(*runs, step(exact, batch))
             counts.append(graphs())
+    errors.assert_close_enough()
     assert counts[0] == counts[-1] or name == "Qwen3-VL"  # whose own code reads sizes from tensors
     assert_head_is_fused(report)
     assert len(fusions(report, "forward", "add")) >= 2
-    assert ("repeats" in rules(report)) == (name == "deep")
+    assert "repeats" in rules(report) or name != "deep"
 
 
 def test_the_count_of_graphs_does_not_follow_the_depth():

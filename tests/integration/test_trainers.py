@@ -9,7 +9,7 @@ import transformers
 from agreement import assert_close_enough, fusions, options_for, randomized, recording, rules
 from documentation import run_code
 from language_models import causal_model, padded, tokens
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import coda_compile
 
@@ -22,7 +22,7 @@ def gradients(model):
 
 def at_the_first_update(model, run):
     found = []
-    with register_optimizer_step_pre_hook(lambda *unused: found.append(gradients(model))):
+    with register_optimizer_step_post_hook(lambda *unused: found.append(gradients(model))):
         run()
     return found[0]
 

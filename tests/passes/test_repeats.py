@@ -35,9 +35,10 @@ def launches(report):
 
 
 @pytest.mark.one_torch
-@pytest.mark.parametrize("family", ["Qwen3", "GPT2"])
-def test_no_fusion_is_lost_and_no_more_is_saved(family):
-    model, batch = stock(family).bfloat16(), tokens(4, 128)
+@pytest.mark.parametrize(("family", "changes"), [("Qwen3", {}), ("GPT2", {"attn_pdrop": 0.0})])
+def test_no_fusion_is_lost_and_no_more_is_saved(family, changes):
+    model, batch = stock(family, **changes).bfloat16(), tokens(4, 128)
+    model.model.loss_type = "ForCausalLM"
     cut, whole = planned(model, batch), planned(model, batch, disable=["repeats"])
     assert shared(cut) == [DEPTH - 1] and not shared(whole)
     assert launches(cut) == launches(whole)

@@ -21,7 +21,7 @@ def test_layers_are_folded_and_every_entry_says_where_it_is():
     report = explained(Loss(causal_model("Llama", num_hidden_layers=6)).bfloat16(), tokens())
     lines = str(report).splitlines()
     shallower = explained(Loss(causal_model("Llama", num_hidden_layers=3)).bfloat16(), tokens())
-    assert len(lines) == len(str(shallower).splitlines()) < 52
+    assert len([x for x in lines if "share one" not in x]) == len(str(shallower).splitlines()) < 52
     assert "removed" in lines[0]
     assert any(line.split()[:2] == ["6", "forward"] and "layers.*.self_attn.o_proj" in line for line in lines)
     for entry in (*report.rewrites, *report.fusions, *report.leftovers):

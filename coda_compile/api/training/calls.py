@@ -61,6 +61,10 @@ class Compiler:
             self.frames[kind] = torch.compile(call, **(self.arguments or {}) | changes)
         return self.frames[kind]
 
+    def mark_sizes(self, values: Any) -> None:
+        for tensor in filter(torch.is_tensor, tree_leaves(values) if self.is_dynamic else ()):
+            _mark_batch_and_length(tensor)
+
 
 @dataclasses.dataclass
 class Role:
@@ -132,8 +136,7 @@ def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: A
             replacing(module, {"_compiled_call_impl": None}),
         ):
             return _step(inner, module, *args, **kwargs)
-    for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs)) if compiler.is_dynamic else ()):
-        _mark_batch_and_length(tensor)
+    compiler.mark_sizes((args, kwargs))
     kind, step = (role.kind, inner), functools.partial(_step, inner)
     if (kind, "whole") not in compiler.frames and (role.is_always_split or _is_checkpointed(module, role)):
         compiler.split.add(kind)
@@ -155,7 +158,8 @@ def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: A
         vars(module)["_compiled_call_impl"] = functools.partial(_call_layer, own, module)
         return inner(module, *args, **kwargs)
     if role.kind == "body":
-        return _step(inner, module, *args, **kwargs)
+        compiler.mark_sizes(output := _step(inner, module, *args, **kwargs))  # for the head's graph
+        return output
     call = functools.partial(
         compiler.compiled(step, (kind, "split"), fullgraph=False), module, *args, **kwargs
     )
