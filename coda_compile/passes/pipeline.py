@@ -37,6 +37,7 @@ from coda_compile.passes.rules.experts import (
     permutations,
     recomputed,
     routing_weights,
+    unsorted,
 )
 from coda_compile.passes.rules.fp8 import choice, operands, preactivations, saved
 from coda_compile.passes.rules.loss import (
@@ -85,6 +86,7 @@ PIPELINE = [
     Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, labels.label_idioms, (), [Fact.PLAIN_GEMMS, Fact.IDIOMS_WHOLE], [tags.IDIOM], any_graph=True),
     Pass(JOINT, permutations.gather_instead, ("experts",), needs=[Fact.TIDY]),
+    Pass(JOINT, unsorted.sort_weighted_gradients, ("experts",), needs=[Fact.TIDY]),
     Pass(JOINT, routing_weights.move_routing_weights, ("experts",), needs=[Fact.IDIOMS_WHOLE]),
     Pass(JOINT, gates.split_gates, ("merged",), needs=[Fact.TIDY]),
     Pass(JOINT, interleaved.pair_alternate_columns, ("merged",), needs=[Fact.TIDY]),

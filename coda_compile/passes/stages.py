@@ -63,7 +63,7 @@ class Pass:
         faults += [
             f"fixes a size with the guard {x}" for x in new_guards if x.is_Equality and x.lhs.is_Symbol
         ]
-        if ".reporting." in self.run.__module__ and (is_changed or new_guards):
+        if ".reporting." in str(self.run.__module__) and (is_changed or new_guards):
             faults.append("reports, and so may only read")
         if is_changed:
             graph.lint()

@@ -299,6 +299,16 @@ def test_layers_are_found_and_forward_runs_once(stack, apply):
     assert fusions(report, "forward", "erf")
 
 
+@pytest.mark.parametrize("apply", [coda_compile.prepare, coda_compile.compile_layers])
+def test_a_hook_on_one_layer_runs(apply):
+    model, ids, found = Counting(STACKS["a list"]), tokens(2, 16, 200), []
+    model.stack[1].register_full_backward_hook(lambda module, given, unused: (2 * given[0],))
+    for owner in (copy.deepcopy(model), apply(model, in_float32())):
+        random.seed(0)
+        found.append(results(owner, owner, [ids]))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
 def test_explain_and_compare_see_a_prepared_model():
     model, batch = coda_compile.prepare(checkpointed(llama(3)).bfloat16(), options_for("cpu")), text(2, 24)
     with recording() as compiled:

@@ -110,8 +110,9 @@ def sharded_tail(mesh, units, apply=coda_compile.prepare):
     for unit in (*model.model.layers, *units(model), model):
         fully_shard(unit, mesh=mesh, reshard_after_forward=True)
     with recording() as report:
-        for _ in range(2):
-            (model(**batch).loss / 2).backward()
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                (model(**batch).loss / 2).backward()
     assert_close_enough(gradients(model), *expected)
     assert_fused(report)
 

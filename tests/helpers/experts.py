@@ -98,10 +98,10 @@ class SortedTokens(nn.Module):
         )
 
     def forward(self, x, chosen):
-        scores = F.linear(x, self.router).float().sigmoid().gather(1, chosen)
+        by_token = F.linear(x, self.router).float().sigmoid().gather(1, chosen)
         order = chosen.flatten().argsort(stable=True)
         counts = (chosen.flatten()[:, None] == torch.arange(EXPERTS, device=x.device)).sum(0)
-        offsets, scores = counts.cumsum(0, dtype=torch.int32), scores.flatten()[order, None]
+        offsets, scores = counts.cumsum(0, dtype=torch.int32), by_token.flatten()[order, None]
         index = (order // CHOICES)[:, None].expand(-1, WIDTH)
         dtype = torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else x.dtype
 
@@ -111,6 +111,9 @@ class SortedTokens(nn.Module):
         rows = x.gather(0, index)
         rows = (rows.float() * scores).to(x.dtype) if self.weigh_first else rows
         rows = project(F.silu(project(rows, self.gate)) * project(rows, self.up), self.down)
+        if self.combine == "weigh last":
+            unsorted = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, (-1, CHOICES))
+            return x + (unsorted * by_token[..., None]).sum(1).to(x.dtype)
         rows = (rows if self.weigh_first else rows.float() * scores).to(x.dtype)
         if self.combine == "scatter_add":
             return x.scatter_add(0, index, rows)

@@ -197,13 +197,17 @@ def by_weights(x, w, gates):
     return x + ((x @ w).unflatten(-1, (EXPERTS, -1)).tanh() * gates[..., None].to(x.dtype)).flatten(-2)
 
 
-def by_sorted_tokens(x, w, scores):
+def by_sorted_tokens(x, w, scores, weighs_last=False):
     weights, chosen = scores.flatten(0, -2).softmax(-1).topk(2)
     order = chosen.flatten().argsort(stable=True)
     offsets = (chosen.flatten()[:, None] == torch.arange(EXPERTS)).sum(0).cumsum(0, dtype=torch.int32)
     stack = torch.stack([w.roll(expert, 0) for expert in range(EXPERTS)])
     rows = F.silu(F.grouped_mm(x.flatten(0, -2)[order // 2], stack.mT, offs=offsets))
-    rows = F.grouped_mm(rows, stack, offs=offsets) * weights.flatten()[order, None].to(x.dtype)
+    rows = F.grouped_mm(rows, stack, offs=offsets)
+    if weighs_last:
+        rows = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, (-1, 2))
+        return x + (rows * weights[..., None]).sum(1).to(x.dtype).view(x.shape)
+    rows = rows * weights.flatten()[order, None].to(x.dtype)
     return x.flatten(0, -2).index_add(0, order // 2, rows).view(x.shape)
 
 
@@ -221,6 +225,7 @@ ROUTERS = {
     "top one": lambda x, w, s: by_weights(x, w, s.sigmoid() * (s.argmax(-1, True) == torch.arange(EXPERTS))),
     "threshold": lambda x, w, s: by_weights(x, w, s * (s > 0.5)),
     "sorted tokens": by_sorted_tokens,
+    "sorted tokens, weighted last": lambda *given: by_sorted_tokens(*given, weighs_last=True),
 }
 
 

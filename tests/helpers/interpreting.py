@@ -11,7 +11,9 @@ def interpret(graph, inputs, **unused):
 
     def call(arguments):
         with torch.autocast("cpu", enabled=False):
-            return graph(*arguments)
+            results = graph(*arguments)
+        # Autograd does not see Inductor's views.
+        return [x.detach() if torch.is_tensor(x) and x._base is not None else x for x in results]
 
     call._boxed_call = True
     return call

@@ -23,6 +23,15 @@ class Loss(nn.Module):
         return (output.loss, output.logits) if self.with_logits else output.loss
 
 
+def builds_masks_that_hide_nothing():
+    """Some releases of transformers do that for an encoder without padding, while it is compiled."""
+    from transformers.masking_utils import create_bidirectional_mask
+
+    config = transformers.BertConfig(attn_implementation="sdpa")
+    build = torch.compile(lambda x: create_bidirectional_mask(config, x, None), backend="eager")
+    return build(torch.zeros(2, 4, 8)) is not None
+
+
 def causal_model(family, **changes):
     settings = {
         "hidden_size": 128,
@@ -39,6 +48,8 @@ def causal_model(family, **changes):
         "initializer_range": 0.05,
         "attn_implementation": "unmasked",
     }
+    if family == "Gemma2":  # sdpa has no softcap: transformers 5.17 ignores it, and later releases raise
+        settings["attn_logit_softcapping"] = None
     config = getattr(transformers, f"{family}Config")(**(settings | changes))
     return transformers.AutoModelForCausalLM.from_config(config)
 

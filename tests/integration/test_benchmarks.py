@@ -112,7 +112,7 @@ def one_process(monkeypatch, trainer_state):
 @pytest.mark.parametrize(
     ("workload", "contender", "rule"),
     [
-        (shrunk("vit-b", "plain", image_size=32), "coda", "masks"),
+        (shrunk("vit-b", "plain", image_size=32), "coda", "shift"),
         (shrunk("bert-base", "padded"), "coda", "masks"),
         (shrunk("gemma3-1b-6l", "dense-mask", head_dim=32, sliding_window=16), "coda", "masks"),
         (shrunk("tiny", "packed"), "coda-no-masks", "scale"),

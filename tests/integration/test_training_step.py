@@ -130,7 +130,9 @@ def test_a_pretrained_model_on_real_text(without_codegen):
             errors.add(actual, eager, exact)
     errors.assert_close_enough()
     fused = {fusion.module for fusion in fusions(report, "backward", "sum", module="up_proj")}
-    assert len(fused) == model.model.config.num_hidden_layers
+    assert len(fused) == 2  # in the repeated block, and in the last layer
+    (repeated,) = [x.detail for x in report.rewrites if x.rule == "repeats"]
+    assert repeated.startswith(f"{model.model.config.num_hidden_layers - 1} blocks")
 
 
 @pytest.mark.download

@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 import torch
-from agreement import check, fusions, options_for, planned, rules
+import torch.nn.functional as F
+from agreement import Function, check, fusions, in_float32, options_for, planned, results, rules
 from language_models import Loss, causal_model, padded, tokens
 
 import coda_compile
@@ -73,9 +74,75 @@ def test_checkpointed_blocks(device, without_codegen):
 def test_what_needs_the_whole_graph_gets_it(setting):
     def stack(x, weights):
         for w in weights:
-            x = x + torch.nn.functional.scaled_dot_product_attention(*[x @ w] * 3)
+            x = x + F.scaled_dot_product_attention(*[x @ w] * 3)
         return x
 
     inputs = torch.randn(2, 2, 16, 32).bfloat16(), [torch.randn(32, 32).bfloat16() for _ in range(DEPTH)]
     assert shared(coda_compile.explain(stack, options_for("cpu"))(*inputs))
     assert not shared(coda_compile.explain(stack, options_for("cpu") | setting)(*inputs))
+
+
+def blocks(x, weights, beside=lambda x: x):
+    for w in weights:
+        q = (beside(x) @ w).unflatten(-1, (2, -1)).transpose(1, 2)
+        x = x + F.scaled_dot_product_attention(q, q, q).transpose(1, 2).flatten(2) / 2
+    return x
+
+
+def logged(x, weights, b):
+    """The statistic's gradient would be 0 * inf."""
+    logs = []
+
+    def log(x):
+        logs.append((x * (b[..., :1] > 0)).square().mean(-1).sqrt().mean())
+        return x
+
+    return blocks(x, weights, log) + torch.stack(logs).detach().sum()
+
+
+def written_once(x, weights, b):
+    b[:] = x @ weights[0]
+    return blocks(x, weights, lambda x: x + b)
+
+
+def across(make, use):
+    """`make(x, w, b)` is made before the blocks, and goes to `use(y, made, b)` after them."""
+
+    def function(x, weights, b):
+        made = make(x, weights[0], b)
+        return use(blocks(x, weights[1:]), made, b)
+
+    return function
+
+
+def hooked_late(x, weights, b):
+    y = blocks(first := x * 2, weights)
+    first.register_hook(lambda gradient: gradient * 3)
+    return y
+
+
+CROSSINGS = {
+    "a logged statistic": logged,
+    "an input that is written": written_once,
+    "a late hook": hooked_late,
+    "only detached": across(lambda x, w, b: x @ w, lambda y, t, b: y + t.detach()),
+    "only its type": across(lambda x, w, b: x @ w, lambda y, t, b: y.double().type_as(t)),
+    "written by foreach": across(lambda x, w, b: b[:1], lambda y, t, b: (torch._foreach_mul_([t], 2), y)[1]),
+    "written through data": across(lambda x, w, b: b.view(-1), lambda y, t, b: y + b.data.mul_(2) * t[0]),
+    "transposed": across(lambda x, w, b: (x * 2).mT, lambda y, t, b: y + t.mT.view(-1).view_as(y)),
+    "a view without gradients": across(
+        torch.no_grad()(lambda x, w, b: w.view(-1)), lambda y, t, b: y * t[:16]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CROSSINGS)
+def test_what_a_cut_would_change_does_not_cross_one(name, without_codegen):
+    model = Function(
+        lambda *given: CROSSINGS[name](given[-2], given[:-2], given[-1]), *torch.randn(7, 16, 16) / 6
+    )
+    x, b = torch.randn(2, 8, 16, requires_grad=True), torch.randn(2, 8, 16)
+    found = []
+    for call in (model, torch.compile(model, backend="coda", options=in_float32())):
+        found.append((results(model, call, [x, own := b.clone()]), own))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

@@ -35,6 +35,8 @@ _SETTINGS = {
     "optimize_ddp": False,
     # A checkpointed block's side effects then happen once, and not again in the backward pass.
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    # Layers share a graph, which must not serve one that has other hooks.
+    "skip_nnmodule_hook_guards": False,
 }
 
 

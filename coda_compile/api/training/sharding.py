@@ -49,7 +49,8 @@ def call_within(head: nn.Module, call: Callable[[], Any]) -> Any:
                 )
             return call()
 
-    forwards = {module: module.forward for module in modules}
+    # Dynamo would guard on the identity of a bound method, which is new each time.
+    forwards = {x: vars(x).get("forward") or functools.partial(type(x).forward, x) for x in modules}
     with replacing(head, {"forward": forward}), without_output_cast(head):
         return head()
 

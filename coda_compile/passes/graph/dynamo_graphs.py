@@ -36,10 +36,16 @@ def in_order(graph: Graph, outer: Outer | None = None) -> Iterator[tuple[Node, O
         yield from in_order(*block) if block else [(node, outer or {})]
 
 
-def _block_of(node: Node, outer: Outer) -> tuple[Graph, Outer] | None:
+def body_of(node: Node) -> Graph | None:
+    """Of the call of a checkpointed block."""
     if nodes.op_name(node) != "tag_activation_checkpoint":
         return None
-    body: Graph = operator.attrgetter(nodes.arg(node, 0).target)(node.graph.owning_module).graph
+    return operator.attrgetter(nodes.arg(node, 0).target)(node.graph.owning_module).graph
+
+
+def _block_of(node: Node, outer: Outer) -> tuple[Graph, Outer] | None:
+    if (body := body_of(node)) is None:
+        return None
     inputs: Any = node.args[1:]
     return body, outer | dict(zip(body.find_nodes(op="placeholder"), inputs))
 

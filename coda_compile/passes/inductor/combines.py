@@ -24,9 +24,11 @@ def unroll_combines(graph: Graph, context: Context) -> None:
 
 
 def _choices(total: Node) -> int | None:
-    """Match `rows[order].view(T, k, N).sum(1)`; return `k`."""
+    """Match `rows[order].view(T, k, N).sum(1)`, with any weights on its terms; return `k`."""
     terms = nodes.arg(total, 0)
     if total.kwargs or (len(shape(terms)), len(shape(total)), nodes.reduced_dims(total)) != (3, 2, {1}):
         return None
-    lookup = grouped.as_lookup(nodes.without_reshapes(terms))
-    return nodes.static(shape(terms)[1]) if lookup else None
+    product = nodes.origin(terms)
+    factors = nodes.tensor_inputs(product) if nodes.is_op(product, aten.mul) else [terms]
+    has_lookup = any(grouped.as_lookup(nodes.without_reshapes(x)) for x in factors)
+    return nodes.static(shape(terms)[1]) if has_lookup else None

@@ -4,6 +4,7 @@ No epilogue reaches across attention, so a cut after it costs no fusion. Checkpo
 """
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from coda_compile.passes.analysis import streams
+from coda_compile.passes.analysis import streams, writes
 from coda_compile.passes.graph import dynamo_graphs, nodes
-from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.graph.dynamo_graphs import body_of, example
 from coda_compile.torch_internals import (
     FakeTensor,
+    OpOverload,
     attention_kernels,
     autocast_calls,
     inductor_config,
@@ -32,6 +34,10 @@ _LAYOUTS = {"getitem", "transpose", "permute", "contiguous", "reshape", "view", 
 _PRODUCTS = {"matmul", "bmm", "einsum"}
 _SWITCHES = (set_grad_enabled, set_attention_kernels)
 _IDLE = {"_log_api_usage_once", "_backend_from_string"}
+# These change memory or autograd's state in ways that an example's version counter does not show.
+_UNSEEN = re.compile(
+    r"_foreach_.*_|_get_data_attr|data|.*(batch|instance)_norm.*|.*_mutation|register_hook|detach_|requires_grad_"
+)
 ENTER, EXIT = autocast_calls
 
 
@@ -54,6 +60,13 @@ def why_whole(graph: Graph) -> str | None:
         return "an input is neither a plain tensor nor a size"
     if any(isinstance(example(x), torch.SymFloat) or "as_strided" in nodes.op_name(x) for x in everything):
         return "it has a changing float, or reads strides"
+    written = [
+        x
+        for x in graph.find_nodes(op="placeholder")
+        if torch.is_tensor(example(x)) and is_written(example(x))
+    ]
+    if any(map(_changes_unseen, everything)) or (written and writes.first_write(graph.nodes, written)):
+        return "it may write to an input, or change a tensor's hooks or history"
     odd = next(filter(_changes_other_state, graph.nodes), None)
     return odd and f"{nodes.op_name(odd)} may change a global setting"
 
@@ -65,21 +78,26 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, int) or (isinstance(value, torch.SymInt) and not free_unbacked_symbols(value))
 
 
+def _changes_unseen(node: Node) -> bool:
+    target: Any = node.target
+    is_library = str(target).partition(".")[0] not in ("aten", "prims")
+    overloads = [getattr(target, x) for x in target.overloads()] if hasattr(target, "overloads") else [target]
+    is_mutable = is_library and any(isinstance(x, OpOverload) and x._schema.is_mutable for x in overloads)
+    name = nodes.arg(node, 1) if target is getattr else nodes.op_name(node)
+    return node.op.startswith("call") and bool(is_mutable or _UNSEEN.fullmatch(name))
+
+
 def _changes_other_state(node: Node) -> bool:
     """A call that gives nothing, and takes nothing that it could write to or check."""
     is_known = node.target in (ENTER, EXIT, *_SWITCHES) or nodes.op_name(node) in _IDLE
     has_values = any(example(x) is not None for x in (node, *node.all_input_nodes))
-    return node.op.startswith("call") and not (is_known or has_values or _is_block(node))
-
-
-def _is_block(node: Node) -> bool:
-    return nodes.op_name(node) == "tag_activation_checkpoint"
+    return node.op.startswith("call") and not (is_known or has_values or body_of(node))
 
 
 def _ends_of_blocks(graph: Graph) -> Iterator[Node]:
     """The last node of each attention, once its heads are side by side, and of each checkpointed block."""
     for node in graph.nodes:
-        if _is_block(node):
+        if body_of(node):
             yield max(node.users, default=node)
         elif nodes.is_attention(node) or nodes.op_name(node) in _PRODUCTS:
             last = node
@@ -103,12 +121,18 @@ def find(module: GraphModule) -> list[Node]:
         is_written(x) for node in calls for x in tree_leaves(example(node)) if torch.is_tensor(x)
     )
 
+    differentiated = _differentiated(graph)
+
     def can_cross(node: Node) -> bool:
         value = example(node)
         if not isinstance(value, Tensor):
             return node.target is ENTER or _is_plain(value)
-        # It crosses as a contiguous tensor, which a write could tell from the original.
-        return _is_plain(value) and not is_written(value) and not (has_writes and not _is_contiguous(value))
+        if not _is_plain(value) or is_written(value) or value.is_conj():
+            return False
+        # It crosses as a contiguous tensor. A gradient that never comes would be zeros, and 0 * inf is NaN.
+        if value.requires_grad:
+            return _is_contiguous(value) and node in differentiated
+        return _is_contiguous(value, may_broadcast=not has_writes)
 
     allowed = {kernel.name for kernel in attention_kernels()}
     found, live, kernels, grad_mode = [], dict[Node, Node](), allowed, torch.is_grad_enabled()
@@ -124,7 +148,27 @@ def find(module: GraphModule) -> list[Node]:
     return found
 
 
-def _is_contiguous(value: Tensor) -> bool:
-    expected = itertools.accumulate(value.shape[:0:-1], lambda a, b: a * b, initial=1)
-    steps = zip(value.shape[::-1], value.stride()[::-1], expected)
-    return all(nodes.same(size, 1) or nodes.same(stride, dense) for size, stride, dense in steps)
+def _differentiated(graph: Graph) -> set[Node]:
+    """The nodes that a gradient of the graph's results can reach."""
+    passed = {own: given for _, outer in dynamo_graphs.with_blocks(graph) for own, given in outer.items()}
+
+    def sources(node: Node) -> list[Node]:
+        if nodes.is_getitem(node) and (body := isinstance(call := node.args[0], Node) and body_of(call)):
+            return [nodes.arg(body.output_node(), 0)[nodes.arg(node, 1)]]
+        takes_only_a_form = nodes.op_name(node).endswith(("_as", "_like")) or node.target == "to"
+        return [passed[node]] if node in passed else node.all_input_nodes[: 1 if takes_only_a_form else None]
+
+    def takes_gradient(node: Node) -> bool:
+        tensors = filter(torch.is_tensor, tree_leaves(example(node)))
+        # A view that was made without gradients still says that it requires one.
+        return any(x.requires_grad and (is_written(x) or x.grad_fn or x._base is None) for x in tensors)
+
+    return nodes.reach([graph.output_node()], lambda node: filter(takes_gradient, sources(node)))
+
+
+def _is_contiguous(value: Tensor, may_broadcast: bool = False) -> bool:
+    steps = [x for x in zip(value.shape, value.stride()) if not (may_broadcast and nodes.same(x[1], 0))][::-1]
+    expected = itertools.accumulate((size for size, _ in steps), lambda a, b: a * b, initial=1)
+    return all(
+        nodes.same(size, 1) or nodes.same(stride, dense) for (size, stride), dense in zip(steps, expected)
+    )

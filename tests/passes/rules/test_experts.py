@@ -116,7 +116,12 @@ def test_through_inductor_with_changing_sizes(fuses, device):
 @on_both_kernels
 @pytest.mark.parametrize(
     ("combine", "autocast"),
-    [pytest.param("scatter_add", False, marks=pytest.mark.quick), ("index_add", True), ("put", False)],
+    [
+        pytest.param("scatter_add", False, marks=pytest.mark.quick),
+        ("index_add", True),
+        ("put", False),
+        ("weigh last", False),
+    ],
 )
 def test_three_gemms_on_sorted_tokens(combine, autocast, fuses, device):
     settings = {"autocast": autocast, "fuse_experts": fuses, "min_rows": 1}
@@ -278,6 +283,31 @@ PRODUCTS = {
 def test_routing_weights_and_near_misses(name):
     product, matches = PRODUCTS[name]
     report = check_around_a_gemm(lambda project, w, x, order, scores: product(project, w, x, scores))
+    assert bool(rewrites(report, "routing weight")) == matches
+
+
+def put_back(rows, order):
+    return torch.empty_like(rows).index_copy(0, order, rows).view(32, 2, 64)
+
+
+UNSORTED = {
+    "plain": (lambda y, order, s: put_back(y, order) * s.view(32, 2, 1), True),
+    "masked": (lambda y, order, s: put_back(y.masked_fill(HALF, 0), order) * s.view(32, 2, 1), True),
+    "by column": (lambda y, order, s: put_back(y, order) * s.view(64), False),
+    "one for a token": (lambda y, order, s: put_back(y, order) * s[:32, None], False),
+    "squared": (lambda y, order, s: (z := put_back(y, order)) * z * s.view(32, 2, 1), False),
+    "another order's value": (
+        lambda y, order, s: detour(put_back(y, order), put_back(y, order.flip(0))) * s.view(32, 2, 1),
+        False,
+    ),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("name", UNSORTED)
+def test_rows_that_are_weighted_after_they_are_put_back(name):
+    product, matches = UNSORTED[name]
+    report = check_around_a_gemm(lambda project, w, x, order, s: product(project(x), order, s).sum(1))
     assert bool(rewrites(report, "routing weight")) == matches
 
 

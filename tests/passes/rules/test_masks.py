@@ -21,7 +21,17 @@ from agreement import (
     trained,
     weight,
 )
-from language_models import LAYERS, VOCABULARY, Loss, causal_model, packed, padded, predictable_tokens, tokens
+from language_models import (
+    LAYERS,
+    VOCABULARY,
+    Loss,
+    builds_masks_that_hide_nothing,
+    causal_model,
+    packed,
+    padded,
+    predictable_tokens,
+    tokens,
+)
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from coda_compile import backend
@@ -158,7 +168,10 @@ def test_a_vision_transformer_takes_no_mask(device, without_codegen):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.ViTModel(transformers.ViTConfig(**sizes, image_size=32, patch_size=8), False)
     report = check(model, torch.randn(4, 3, 32, 32), device=device, draws=3)
-    assert sum("hides nothing" in rewrite.detail for rewrite in report.rewrites) == 1
+    assert (
+        sum("hides nothing" in rewrite.detail for rewrite in report.rewrites)
+        == builds_masks_that_hide_nothing()
+    )
 
 
 def bert():
@@ -176,7 +189,7 @@ def bert():
 def test_an_encoder(is_padded, device, without_codegen):
     batch = padded if is_padded else lambda ids: ids
     report = check(bert(), lambda: batch(tokens(2, LENGTH)), device=device, draws=4, min_rows=1)
-    assert rules(report).count("masks") == LAYERS
+    assert rules(report).count("masks") == LAYERS * (is_padded or builds_masks_that_hide_nothing())
     assert skipping(report) == LAYERS * is_padded
 
 

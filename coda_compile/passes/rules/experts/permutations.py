@@ -88,6 +88,10 @@ def _inverted_by(node: Node) -> Node | None:
     return order if nodes.is_counting(counts) and is_whole else None
 
 
+def are_inverses(one: Node, other: Node) -> bool:
+    return _inverted_by(one) is other or _inverted_by(other) is one
+
+
 def _inverse(emit: Emitter, order: Node) -> Node:
     known = (user for user in order.users if user < emit.before and _inverted_by(user) is order)
     if inverse := _inverted_by(order) or next(known, None):
