@@ -20,6 +20,7 @@ from coda_compile.torch_internals import (
     compile_fx_inner,
     inductor_config,
     list_mode_options,
+    report_symbolic_strides,
     reset_cudagraph_trees,
 )
 
@@ -76,7 +77,9 @@ def _compile_partition(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any)
     def compile_without(rules: tuple[str, ...]) -> Any:
         changed = {hooks.FUSE: dataclasses.replace(hook, options=hook.options.without(rules))}
         with loading.raising_kernel_errors(), inductor_config.patch(changed if rules else {}):
-            return compile_fx_inner(graph, inputs, **kwargs)
+            compiled = compile_fx_inner(graph, inputs, **kwargs)
+        report_symbolic_strides(compiled)
+        return compiled
 
     phase = "backward" if kwargs.get("is_backward") else "forward"
     with progress.showing(f"the {phase} pass"):

@@ -159,6 +159,16 @@ def is_written(example: torch.Tensor) -> bool:
     return example._version > 0
 
 
+def report_symbolic_strides(compiled: Any) -> None:
+    """torch 2.11 tells the backward graph a saved tensor's strides as the numbers of the first call."""
+    context = TracingContext.try_get()
+    sizes = context and context.fake_mode and context.fake_mode.shape_env
+    if context and context.output_strides and sizes and getattr(compiled, "output_strides", None):
+        context.output_strides[:] = [
+            x and tuple(map(sizes.deserialize_symexpr, x)) for x in compiled.output_strides
+        ]
+
+
 def forget_node_order(graph: Graph) -> None:
     """Inductor numbers a graph's nodes once, when it names the first Triton kernel."""
     vars(graph).pop("_inductor_kernel_metadata_node_to_idx_map", None)

@@ -49,6 +49,9 @@ class Routed(nn.Module):
         for router in routers(model):
             router.normalises = normalises
             router.register_forward_hook(_follow_the_tokens)
+        for module in model.modules():
+            if hasattr(module, "_is_expert_parallel"):  # which then expects experts that another rank holds
+                module._is_expert_parallel = True
 
     def forward(self, ids, chosen=None):
         if chosen is None:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, in_float32, options_for, recording, results, rules, weight
+from agreement import Function, check, fusions, in_float32, options_for, recording, results, rules, weight
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -172,3 +172,14 @@ def test_a_batch_that_outgrows_the_grid_of_block_sparse_attention():
             assert (ours - exact).norm() <= 1.5 * (eager - exact).norm()
     assert rules(report).count("masks") == 2
     assert any("batch of more than" in entry.reason for entry in report.declined)
+
+
+def test_a_saved_tensor_whose_layout_a_fusion_has_changed(device):
+    def attend(w, x):
+        q = ((x @ w) * 0.5).unflatten(-1, (2, 32)).transpose(1, 2).contiguous()
+        return F.scaled_dot_product_attention(q, q, q)
+
+    sizes, model = iter([(2, 24), (3, 40), (4, 56)]), Function(attend, weight(64, 64))
+    settings = {"draws": 3, "min_rows": 1, "compile": {"dynamic": True}}
+    report = check(model, lambda: torch.randn(*next(sizes), 64), device=device, **settings)
+    assert fusions(report, "forward", "mul", "clone")

@@ -167,7 +167,7 @@ def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: A
     )
     bodies = [x for x in module.modules() if getattr(x, ROLE, role).kind in ("body", "layer")]
     for head in sharding.heads_of(module, {x for body in bodies for x in body.modules()}):
-        call = functools.partial(sharding.call_within, head, call)
+        call = functools.partial(sharding.call_within, head, call, compiler.frames)
     # After the body, the head, the loss and the dropping of the logits then resume as one graph.
     mend_nested_graph_breaks()
     with _compiling("wrapper", nested_graph_breaks=True):

@@ -28,29 +28,27 @@ def heads_of(model: nn.Module, body: set[nn.Module]) -> list[nn.Module]:
     ]
 
 
-def call_within(head: nn.Module, call: Callable[[], Any]) -> Any:
+def call_within(head: nn.Module, call: Callable[[], Any], known: dict[Any, Any]) -> Any:
     """Runs `call` as the unit's forward, so that FSDP gathers its weights for that and for its backward.
 
     Meanwhile the unit's modules cast as its precision policy says, in steps that Dynamo can trace.
+    Those stay in `known` between calls, since Dynamo guards on their identity.
     """
     modules, policy = fsdp_unit(head)
     taken = policy.param_dtype if policy.cast_forward_inputs else None
 
+    def casting(module: nn.Module) -> Callable[..., Any]:
+        own, given = module.forward, policy.output_dtype if module is head else None
+        return known.setdefault((own, taken, given), functools.partial(_cast, own, taken, given))
+
     def forward() -> Any:
         with contextlib.ExitStack() as undo:
             for module, own in forwards.items():
-                changes = {
-                    "forward": functools.partial(
-                        _cast, own, taken, policy.output_dtype if module is head else None
-                    )
-                }
-                undo.enter_context(
-                    replacing(module, changes | {x: {} for x in MODULE_HOOKS if module is head})
-                )
+                no_hooks: dict[str, Any] = {x: {} for x in MODULE_HOOKS if module is head}
+                undo.enter_context(replacing(module, {"forward": own} | no_hooks))
             return call()
 
-    # Dynamo would guard on the identity of a bound method, which is new each time.
-    forwards = {x: vars(x).get("forward") or functools.partial(type(x).forward, x) for x in modules}
+    forwards = {module: casting(module) for module in modules}
     with replacing(head, {"forward": forward}), without_output_cast(head):
         return head()
 

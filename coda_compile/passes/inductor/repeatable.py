@@ -32,7 +32,9 @@ def widen_sums(graph: Graph, context: Context) -> None:
         return
     products = [x for x in graph.nodes if x.target is run or is_op(x, *nodes.GEMMS) or nodes.is_attention(x)]
     for node in sorted(nodes.ancestors_after(products, next(iter(graph.nodes)))):
-        is_sum = is_op(node, aten.sum, aten.mean, aten.var, aten.var_mean) or node.target is short_sum
+        # Inductor's C++ has no float64 variance of 16-bit vectors.
+        is_variance = is_op(node, aten.var, aten.var_mean) and not fake(arg(node, 0)).is_cpu
+        is_sum = is_variance or is_op(node, aten.sum, aten.mean) or node.target is short_sum
         if is_sum and fake(arg(node, 0)).dtype in nodes.FLOATS and not _is_unrolled(node):
             _widen(node)
 

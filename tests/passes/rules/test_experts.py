@@ -93,12 +93,12 @@ def test_stock_models(family, device):
 def test_any_routing_needs_no_recompile_and_leaks_no_nan(family, fuses, device):
     # If one expert takes all, normalised weights are constant, and the router's gradient is only noise.
     model = Routed(stock_model(family), normalises=False)
-    names = (name for name in ROUTINGS for _ in range(3))
+    names = (name for name in ROUTINGS for _ in range(6))
     inputs = (tokens(2, TOKENS // 2), lambda: routing(next(names), TOKENS))
     # Each routing is judged on its own. The last goes with the initial weights.
     states = dict.fromkeys(ROUTINGS[:-1], copy.deepcopy(model.state_dict()))
     with empty_is_nan():
-        report = check(model, *inputs, device=device, draws=3, states=states, fuse_experts=fuses)
+        report = check(model, *inputs, device=device, draws=6, states=states, fuse_experts=fuses)
     assert len(rewrites(report, "routing weight")) == 1
     assert len(launches(report, "forward")) == 2 * fuses
 
