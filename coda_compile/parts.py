@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from coda_compile.kernels.target import TARGETS
 from coda_compile.options import Options
 from coda_compile.passes import hooks
+from coda_compile.passes.cost import CostModel
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.names import is_named, place_of
@@ -54,12 +55,12 @@ def compile_each(
             # What is known of a mask or a pattern takes the whole graph.
             with_hooks()[Stage.DYNAMO.value](graph.graph)
             graph.recompile()
-            kinds = pieces.split(graph, label)
+            kinds = pieces.split(graph, label, CostModel(TARGETS[options.target], options.min_rows))
     if not kinds:
         return compile(
             Part(graph, inputs, with_hooks() | ({} if kinds is None else {Stage.DYNAMO.value: None}))
         )
-    given, compiled = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs)), {}
+    given, compiled = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs)), dict[Piece, Any]()
     for number, alike in enumerate(kinds, 1):
         piece, patches = alike[0], with_hooks(boundary=alike[0].boundary) | {Stage.DYNAMO.value: None}
         examples = [given[x] if x in given else _stand_in(example(x)) for x in piece.inputs]

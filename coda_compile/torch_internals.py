@@ -24,7 +24,7 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserError
 from torch._dynamo.output_graph import GraphCompileReason
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.utils import graph_break_reasons
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
@@ -94,7 +94,17 @@ def without_output_cast(module: Any) -> Iterator[None]:
 
 @functools.cache
 def mend_nested_graph_breaks() -> None:
-    """torch 2.11 resumes a nested closure with the globals of the outermost frame, and not with its own."""
+    """torch 2.11 resumes a nested closure with the globals of the outermost frame, and not with its own.
+
+    Nor can it resume in a comprehension, and no version can where a module's backward hooks are set up.
+    """
+    may_resume = InliningInstructionTranslator.should_compile_partial_graph
+
+    def should_resume(self: Any) -> bool:
+        is_fragile = ".0" in self.f_code.co_varnames or self.f_globals is vars(torch.utils.hooks)
+        return not is_fragile and may_resume(self)
+
+    InliningInstructionTranslator.should_compile_partial_graph = should_resume  # type: ignore[method-assign]
     create, make = InstructionTranslatorBase.create_resume, PyCodegen.make_function_with_closure
     namespaces: weakref.WeakKeyDictionary[types.CodeType, dict[str, Any]] = weakref.WeakKeyDictionary()
 

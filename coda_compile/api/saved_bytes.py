@@ -64,7 +64,8 @@ def total(measured: Sequence[tuple[Part, Kept]]) -> int:
     """Of one call of the whole graph. A tensor that several pieces keep counts once."""
     sizes = {}
     for part, kept in measured:
-        for piece in part.pieces or [None]:
+        pieces: Sequence[Any] = part.pieces or [None]
+        for piece in pieces:
             for (holder, place), size in kept.items():
                 is_shared = piece and holder != "own"
                 ends = (piece.inputs if holder == "input" else piece.outputs) if piece else []

@@ -7,6 +7,7 @@ judged as they are in the call that is being compiled.
 import dataclasses
 import functools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -26,6 +27,9 @@ _NORM_BACKWARD_MATRICES = 4  # that a norm's backward moves when it is a memory 
 _LEAST_ENTRIES_PER_TOKEN = 2
 _FEWEST_TOKENS_TO_TRANSPOSE = 8192
 _SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in all
+# Each piece of a cut graph costs the host a fifth of a millisecond or more. A block's kernels hide that
+# only if they take about 2 ms: GPT-2's, with 2.3e11 FLOPs forward, lose 5%.
+_FLOPS_THAT_HIDE_A_CUT, _SHORT_BLOCKS_PER_PIECE = 4e11, 6
 # The rest are not fitted. They follow from bytes moved, and from losing under 1% with nothing to skip.
 _LEAST_ROWS_PER_COPIED_DEPTH = 4
 _LEAST_BUSY_SHARE = 0.9
@@ -101,6 +105,12 @@ class CostModel:
         would not.
         """
         return self.min_rows == 0
+
+    @_at_this_size
+    def blocks_per_piece(self, flops: Sequence[int]) -> int:
+        """How many blocks lie between two cuts of a graph, given each one's forward GEMM work."""
+        is_hidden = self.min_rows == 0 or statistics.median(flops) >= _FLOPS_THAT_HIDE_A_CUT
+        return 1 if is_hidden else _SHORT_BLOCKS_PER_PIECE
 
     @_at_this_size
     def splits_projection(self, elements: int) -> bool:

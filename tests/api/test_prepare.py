@@ -129,7 +129,7 @@ def test_the_first_compile_serves_any_size_and_fuses_the_loss(name, device):
     make, draw = MODELS[name]
     model = make().to(device)
     eager, exact = copy.deepcopy(model), copy.deepcopy(model)
-    coda_compile.prepare(model, options_for(device, min_rows=1))
+    coda_compile.prepare(model, options_for(device, min_rows=int(name != "deep")))
     counts, errors = [], Errors()
     with recording() as report:
         for size in SIZES:
@@ -307,6 +307,22 @@ def test_a_hook_on_one_layer_runs(apply):
         random.seed(0)
         found.append(results(owner, owner, [ids]))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_a_backward_hook_on_the_body_runs():
+    class Scoring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Sequential(Block(), Block()), nn.Linear(32, 16)
+
+        def forward(self, x):
+            return self.head(self.body(x)).square().mean()
+
+    model, x = Scoring(), torch.randn(2, 16, 32, requires_grad=True)
+    model.body.register_full_backward_pre_hook(lambda module, gradients: (gradients[0] / 4,))
+    expected = results(model, model, [x])
+    coda_compile.prepare(model, in_float32())
+    torch.testing.assert_close(results(model, model, [x]), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_explain_and_compare_see_a_prepared_model():

@@ -12,8 +12,6 @@ from processes import python
 from coda_compile.api.explaining import explain_without_running
 from coda_compile.cli import check, doctor
 
-pytestmark = pytest.mark.one_torch
-
 
 def gradient_errors(output):
     rows = [

@@ -29,7 +29,7 @@ def in_float32(**changes):
 
 def planned(function, *inputs, **changes):
     """The report of a call that is compiled but not run."""
-    return explain_without_running(function, options_for("cpu", min_rows=1, **changes))(*inputs)
+    return explain_without_running(function, options_for("cpu", **{"min_rows": 1} | changes))(*inputs)
 
 
 class Function(nn.Module):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 pytest.importorskip("expecttest")  # torch's operator database imports it
 from torch.testing._internal.common_methods_invocations import op_db
 
-pytestmark = [pytest.mark.one_torch, pytest.mark.usefixtures("without_codegen")]
+pytestmark = pytest.mark.usefixtures("without_codegen")
 ARCHITECTURES = [
     "apertus",
     "arcee",

@@ -33,8 +33,6 @@ from benchmarks.workloads import batches, kernel_rows, models
 pytest.importorskip("matplotlib")
 from examples import train
 
-pytestmark = pytest.mark.one_torch
-
 ROOT = Path(__file__).parents[2]
 PNG_SIGNATURE = b"\x89PNG"
 

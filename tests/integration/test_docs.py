@@ -46,7 +46,6 @@ def test_recipes(heading, names, as_on_an_h100, without_codegen, trainer_state):
     assert fusions(report, "forward", "exp", module="gate_proj")
 
 
-@pytest.mark.one_torch
 def test_recipes_run_with_the_default_options_on_any_machine(names):
     for heading in ("Its parts", "The least memory", "peft"):
         model = copy.deepcopy(names["model"])

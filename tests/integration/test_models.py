@@ -99,7 +99,7 @@ MODELS = {
 }
 
 
-@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.one_torch)], ids=["bfloat16", "autocast"])
+@pytest.fixture(params=[False, True], ids=["bfloat16", "autocast"])
 def autocast(request):
     return request.param
 
@@ -190,7 +190,6 @@ def test_the_vision_layer_of_qwen3_vl(device):
 
 
 @pytest.mark.parametrize("block", [Titan, Chat, Nano, Lit])
-@pytest.mark.one_torch
 def test_other_code_bases(block, autocast, device, as_on_a_large_batch):
     # Each draw gives just one sample of the error in a learned scalar's gradient.
     draws = 8 * DRAWS if block is Chat else DRAWS

@@ -52,7 +52,6 @@ def test_only_the_embedding_and_rope_backward_are_left(family, device):
 
 
 @pytest.mark.parametrize(("head", "holds_the_norm"), [(128, True), (256, False)])
-@pytest.mark.one_torch
 def test_a_wide_heads_backward_pass_does_not_spill(head, holds_the_norm, device, without_codegen):
     model = causal_model("Qwen3", head_dim=head, hidden_size=2 * head)
     report = check(Loss(model), tokens(), device=device, min_rows=1)
@@ -107,7 +106,6 @@ def test_layer_norms_and_biases_take_fewer_launches_than_inductors():
 
 
 @pytest.mark.download
-@pytest.mark.one_torch
 def test_a_pretrained_model_on_real_text(without_codegen):
     """Its residual stream reaches 2e4 at one element, whose rounding decides some gradients' error.
 

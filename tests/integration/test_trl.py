@@ -15,7 +15,7 @@ from trainers import Gradients
 from coda_compile import options
 
 trl, datasets, pyarrow = map(pytest.importorskip, ("trl", "datasets", "pyarrow"))
-pytestmark = [pytest.mark.one_torch, pytest.mark.usefixtures("without_codegen", "trainer_state")]
+pytestmark = pytest.mark.usefixtures("without_codegen", "trainer_state")
 
 WORDS = ["<pad>", "<end>", *(f"w{index}" for index in range(254))]
 METRICS = ("loss", "entropy", "mean_token_accuracy", "rewards/margins", "reward", "eval_loss")

@@ -14,7 +14,7 @@ from coda_compile.kernels.sm90.epilogue import maps, reductions, values
 from coda_compile.kernels.sm90.epilogue import tile as epilogue
 from coda_compile.kernels.tensors import random_operands
 
-pytestmark = [pytest.mark.quick, pytest.mark.one_torch]
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("case", CASES)

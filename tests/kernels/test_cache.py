@@ -21,8 +21,6 @@ from coda_compile.kernels import cache
 from coda_compile.kernels.sm90 import launcher, source, toolchain
 from coda_compile.kernels.sm90.toolchain import builder
 
-pytestmark = pytest.mark.one_torch
-
 REQUEST = """
 import sys
 from coda_compile.kernels.sm90.toolchain import builder

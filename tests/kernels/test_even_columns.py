@@ -11,8 +11,6 @@ from coda_compile.ir.sections import Output
 from coda_compile.kernels.sm90.epilogue import reductions
 from coda_compile.kernels.sm90.epilogue.values import thread_columns
 
-pytestmark = pytest.mark.one_torch
-
 
 @pytest.mark.parametrize("piece", [16, 64])
 @pytest.mark.parametrize(("rows", "columns"), [(256, 512), (133, 304), (1, 16)])

@@ -54,7 +54,6 @@ def with_default_tiling(program, problem):
     return dataclasses.replace(program, tiling=tiling.choose(program.sections, problem))
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize("name", FORMS)
 def test_it_builds_without_spills(name):
     program = FORMS[name]

@@ -18,7 +18,6 @@ PROGRAMS = fp8_programs()
 SIZES = [(9001, 1001, 4300), (300, 448, 256), (1, 8, 8)]
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_builds_without_spills(name):
     program = PROGRAMS[name]

@@ -11,8 +11,6 @@ from benchmarks.workloads.models import WORKLOADS, build_model
 from coda_compile.api.explaining import explain_without_running
 from coda_compile.kernels.sm90 import binary, tiling
 
-pytestmark = pytest.mark.one_torch
-
 TMA_LOAD = "cp.async.bulk.tensor.2d.shared::c"
 TMA_STORE = "cp.async.bulk.tensor.2d.global.shared::cta"
 

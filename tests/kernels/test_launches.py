@@ -50,7 +50,7 @@ def settings(monkeypatch):
     calls = []
     properties = types.SimpleNamespace(multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    monkeypatch.setattr(cache, "request", lambda program: None)
+    monkeypatch.setattr(launcher.builder, "request", lambda program: None)
     monkeypatch.setattr(launcher, "_load", lambda program: lambda *arguments: calls.append(arguments[-3:]))
     monkeypatch.setattr(counters, "prepare", lambda device: None)
     return calls

@@ -15,7 +15,7 @@ from coda_compile.kernels.sm90.epilogue import quantizer
 from coda_compile.kernels.sm90.epilogue.values import thread_columns
 from coda_compile.ops.quantize import quantize
 
-pytestmark = [pytest.mark.one_torch, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ROOM = 2**18  # for each output
 
 

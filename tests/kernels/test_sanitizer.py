@@ -26,7 +26,9 @@ def test_reports_nothing(tool, part):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     watch = ["compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=coda_", "--report-api-errors=no"]
     # Following child processes can hang it, and CuTeDSL's import starts one.
-    command = [*watch, "--target-processes=application-only", sys.executable, sanitized_launches.__file__]
+    watch.append("--target-processes=application-only")
+    watch.append("--launch-timeout=300")  # by default it gives up, and hangs, if the imports take ten seconds
+    command = [*watch, sys.executable, sanitized_launches.__file__]
     lines = "\n".join(program.to_json() for program in programs)
     run = subprocess.run(command, input=lines, env=environment, capture_output=True, text=True, timeout=600)
     assert f"launched {len(built)} kernels" in run.stdout, run.stdout + run.stderr

@@ -308,7 +308,6 @@ def stack_of(odd, pick, depth=9):
     return Function(function, vectors_of_blocks()[0], *torch.randn(depth, WIDTH, WIDTH) * WIDTH**-0.5)
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize("odd", ODD_BLOCKS)
 def test_a_random_stack_with_one_odd_block_agrees_with_eager(odd, without_codegen):
     model = stack_of(odd, random.Random(f"{SEED} {odd}"))

@@ -25,7 +25,7 @@ def stock(family="Llama", depth=DEPTH, **changes):
 def test_padded_batches_of_three_sizes_through_inductor(device):
     sizes = iter([(2, 72), (3, 40), (4, 56)])
     model = stock(tie_word_embeddings=True)
-    report = check(model, lambda: padded(tokens(*next(sizes))), device=device, draws=3, min_rows=1)
+    report = check(model, lambda: padded(tokens(*next(sizes))), device=device, draws=3)
     assert shared(report) == [DEPTH - 1] * 2  # for the first sizes, and for all others
     assert rules(report).count("masks") == 2 * DEPTH
     assert not [x for x in report.declined if "read from memory" in x.reason]
@@ -35,15 +35,22 @@ def launches(report):
     return Counter((x.phase, x.formula, *x.modules) for x in report.fusions)
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize(("family", "changes"), [("Qwen3", {}), ("GPT2", {"attn_pdrop": 0.0})])
 def test_no_fusion_is_lost_and_no_more_is_saved(family, changes):
     model, batch = stock(family, **changes).bfloat16(), tokens(4, 128)
     model.model.loss_type = "ForCausalLM"
-    cut, whole = planned(model, batch), planned(model, batch, disable=["repeats"])
+    cut, whole = planned(model, batch, min_rows=0), planned(model, batch, min_rows=0, disable=["repeats"])
     assert shared(cut) == [DEPTH - 1] and not shared(whole)
     assert launches(cut) == launches(whole)
     assert sum(x.bytes for x in cut.saved) <= 1.01 * sum(x.bytes for x in whole.saved)
+
+
+@pytest.mark.parametrize(("width", "depth", "expected"), [(64, 12, []), (64, 20, [3]), (8192, 8, [7])])
+def test_blocks_whose_kernels_would_not_hide_a_cut_are_grouped(width, depth, expected):
+    weights = [torch.empty(width, width, dtype=torch.bfloat16)] * depth
+    with torch.no_grad():
+        report = planned(lambda x: blocks(x * 2, weights), torch.empty(32, 128, width, dtype=torch.bfloat16))
+    assert shared(report) == expected
 
 
 def test_layers_of_two_kinds_under_autocast(device, without_codegen):

@@ -196,7 +196,7 @@ def _is_checkpointed(module: nn.Module, role: Role) -> bool:
 def _compiling(*inlines: str, nested_graph_breaks: bool = False) -> Iterator[None]:
     with (
         replacing(_thread, {"inlines": inlines}),
-        dynamo_config.patch(**_SETTINGS, nested_graph_breaks=nested_graph_breaks),
+        dynamo_config.patch(_SETTINGS | {"nested_graph_breaks": nested_graph_breaks}),
     ):
         yield
 

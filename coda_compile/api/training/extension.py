@@ -29,7 +29,8 @@ def extend(module: nn.Module, method: str, wrapper: Wrapper) -> None:
     """`method` is "forward" or "__call__"."""
     if method == "forward" and "forward" in vars(module):  # which would hide ours
         vars(module)[_PATCHED] = vars(module).pop("forward")
-    module.__class__ = _extended(type(module), method, wrapper)
+    base: Any = type(module)
+    module.__class__ = _extended(base, method, wrapper)
 
 
 @functools.cache

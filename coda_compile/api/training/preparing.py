@@ -77,12 +77,10 @@ def _add_compiler(
     layers = set(structure.layers_of(model))
     holders = structure.holders_of(model, layers)
     bodies = [x for x in holders if not structure.has_all_weights(x, model)]
-    kinds: dict[nn.Module, Any] = {model: "model"} | {
-        x: "body" if x in bodies else "wrapper" for x in holders
-    }
-    for module, kind in (
-        kinds | dict.fromkeys([*layers, *structure.last_norms(bodies, layers)], "layer")
-    ).items():
+    kinds: dict[nn.Module, Any] = {model: "model"}
+    kinds |= {x: "body" if x in bodies else "wrapper" for x in holders}
+    kinds |= dict.fromkeys([*layers, *structure.last_norms(bodies, layers)], "layer")
+    for module, kind in kinds.items():
         role = _role_of(module, kind)
         role.kind, role.compiler, role.is_always_split = kind, compiler, is_split and kind != "layer"
     return getattr(model, ROLE), len(layers)

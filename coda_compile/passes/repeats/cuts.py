@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from coda_compile.passes.analysis import streams, writes
+from coda_compile.passes.cost import CostModel
 from coda_compile.passes.graph import dynamo_graphs, nodes
 from coda_compile.passes.graph.dynamo_graphs import body_of, example
 from coda_compile.torch_internals import (
@@ -32,6 +33,7 @@ from coda_compile.torch_internals import (
 _FEWEST_CUTS = 3
 _LAYOUTS = {"getitem", "transpose", "permute", "contiguous", "reshape", "view", "flatten", "to", "type_as"}
 _PRODUCTS = {"matmul", "bmm", "einsum"}
+_GEMMS = {"linear", "addmm", "mm", "matmul", "_grouped_mm"}
 _SWITCHES = (set_grad_enabled, set_attention_kernels)
 _IDLE = {"_log_api_usage_once", "_backend_from_string"}
 # These change memory or autograd's state in ways that an example's version counter does not show.
@@ -113,9 +115,27 @@ def _readers(node: Node) -> list[Node]:
     return [x for x in node.users if x.users and any(map(torch.is_tensor, tree_leaves(example(x))))]
 
 
-def find(module: GraphModule) -> list[Node]:
-    """The nodes after which a cut is exact: what crosses it is plain, and is never written to."""
-    graph, ends = module.graph, set(_ends_of_blocks(module.graph))
+def _ends_that_pay(graph: Graph, cost: CostModel) -> list[Node]:
+    ends, flops = list(_ends_of_blocks(graph)), [0]
+    for node in graph.nodes:
+        flops[-1] += _gemm_flops(node)
+        flops += [0] * (node in ends)
+    return ends[:: cost.blocks_per_piece(flops)]
+
+
+def _gemm_flops(node: Node) -> Any:
+    if body := body_of(node):
+        return sum(map(_gemm_flops, body.nodes))
+    if not node.op.startswith("call") or nodes.op_name(node) not in _GEMMS:
+        return 0
+    left = nodes.arg(node, int(nodes.op_name(node) == "addmm"))
+    is_known = isinstance(left, Node) and torch.is_tensor(example(node))
+    return 2 * example(node).numel() * example(left).shape[-1] if is_known else 0
+
+
+def find(module: GraphModule, cost: CostModel) -> list[Node]:
+    """The nodes after which a cut pays and is exact: what crosses it is plain, and is never written to."""
+    graph, ends = module.graph, set(_ends_that_pay(module.graph, cost))
     calls = [node for node in graph.nodes if node.op.startswith("call")]
     has_writes = any(
         is_written(x) for node in calls for x in tree_leaves(example(node)) if torch.is_tensor(x)

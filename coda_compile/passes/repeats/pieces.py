@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.passes.analysis import writes
+from coda_compile.passes.cost import CostModel
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Boundary
 from coda_compile.passes.graph.dynamo_graphs import example
@@ -84,7 +85,7 @@ class Piece:
 
     def as_module(self) -> GraphModule:
         """Its names follow from its kind alone, so that Inductor's cache serves any depth."""
-        graph, whole, attributes = Graph(), self.calls[0].graph.owning_module, {}
+        graph, whole, attributes = Graph(), self.calls[0].graph.owning_module, dict[str, Any]()
         copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(self.inputs)}
         for node, copy in copies.items():
             copy.meta = dict(node.meta)
@@ -154,9 +155,9 @@ def _attribute(node: Node, label: Label) -> Any:
     return len(inputs), _spelled(inputs, steps, value.graph.output_node().args, label), id(policy)
 
 
-def split(module: GraphModule, label: Label) -> list[list[Piece]]:
+def split(module: GraphModule, label: Label, cost: CostModel) -> list[list[Piece]]:
     """The pieces, by kind. There are none if cutting saves too little."""
-    ends, pieces, opened = set(cuts.find(module)), [Piece([], [], [])], list[Node]()
+    ends, pieces, opened = set(cuts.find(module, cost)), [Piece([], [], [])], list[Node]()
     for node in (x for x in module.graph.nodes if x.op.startswith("call")):
         pieces[-1].calls.append(node)
         if node.target in (ENTER, EXIT):

@@ -45,7 +45,6 @@ CASES = {
 }
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize("name", CASES)
 def test_a_stock_model(name, device, without_codegen):
     make, loss, autocast = CASES[name]

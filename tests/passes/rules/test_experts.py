@@ -72,7 +72,6 @@ def sorted_inputs(count=TOKENS, name="even"):
 
 
 @interpreted
-@pytest.mark.one_torch
 @pytest.mark.parametrize("family", FAMILIES)
 def test_stock_models(family, device):
     model = Routed(stock_model(family))
@@ -89,7 +88,6 @@ def test_stock_models(family, device):
 @interpreted
 @on_both_kernels
 @pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
-@pytest.mark.one_torch
 def test_any_routing_needs_no_recompile_and_leaks_no_nan(family, fuses, device):
     # If one expert takes all, normalised weights are constant, and the router's gradient is only noise.
     model = Routed(stock_model(family), normalises=False)
@@ -187,7 +185,6 @@ def test_prefill(device):
     assert [len(x.program.outputs) for x in launches(report, "forward")] == [1, 1]
 
 
-@pytest.mark.one_torch
 def test_no_more_choices_flip_than_under_inductor(device):
     model, ids = stock_model("Qwen3Moe", num_hidden_layers=2).to(device, torch.bfloat16), tokens(16, 256)
 
@@ -418,13 +415,11 @@ def test_a_bias_that_may_be_another_experts_is_read_row_by_row():
     assert "expert" not in [x.kind for x in launch.program.sections[0].inputs]
 
 
-@pytest.mark.one_torch
 def test_the_report_names_the_option():
     report = planned(Loss(stock_model("Qwen3Moe").bfloat16()), tokens(), fuse_experts=False)
     assert "coda.fuse_experts" in report.advice[0].change
 
 
-@pytest.mark.one_torch
 def test_the_report_says_that_float32_experts_run_in_a_loop():
     explain = explain_without_running(Loss(stock_model("Qwen3Moe")), options_for("cpu"))
     with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="load the model in bfloat16"):

@@ -114,7 +114,6 @@ def test_numbers_that_fp8_holds_give_exact_results(dynamic, device):
 
 @interpreted
 @pytest.mark.parametrize("family", ["Qwen3", "Gemma2", "Phi3", "GPT2", "GPTNeoX"])
-@pytest.mark.one_torch
 def test_other_families(family, device):
     report = check_fp8(Loss(causal_model(family, num_hidden_layers=1).eval()), tokens, device=device, draws=4)
     assert all(x.dtype == "fp8" or x.module.endswith(("lm_head", "embed_out")) for x in report.precisions)
@@ -125,7 +124,6 @@ def test_other_families(family, device):
 @pytest.mark.parametrize(
     "setting", [{"autocast": True}, {"low_memory_loss": True}, {"compile": {"dynamic": True}}]
 )
-@pytest.mark.one_torch
 def test_settings(setting, device):
     report = check_fp8(Loss(llama(num_hidden_layers=1)), tokens, device=device, draws=3, **setting)
     assert_layers_are_fp8(report, PROJECTIONS)
@@ -226,7 +224,7 @@ def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: x.relu().square()])
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.one_torch)])
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_what_enters_an_activation_is_saved_in_fp8(activation, dynamic, device):
     def function(a, b, x):
         return F.linear(activation(F.linear(x, a)), b)
@@ -319,7 +317,6 @@ def test_small_gemms_stay_by_default():
         ({"keep_bfloat16": ["proj"]}, torch.bfloat16, "'proj' in coda.keep_bfloat16 matches no GEMM"),
     ],
 )
-@pytest.mark.one_torch
 def test_an_option_that_does_nothing_says_so(options, dtype, message):
     with pytest.warns(UserWarning, match=message):
         planned(Loss(llama(num_hidden_layers=1).to(dtype)), tokens(), **options)

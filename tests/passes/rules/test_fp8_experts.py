@@ -45,7 +45,6 @@ def test_a_stock_model(device):
 
 
 @interpreted
-@pytest.mark.one_torch
 def test_any_routing_leaks_no_nan(device):
     model = Routed(stock_model("Qwen3Moe", moe_intermediate_size=HIDDEN))
     names = (name for name in ROUTINGS for _ in range(4))
@@ -56,7 +55,6 @@ def test_any_routing_leaks_no_nan(device):
 
 
 @pytest.mark.parametrize("setting", [{"compile": {"dynamic": True}}, {"autocast": True}])
-@pytest.mark.one_torch
 def test_three_gemms_through_inductor(setting, device):
     inputs = torch.randn(TOKENS, WIDTH, requires_grad=True), routing("even", TOKENS)
     assert_fp8_but_for_wgrads(
@@ -65,7 +63,6 @@ def test_three_gemms_through_inductor(setting, device):
 
 
 @interpreted
-@pytest.mark.one_torch
 def test_weights_with_their_inputs_first_and_an_interleaved_gate():
     report = check_fp8(Routed(stock_model("GptOss", intermediate_size=HIDDEN)), tokens, draws=4)
     # Last come the wgrads of two weights and two biases.

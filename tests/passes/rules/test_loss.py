@@ -141,7 +141,6 @@ def test_an_odd_vocabulary(low_memory_loss, device):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.one_torch
 def test_losses_beside_returned_logits(loss, without_codegen):
     given = inputs()
     report = check(

@@ -66,14 +66,12 @@ def assert_fused_around_attention(report):
     assert not any("clone" in leftover.ops for leftover in report.leftovers if not leftover.kernel)
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize("kind", BATCHES)
 def test_a_decoder_compiles_once_for_any_lengths(kind, device, without_codegen):
     report = check(stock(), lambda: BATCHES[kind](tokens(2, LENGTH)), device=device, draws=3, min_rows=1)
     assert_fused_around_attention(report)
 
 
-@pytest.mark.one_torch
 def test_trained_weights_under_autocast(device, without_codegen):
     def batch():
         return padded(predictable_tokens(2, 136))
@@ -93,7 +91,6 @@ def test_changing_batches_and_lengths(kind, device, without_codegen):
     assert skipping(report) == 2
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize("kind", ["none", "left", "packed"])
 def test_windows_between_full_layers(kind, device, without_codegen):
     model = stock("Gemma3Text", sliding_window=40, layer_types=["sliding_attention", "full_attention"])
@@ -256,8 +253,11 @@ def test_the_rule_can_be_turned_off(without_codegen):
 @pytest.mark.gpu
 def test_cuda_graphs_replay_on_new_lengths_with_no_wait_for_the_host():
     model = stock().to("cuda", torch.bfloat16)
-    plain = torch.compile(model, backend="coda", options=options_for("cuda"))
-    graphed = torch.compile(model, backend="coda", options=options_for("cuda") | {"triton.cudagraphs": True})
+    options = options_for("cuda") | {
+        "deterministic": True
+    }  # or Inductor tunes the order of each graph's sums
+    plain = torch.compile(model, backend="coda", options=options)
+    graphed = torch.compile(model, backend="coda", options=options | {"triton.cudagraphs": True})
     for step in range(5):
         (batch,), found = cast([padded(tokens(4, LENGTH))], "cuda", None), []
         for call in (plain, graphed):

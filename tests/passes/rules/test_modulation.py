@@ -132,7 +132,6 @@ def wan(diffusers):
     return diffusers.WanTransformer3DModel(**HEADS, **sizes, rope_max_seq_len=16), batch
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize(("build", "up"), [(dit, "ff.net.0"), (flux, "ff.net.0"), (wan, "ffn.net.0")])
 def test_diffusers(build, up, device, without_codegen):
     made, batch = build(pytest.importorskip("diffusers"))

@@ -127,7 +127,6 @@ def test_losses_in_chunks_of_the_vocabulary(name, device):
     ids=["policy gradient", "forward KL", "Jensen-Shannon", "top k", "given columns"],
 )
 @pytest.mark.usefixtures("without_codegen")
-@pytest.mark.one_torch
 def test_means_in_chunks_of_rows(loss, device):
     report = check_on_trained_weights(loss, device, low_memory_loss=True)
     (detail,) = [rewrite.detail for rewrite in report.rewrites if "chunks" in rewrite.detail]

@@ -81,7 +81,6 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", MEANS)
-@pytest.mark.one_torch
 @pytest.mark.usefixtures("without_codegen")
 def test_means_and_sums(name):
     given = inputs()
@@ -146,7 +145,6 @@ def test_each_product_runs_once_and_one_chunk_is_alive(device):
     assert types == ["float32", "bfloat16"], "the weight's gradient is summed in place, and rounded once"
 
 
-@pytest.mark.one_torch
 @pytest.mark.parametrize(("hidden", "count"), [(8, 16), (600, 4)])
 def test_there_are_more_chunks_where_they_decide_the_peak(hidden, count, without_codegen):
     def function(up, down, projection, x, labels):

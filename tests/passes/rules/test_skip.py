@@ -253,7 +253,6 @@ STEPS = {
 
 
 @pytest.mark.usefixtures("without_codegen")
-@pytest.mark.one_torch
 def test_random_steps_between_masks_and_gemms(flags):
     """Rows and columns are equally many, so that a mask of the one can pass for a mask of the other."""
     generator, side = random.Random(0), 4 * LIVE_BLOCK

@@ -173,4 +173,4 @@ def _out_of_place(node: Node) -> Any:
     if not (is_new or _out_of_place(written)):
         return None
     is_method = node.op == "call_method"
-    return getattr(torch.Tensor, str(node.target)[:-1], None) if is_method else _OUT_OF_PLACE.get(node.target)  # type: ignore[call-overload]
+    return getattr(torch.Tensor, str(node.target)[:-1], None) if is_method else _OUT_OF_PLACE.get(node.target)  # type: ignore[arg-type]
