@@ -1,6 +1,7 @@
 """Inputs and outputs that are overwritten between the forward and the backward pass."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -106,7 +107,7 @@ def test_saved_biases_are_copied_by_one_kernel(device):
     biases = [x for x in output.grad_fn.saved_tensors if x.numel() == WIDTH and x.is_floating_point()]
     assert len(biases) == 2
     assert not {bias.data_ptr() for bias in biases} & {bias.data_ptr() for bias in model.weights}
-    assert device == "cpu" or code.count("triton_for_fused_0.run") == 1
+    assert device == "cpu" or len(re.findall(r"triton_for_fused\w*\.run", code)) == 1
 
 
 def pre_activation(w, v, x):

@@ -21,7 +21,12 @@ NEVER_NEGATIVE = {
     "one less the probability": lambda z, y: 1 - at(z.softmax(1), y),
     "entropy": lambda z, y: -(z.softmax(1) * z.log_softmax(1)).sum(1),
 }
-STEPS = {"plain": lambda z: z, "temperature": lambda z: z / 0.7, "softcap": lambda z: (z / 50).tanh() * 50}
+STEPS = {
+    "a factor": lambda z: z * 1.3,
+    "plain": lambda z: z,
+    "temperature": lambda z: z / 0.7,
+    "softcap": lambda z: (z / 50).tanh() * 50,
+}
 
 
 @pytest.mark.parametrize(
@@ -33,6 +38,7 @@ STEPS = {"plain": lambda z: z, "temperature": lambda z: z / 0.7, "softcap": lamb
         ("one less the probability", "temperature", False),
         ("one less the probability", "softcap", True),
         ("sample by sample", "temperature", False),
+        ("sample by sample", "a factor", False),
         ("entropy", "temperature", False),
     ],
 )
@@ -48,6 +54,7 @@ def test_a_power_of_it_is_finite(name, steps, low_memory_loss, device):
         return values.detach(), (values**1.5).sum()
 
     options = options_for(device, low_memory_loss=low_memory_loss)
+    options["cpp.enable_floating_point_contract_flag"] = "fast"  # as Triton does
     with recording() as report:
         values, total = torch.compile(function, backend="coda", options=options)(x)
         total.backward()

@@ -4,6 +4,8 @@ Otherwise a confident token's cross-entropy can be -1e-7, and a power or a root 
 nothing. But an epilogue and Inductor may differ in the last bit of a float32 step, such as a temperature.
 """
 
+from collections.abc import Callable
+
 from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
@@ -12,7 +14,7 @@ from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, is_op
-from coda_compile.passes.rules.rounding import follows_our_gemm
+from coda_compile.passes.rules.rounding import follows_our_gemm, pin_in_place
 
 
 def keep_ranges(graph: Graph, context: Context) -> None:
@@ -30,10 +32,26 @@ def keep_ranges(graph: Graph, context: Context) -> None:
     ]
     for difference in differences:
         _bound_difference(difference)
-    for logits, peak in peaks.items():
-        for pick in list(nodes.users_through(logits, _keeps_values)):
-            if is_op(pick, aten.gather) and nodes.picks_columns(pick) and not nodes.is_backward(pick):
-                _bound_pick(pick, peak)
+    bounded = {pick: peak for logits, peak in peaks.items() for pick in _picks(logits, _keeps_values)}
+    wholes = {nodes.strip(logits, _is_part) for logits in peaks}
+    # Where only parts of the rows have a maximum, a pick must at least be rounded before it is subtracted.
+    for pick in sorted(
+        {pick for x in wholes if x.target is not pin for pick in _picks(x, _is_part)} - bounded.keys()
+    ):
+        pin_in_place(pick)
+    for pick, peak in bounded.items():
+        _bound_pick(pick, peak)
+
+
+def _picks(logits: Node, is_step: Callable[[Node], bool]) -> list[Node]:
+    readers = nodes.users_through(logits, is_step)
+    return [
+        x for x in readers if is_op(x, aten.gather) and nodes.picks_columns(x) and not nodes.is_backward(x)
+    ]
+
+
+def _is_part(node: Node) -> bool:
+    return _keeps_values(node) or nodes.is_view(node)
 
 
 def _keeps_values(node: Node) -> bool:
