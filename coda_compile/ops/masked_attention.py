@@ -18,7 +18,7 @@ from torch.utils.flop_counter import register_flop_formula
 from coda_compile.ops.library import define, library
 from coda_compile.ops.mask_formula import AXES, BLOCK, QUERY, MaskFormula
 
-_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor[] blocks, str formula, float scale"
+OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor[] blocks, str formula, float scale"
 
 
 def laid_out_like(model: Tensor, width: int) -> Tensor:
@@ -123,9 +123,9 @@ def _differentiate(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Any, ...
 
 
 # The second result is each query's log-sum-exp, to base 2.
-masked_attention = define(f"masked_attention({_OPERANDS}) -> (Tensor, Tensor)", _forward, _results)
+masked_attention = define(f"masked_attention({OPERANDS}) -> (Tensor, Tensor)", _forward, _results)
 masked_attention_backward = define(
-    f"masked_attention_backward({_OPERANDS}, Tensor result, Tensor totals, Tensor gradient)"
+    f"masked_attention_backward({OPERANDS}, Tensor result, Tensor totals, Tensor gradient)"
     " -> (Tensor, Tensor, Tensor)",
     _backward,
     _gradients,

@@ -29,7 +29,7 @@ from coda_compile.passes.rules import (
     recompute,
     rounding,
 )
-from coda_compile.passes.rules.attention import causal, masks
+from coda_compile.passes.rules.attention import causal, masks, written_out
 from coda_compile.passes.rules.experts import (
     bias_gradients,
     gates,
@@ -65,7 +65,8 @@ PIPELINE = [
     Pass(DYNAMO, ddp.warn_of_cuts, any_graph=True),
     Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
     Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
-    Pass(DYNAMO, causal.drop_causal_masks, ("causal",), gives=[Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, written_out.fuse_attention, ("attention",), gives=[Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, causal.drop_causal_masks, ("causal",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, masks.choose_kernels, ("masks",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, masks.drop_unread_masks, needs=[Fact.MASKS], any_graph=True),
     # Remember what eager does.

@@ -192,6 +192,35 @@ def masked_attention(mask, x, w, real):
     return x + F.scaled_dot_product_attention(q, k, k.cos(), seen).transpose(1, 2).reshape(x.shape)
 
 
+def with_sinks(scores, sinks, kept=lambda weights: weights[..., :-1]):
+    both = torch.cat((scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)), -1)
+    return kept((both - both.max(-1, keepdim=True).values).softmax(-1))
+
+
+def later(scores):
+    positions = torch.arange(scores.shape[-1])
+    return positions > positions[:, None]
+
+
+def hide(scores, fill=-torch.inf):
+    return scores.masked_fill(later(scores), fill)
+
+
+# Each makes attention's weights from its scores, and a number for each head.
+SOFTMAXES = {
+    "causal": lambda s, sinks: hide(s / 4).softmax(-1),
+    "sinks": lambda s, sinks: with_sinks(hide(s / 4), sinks),
+    "without the first key": lambda s, sinks: with_sinks(hide(s / 4), sinks, lambda p: p[..., 1:]),
+    "over the queries": lambda s, sinks: (s / 4).softmax(2),
+    "a mild penalty": lambda s, sinks: hide(s / 4, -2.0).softmax(-1),
+}
+
+
+def written_out_attention(softmax, x, w, sinks):
+    q, k = (heads(y).reshape(-1, x.shape[-2], 2, 16).transpose(1, 2) for y in (x @ w, F.linear(x, w)))
+    return x + (softmax(q @ k.mT, sinks[:2]) @ k.cos()).transpose(1, 2).reshape(x.shape)
+
+
 def by_weights(x, w, gates):
     """Each expert writes four columns."""
     return x + ((x @ w).unflatten(-1, (EXPERTS, -1)).tanh() * gates[..., None].to(x.dtype)).flatten(-2)

@@ -53,7 +53,8 @@ def step(padding, q, k, v, gradient):
     own = block_lists.tables_and_lists(formula, tables, sizes, whole, q.device)
     masking = own[: len(tables)], own[len(tables) :], formula.to_json(), 0.125
     result, totals = masked_attention(q, k, v, *masking)
-    return result, *masked_attention_backward(q, k, v, *masking, result, totals, gradient)
+    rescaled = result * totals.sigmoid()[..., None]  # in float32, as under sinks
+    return result, *masked_attention_backward(q, k, v, *masking, rescaled, totals, gradient)
 
 
 def test_both_passes_become_flex_attention_for_any_batch_and_length(h100):

@@ -24,11 +24,13 @@ from graph_parts import (
     OTHERS,
     ROUTERS,
     SLICES,
+    SOFTMAXES,
     SQUARE,
     WIDTH,
     finer,
     masked_attention,
     routed,
+    written_out_attention,
 )
 from interpreting import interpret
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -86,6 +88,10 @@ STEPS = (
     | {
         f"mask: {name}": lambda x, y, w, g, b, real, mask=mask: masked_attention(mask, x, w, real)
         for name, mask in MASKS.items()
+    }
+    | {
+        f"softmax: {name}": lambda x, y, w, g, b, real, own=softmax: written_out_attention(own, x, w, g)
+        for name, softmax in SOFTMAXES.items()
     }
     | {
         f"router: {name}": lambda x, y, w, g, b, real, router=router: routed(router, x, w)

@@ -3,7 +3,7 @@ do harm.
 """
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from coda_compile.passes.analysis.heads import find_heads, readers_of_rows
 from coda_compile.passes.graph import gemms, nodes, saving, tags
@@ -17,7 +17,11 @@ def hide_from_inductor(graph: Graph, context: Context) -> None:
     for head in find_heads(graph, context):
         for peak in readers_of_rows(head):
             if peak.target is aten.amax.default:
-                replace(peak, Emitter(peak, **{**peak.meta, tags.HIDDEN: True})(torch.amax, *peak.args))
+                _hide_maximum(peak)
+    # Its attention patterns would take a softmax over any dimension for one over the last.
+    for peak in nodes.find(graph, aten.amax.default):
+        if not nodes.reduces_last(peak, aten.amax):
+            _hide_maximum(peak)
     # It would pad these by copying their weights, which TMA makes needless.
     for gemm in filter(gemms.is_ragged, gemms.eligible(graph, context)):
         replace(gemm, Emitter(gemm, **{**gemm.meta, tags.HIDDEN: True})(aten.matmul.default, *gemm.args))
@@ -29,6 +33,10 @@ def hide_from_inductor(graph: Graph, context: Context) -> None:
         if is_rounding or saving.is_saved(cast):
             emit = Emitter(cast, **{**cast.meta, tags.HIDDEN: True})
             replace(cast, emit(aten._to_copy.default, arg(cast, 0), dtype=arg(cast, 1)))
+
+
+def _hide_maximum(peak: Node) -> None:
+    replace(peak, Emitter(peak, **{**peak.meta, tags.HIDDEN: True})(torch.amax, *peak.args))
 
 
 def reveal(graph: Graph, context: Context) -> None:

@@ -31,7 +31,18 @@ from coda_compile.torch_internals import (
 )
 
 _FEWEST_CUTS = 3
-_LAYOUTS = {"getitem", "transpose", "permute", "contiguous", "reshape", "view", "flatten", "to", "type_as"}
+_LAYOUTS = {
+    "getitem",
+    "transpose",
+    "permute",
+    "contiguous",
+    "clone",
+    "reshape",
+    "view",
+    "flatten",
+    "to",
+    "type_as",
+}
 _PRODUCTS = {"matmul", "bmm", "einsum"}
 _GEMMS = {"linear", "addmm", "mm", "matmul", "_grouped_mm"}
 _SWITCHES = (set_grad_enabled, set_attention_kernels)

@@ -6,7 +6,7 @@ The rules run there, before attention has picked a kernel, so that the backward 
 import operator
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +70,8 @@ class Call:
 
     @property
     def has_plain_tensors(self) -> bool:
-        return all(type(example(self.arguments[name])) is FakeTensor for name in (*OPERANDS, "attn_mask"))
+        tensors = filter(None, map(self.arguments.get, (*OPERANDS, "attn_mask")))
+        return all(type(example(x)) is FakeTensor for x in tensors)
 
     def shape(self, name: str) -> tuple[nodes.Size, ...]:
         return tuple(example(self.arguments[name]).shape)
@@ -169,7 +170,8 @@ class Call:
             own.owning_module.recompile()
 
 
-def masked_calls(graph: Graph) -> Iterator[Call]:
+def places(graph: Graph) -> Iterator[Call]:
+    """Each node, with the settings under which attention would run there, and no arguments."""
     # Inductor first shows each block on its own, where nothing is known about a mask from outside.
     if is_checkpointed_block(graph):
         return
@@ -179,13 +181,18 @@ def masked_calls(graph: Graph) -> Iterator[Call]:
             chosen = [getattr(SDPBackend, nodes.arg(name, 0)) for name in nodes.arg(node, 0)]
             has_priority = nodes.arg(node, 1)
             kernels = chosen if has_priority else by_priority(chosen)
-        elif node.target is F.scaled_dot_product_attention:
-            arguments: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | node.kwargs
+        yield Call(node, outer, {}, kernels, is_transformed, graph)
+
+
+def masked_calls(graph: Graph) -> Iterator[Call]:
+    for call in places(graph):
+        if call.node.target is F.scaled_dot_product_attention:
+            arguments: dict[str, Any] = dict(zip(_PARAMETERS, call.node.args)) | call.node.kwargs
             arguments |= {
                 name: _as_number(arguments[name]) for name in ("dropout_p", "scale") if name in arguments
             }
             if isinstance(arguments.get("attn_mask"), Node) and arguments.get("is_causal", False) is False:
-                yield Call(node, outer, arguments, kernels, is_transformed, graph)
+                yield replace(call, arguments=arguments)
 
 
 def _as_number(argument: Any) -> Any:

@@ -10,7 +10,7 @@ from coda_compile.passes.rules.attention.calls import masked_calls
 
 
 def drop_causal_masks(graph: Graph, context: Context) -> None:
-    known = context.notes[Fact.MASKS] = {}
+    known = context.notes.setdefault(Fact.MASKS, {})
     for call in masked_calls(graph):
         try:
             call.check_replaceable()

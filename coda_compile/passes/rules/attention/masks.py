@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.masked_attention import laid_out_like, masked_attention
+from coda_compile.ops.sinks import attention_with_sinks
 from coda_compile.passes.analysis.masks.proofs import HIDING
 from coda_compile.passes.analysis.masks.tracing import CHANGED, Recipe
 from coda_compile.passes.graph.context import Context, Decline
@@ -35,14 +36,14 @@ def choose_kernels(graph: Graph, context: Context) -> None:
                 call.drop_mask(is_causal=False)
                 context.rewrote(call.node, "masks", "the mask hides nothing, so attention takes no mask")
             else:
-                _check_operands(call, context)
+                check_operands(call, context)
                 _check_only_hides(call, known)
                 context.rewrote(call.node, "masks", "attention skips the blocks that its mask hides")
                 keep_policy(call)
                 masking = masking_for(call, call.recipe(known), made)
                 for maker in masking.obstacles:
                     context.declined(call.node, f"the attention mask {maker}, so it is read from memory")
-                _skip_hidden_blocks(call, masking)
+                call.replace_with(*skipping_hidden_blocks(call, masking))
 
 
 def drop_unread_masks(graph: Graph, context: Context) -> None:
@@ -66,7 +67,7 @@ def _stays(cause: str) -> Decline:
     return Decline(f"{cause}, so the attention mask stays dense")
 
 
-def _check_operands(call: Call, context: Context) -> None:
+def check_operands(call: Call, context: Context) -> None:
     result, target = example(call.node), context.target
     query, key, value = map(call.shape, OPERANDS)
     if not call.has_plain_tensors:
@@ -119,7 +120,10 @@ def _is_dynamic_broadcast(operand: Node) -> bool:
     return 0 in strides and None in strides
 
 
-def _skip_hidden_blocks(call: Call, masking: Masking) -> None:
+def skipping_hidden_blocks(
+    call: Call, masking: Masking, sinks: Node | None = None
+) -> tuple[Node, torch.Tensor]:
+    """The result, and a tensor that is laid out as it is."""
     arguments, original, emit = call.arguments | call.without_repeats(), example(call.node), call.emit
     # The casts are autocast's.
     operands = [emit("to", arguments[name], original.dtype) for name in OPERANDS]
@@ -132,6 +136,6 @@ def _skip_hidden_blocks(call: Call, masking: Masking) -> None:
             operands[position] = emit("contiguous", operands[position])
     scale = arguments.get("scale")
     scale = fixed(call.shape("query")[3]) ** -0.5 if scale is None else float(scale)
-    call.replace_with(
-        emit(operator.getitem, emit(masked_attention, *operands, *masking[:3], scale), 0), layout
-    )
+    if sinks:
+        return emit(attention_with_sinks, sinks, *operands, *masking[:3], scale), layout
+    return emit(operator.getitem, emit(masked_attention, *operands, *masking[:3], scale), 0), layout
