@@ -1,5 +1,6 @@
 """`@gemm_epilogue`: an epilogue written as plain PyTorch, which takes the compiler's own path."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -11,9 +12,11 @@ from coda_compile import backend
 from coda_compile.api import explaining
 from coda_compile.kernels.sm90.machine import why_no_hopper
 from coda_compile.passes.rules.mutation import COPIED
+from coda_compile.passes.rules.rounding import STORED_WHOLE
 from coda_compile.report.entries import Fusion
 
 Example = Callable[[int, int, int], Sequence[Any]]
+_is_plain = contextvars.ContextVar("coda_plain_epilogues", default=False)
 
 
 class EpilogueError(ValueError):
@@ -35,7 +38,7 @@ class GemmEpilogue:
         )
 
     def __call__(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or _is_plain.get():
             return self.unfused(a, b, *operands)
         weights = [b] if isinstance(b, Tensor) else b
         # Only the rows may become dynamic, so each size of weight has a compile of its own.
@@ -57,7 +60,8 @@ class GemmEpilogue:
         launches = [fusion for fusion in report.fusions if fusion.phase == "forward"]
         name = self.function.__name__
         for declined in report.declined:
-            if declined.phase == "forward":
+            # A maximum's gradient compares with the stored value, which the one launch can write.
+            if declined.phase == "forward" and declined.reason != STORED_WHOLE:
                 raise EpilogueError(f"{name} cannot be fused: {declined.reason}")
         for leftover in report.leftovers:
             if leftover.phase == "forward" and leftover.reason != COPIED:
@@ -67,6 +71,19 @@ class GemmEpilogue:
         if len(launches) != 1:
             raise EpilogueError(f"{name} needs {len(launches)} launches; an epilogue follows one GEMM")
         return launches[0]
+
+
+def with_plain_epilogues(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Within it an epilogue makes its calls to torch, as it does in a compiled model."""
+
+    def call(*arguments: Any) -> Any:
+        token = _is_plain.set(True)
+        try:
+            return function(*arguments)
+        finally:
+            _is_plain.reset(token)
+
+    return call
 
 
 def _options(a: Tensor) -> dict[str, Any]:

@@ -7,36 +7,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coda_compile.api.epilogues import with_plain_epilogues
 from coda_compile.passes.patterns.proofs.numeric import PatternError
 from coda_compile.passes.patterns.proofs.proof import prove
-from coda_compile.passes.patterns.recording import Unrecordable, record
+from coda_compile.passes.patterns.recording import Unrecordable, on_tensors, record
 from coda_compile.passes.patterns.registry import Pattern, registered
 
 
 def register_pattern(
-    search: Callable[..., Tensor],
-    replace: Callable[..., Tensor],
-    example_inputs: Sequence[Tensor],
+    search: Callable[..., Any],
+    replace: Callable[..., Any],
+    example_inputs: Sequence[Tensor | float],
     *,
     name: str | None = None,
 ) -> Pattern:
     """In every later compile, run `replace` wherever a model makes the calls that `search` makes.
 
-    Both take the same tensors and return one tensor. Raises `PatternError` if they differ.
+    Both take the same tensors and numbers, and return one tensor or several.
+    Raises `PatternError` if they differ.
     """
-    examples: list[Any] = list(example_inputs)
-    if isinstance(example_inputs, Tensor) or not all(isinstance(example, Tensor) for example in examples):
-        raise PatternError("example_inputs must be a list of tensors; write any number into both functions")
-    examples = [example.detach() for example in examples]
+    examples: list[Any] = [x.detach() if isinstance(x, Tensor) else x for x in example_inputs]
+    tensors = [x for x in examples if isinstance(x, Tensor)]
+    has_others = any(not isinstance(x, Tensor) and type(x) not in (int, float) for x in examples)
+    if isinstance(example_inputs, Tensor) or not tensors or has_others:
+        raise PatternError("example_inputs must be a list of tensors, with or without numbers")
+    name = name or getattr(search, "__name__", "pattern")
+    search, replace = map(with_plain_epilogues, (search, replace))
     with _as_pattern_error(), torch.no_grad(), torch.random.fork_rng([]):
         outlines = record(search, examples), record(replace, examples)
     if any(not node.users for node in outlines[0].find_nodes(op="placeholder")):
-        raise PatternError("search must use each of its inputs, or a match could not tell what they are")
-    if outlines[0].output_node().all_input_nodes[0].op == "placeholder":
-        raise PatternError("search must compute something")
-    name = name or getattr(search, "__name__", "pattern")
+        raise PatternError(
+            "search must pass each of its inputs to torch as it is, or a match could not tell what they are"
+        )
+    if any(node.op == "placeholder" for node in outlines[0].output_node().all_input_nodes):
+        raise PatternError("search must compute each of its results")
     with _as_pattern_error():
-        registered.append(Pattern(name, prove(search, replace, examples), search, replace, outlines))
+        evidence = prove(on_tensors(search, examples), on_tensors(replace, examples), tensors)
+    if len(tensors) < len(examples):
+        evidence += " for the examples' numbers, and tested for others"
+    registered.append(Pattern(name, evidence, search, replace, outlines))
     return registered[-1]
 
 

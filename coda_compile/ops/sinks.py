@@ -13,6 +13,8 @@ from torch import Tensor
 from coda_compile.ops.library import library
 from coda_compile.ops.masked_attention import OPERANDS, masked_attention, masked_attention_backward
 
+_LARGEST = 1e38  # of a sink, so that it stays finite to base 2
+
 
 class _WithSinks(torch.autograd.Function):
     @staticmethod
@@ -38,7 +40,7 @@ class _WithSinks(torch.autograd.Function):
 
 def _attend(sinks: Tensor, *others: Any) -> Tensor:
     """`sinks` are [B, H, Q, 1]."""
-    return _WithSinks.apply(sinks[..., 0].float(), *others)
+    return _WithSinks.apply(sinks[..., 0].float().clamp(-_LARGEST, _LARGEST), *others)
 
 
 library.impl(

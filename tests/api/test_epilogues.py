@@ -73,3 +73,14 @@ def test_check_times_it_beside_inductor():
     assert findings["agrees"]
     assert findings["spilled_bytes"] == 0
     assert min(findings["ms"], findings["inductor_ms"]) > 0
+
+
+def test_a_rows_maximum_has_a_gradient(device, without_codegen):
+    peak = coda_compile.gemm_epilogue(lambda acc: acc.amax(1))
+    # Small integers have exact products, so that each run has the same ties.
+    w, a = torch.randint(-2, 3, (2, 64, 64), device=device).bfloat16()
+    model = Function(lambda w, a: peak(a, w), w)
+    with recording() as report:
+        actual = results(model, model, [a.requires_grad_()])
+    torch.testing.assert_close(actual, results(model, lambda a: peak.unfused(a, model.weights[0]), [a]))
+    assert fusions(report, "forward", "amax")

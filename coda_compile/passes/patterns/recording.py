@@ -17,6 +17,16 @@ class Unrecordable(ValueError):
     """The message is the end of a sentence about the function."""
 
 
+class _Number:
+    """Marks an argument, so that it can be told from an equal literal."""
+
+
+class _Float(_Number, float): ...
+
+
+class _Integer(_Number, int): ...
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -30,7 +40,7 @@ class _Recorder(TorchFunctionMode):
     def node_of(self, value: Any) -> Any:
         if isinstance(value, Tensor) and id(value) not in self._nodes:
             raise Unrecordable("uses a tensor that is not one of its inputs")
-        return self._nodes[id(value)] if isinstance(value, Tensor) else value
+        return self._nodes[id(value)] if isinstance(value, (Tensor, _Number)) else value
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -54,15 +64,33 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
-def record(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Graph:
-    recorder = _Recorder()
-    # Aliases, so that one tensor given twice makes two inputs.
-    distinct = [torch.detach(value) for value in inputs]
+def _marked(value: Any) -> Any:
+    """A tensor gets an alias, so that one that is given twice makes two inputs."""
+    return (
+        torch.detach(value)
+        if isinstance(value, Tensor)
+        else (_Float if isinstance(value, float) else _Integer)(value)
+    )
+
+
+def record(function: Callable[..., Any], inputs: Sequence[Any]) -> Graph:
+    recorder, distinct = _Recorder(), list(map(_marked, inputs))
     for index, value in enumerate(distinct):
         recorder.add(recorder.graph.placeholder(f"input_{index}"), value)
     with recorder:
         result = function(*distinct)
-    if not isinstance(result, Tensor):
-        raise Unrecordable("must return one tensor")
-    recorder.graph.output(recorder.node_of(result))
+    results = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+    if not results or not all(isinstance(x, Tensor) for x in results):
+        raise Unrecordable("must return a tensor, or a tuple of tensors")
+    recorder.graph.output(tuple(map(recorder.node_of, results)))
     return recorder.graph
+
+
+def on_tensors(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
+    """The function of its tensors alone, with the numbers among these arguments."""
+
+    def call(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        return function(*(next(remaining) if isinstance(x, Tensor) else x for x in arguments))
+
+    return call

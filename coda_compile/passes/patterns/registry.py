@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph
 
 from coda_compile.passes.patterns.proofs.proof import Evidence, doubt_at
+from coda_compile.passes.patterns.recording import on_tensors
 
 registered: list[Pattern] = []
 
@@ -17,16 +19,17 @@ registered: list[Pattern] = []
 class Pattern:
     name: str
     evidence: Evidence
-    search: Callable[..., Tensor]
-    replace: Callable[..., Tensor]
+    search: Callable[..., Any]
+    replace: Callable[..., Any]
     outlines: tuple[Graph, Graph] = field(repr=False)  # of both sides, at the examples' sizes
     _doubts: dict[str, str | None] = field(default_factory=dict, repr=False)
 
-    def doubt_about(self, inputs: Sequence[Tensor]) -> str | None:
-        """Sides that are equal on the examples may differ at another rank, or where other sizes are equal."""
-        key = repr([(x.shape, x.dtype, x.device) for x in inputs])
+    def doubt_about(self, arguments: Sequence[Any]) -> str | None:
+        """Sides that are equal on the examples may differ at another rank, size or number."""
+        key = repr([(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in arguments])
         if key not in self._doubts:
-            self._doubts[key] = doubt_at(self.search, self.replace, inputs)
+            search, replace = (on_tensors(side, arguments) for side in (self.search, self.replace))
+            self._doubts[key] = doubt_at(search, replace, [x for x in arguments if isinstance(x, Tensor)])
         return self._doubts[key]
 
     def remove(self) -> None:

@@ -22,6 +22,7 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op
 
+STORED_WHOLE = "a value is compared with a statistic of itself, so it is stored whole"
 _MEANS = (aten.mean, aten.var_mean, aten.var)
 _LONGEST_SEARCH = 128  # nodes between a value and the place where it meets its statistic
 
@@ -55,9 +56,7 @@ def pin_shared_values(graph: Graph, context: Context) -> None:
         if meeting.is_compared:
             pinned[value].append(meeting)
             if any(nodes.strip(x, _keeps_bits) is value for x in nodes.tensor_inputs(meeting.node)):
-                context.declined(
-                    value, "a value is compared with a statistic of itself, so it is stored whole"
-                )
+                context.declined(value, STORED_WHOLE)
             continue
         # The shift rule reads a norm's input in the type that it has, so that input is not widened.
         can_widen = not meeting.is_centred and fake(meeting.value).dtype == torch.float32

@@ -209,7 +209,8 @@ def test_a_false_pattern_is_refused_with_a_counterexample(replace, message):
     [
         (lambda x, y: x * 2, "each of its inputs"),
         (lambda x, y: x.clone().mul_(y), "in place"),
-        (lambda x, y: (x, y), "one tensor"),
+        (lambda x, y: (x + y, y), "each of its results"),
+        (lambda x, y: {"sum": x + y}, "a tuple of tensors"),
     ],
 )
 def test_a_pattern_that_cannot_be_matched_is_refused(search, message):
@@ -288,3 +289,100 @@ def test_an_operator_that_takes_only_bfloat16():
     model, x = projected(narrow_silu, 20)
     report = coda_compile.explain(model.bfloat16(), options_for("cpu"))(x.bfloat16())
     assert fusions(report, "forward", "exp")
+
+
+def add_and_norm(x, residual, gain, eps):
+    stream = x + residual
+    return F.rms_norm(stream, x.shape[-1:], gain, eps), stream
+
+
+@torch.library.custom_op("test_patterns::add_and_norm", mutates_args=())
+def opaque_add_and_norm(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return add_and_norm(x, residual, gain, eps)
+
+
+def _save_for_add_and_norm(ctx, inputs, output):
+    ctx.save_for_backward(*inputs[:3])
+    ctx.eps = inputs[3]
+
+
+opaque_add_and_norm.register_fake(lambda x, *others: (torch.empty_like(x), torch.empty_like(x)))
+opaque_add_and_norm.register_autograd(
+    lambda ctx, *gradients: (
+        *torch.func.vjp(lambda *xs: add_and_norm(*xs, ctx.eps), *ctx.saved_tensors)[1](gradients),
+        None,
+    ),
+    setup_context=_save_for_add_and_norm,
+)
+NORM_EXAMPLES = [*torch.randn(2, 5, 16), torch.randn(16), 1e-6]
+
+
+@pytest.mark.parametrize("eps", [1e-6, 0.5])
+def test_several_results_and_a_number_of_any_value(eps):
+    coda_compile.register_pattern(opaque_add_and_norm, add_and_norm, NORM_EXAMPLES, name="mine")
+
+    def block(gain, o, up, x):
+        normed, stream = opaque_add_and_norm(F.linear(x, o), x, gain, eps)
+        return stream + F.linear(normed, up).tanh()
+
+    report = check(Function(block, torch.ones(64), weight(64, 64), weight(64, 64)), torch.randn(2, 20, 64))
+    assert {"mine", "scale"} <= set(rules(report))
+    assert fusions(report, "forward", "add", "mean")
+
+
+@pytest.mark.parametrize("is_gain_late", [False, True])
+def test_a_result_that_is_used_in_the_middle_of_a_match(is_gain_late):
+    coda_compile.register_pattern(add_and_norm, opaque_add_and_norm, NORM_EXAMPLES, name="mine")
+
+    def block(gain, x):
+        stream = x.sin() + x
+        early = stream.cos()
+        return early + F.rms_norm(stream, (64,), gain * early.mean() if is_gain_late else gain, 0.25)
+
+    report = check(Function(block, torch.ones(64)), torch.randn(20, 64, requires_grad=True), draws=3)
+    assert ("mine" in rules(report)) != is_gain_late
+    assert any("is used before" in x.reason for x in report.declined) == is_gain_late
+
+
+def test_a_pattern_that_holds_only_for_its_examples_number_is_declined_for_another():
+    coda_compile.register_pattern(
+        lambda x, n: x.pow(n), lambda x, n: x * x, [torch.randn(3), 2], name="square"
+    )
+    report = check(Function(lambda w, x: (x @ w).pow(2) + x.pow(3), weight(64, 64)), torch.randn(20, 64))
+    assert rules(report).count("square") == 1
+    assert sum("does not hold" in x.reason for x in report.declined) == 1
+
+
+def test_a_pattern_may_rewrite_to_an_epilogue():
+    gated = coda_compile.gemm_epilogue(lambda acc, gain: (rms_norm_of_heads(acc) * gain).bfloat16())
+
+    def rms_norm_of_heads(x):
+        return F.rms_norm(x.unflatten(-1, (-1, 16)), (16,), eps=1e-6).flatten(-2)
+
+    def search(x, w, gain):
+        return opaque_norm((x @ w).unflatten(-1, (-1, 16)), torch.ones_like(gain[:16])).flatten(-2) * gain
+
+    examples = [torch.randn(*sizes).bfloat16() for sizes in ((8, 32), (32, 32), (32,))]
+    coda_compile.register_pattern(search, gated, examples, name="mine")
+    report = check(
+        Function(lambda w, gain, x: search(x, w, gain), weight(64, 64), torch.ones(64)), torch.randn(40, 64)
+    )
+    assert "mine" in rules(report)
+    assert fusions(report, "forward", "rsqrt")
+
+
+@pytest.mark.parametrize(
+    ("model", "difference"),
+    [
+        (lambda x: (x.sin() * 3).tanh().exp(), "it has cos(...) where the model has sin(...)"),
+        (lambda x: (x.cos() * 4).tanh().exp(), "it has mul(..., 3) where the model has mul(..., 4)"),
+        (lambda x: x.exp(), None),
+    ],
+)
+def test_a_near_miss_is_reported_with_the_call_that_differs(model, difference):
+    def search(x):
+        return (x.cos() * 3).tanh().exp()
+
+    coda_compile.register_pattern(search, search, [torch.randn(3)])
+    report = coda_compile.explain(model, options_for("cpu"))(torch.randn(8, 8))
+    assert [x.reason.partition(": ")[2] for x in report.declined] == [difference] * bool(difference)

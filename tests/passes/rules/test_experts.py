@@ -290,6 +290,7 @@ def put_back(rows, order):
 UNSORTED = {
     "plain": (lambda y, order, s: put_back(y, order) * s.view(32, 2, 1), True),
     "masked": (lambda y, order, s: put_back(y.masked_fill(HALF, 0), order) * s.view(32, 2, 1), True),
+    "by argsort": (lambda y, order, s: y[order.argsort()].view(32, 2, 64) * s.view(32, 2, 1), True),
     "by column": (lambda y, order, s: put_back(y, order) * s.view(64), False),
     "one for a token": (lambda y, order, s: put_back(y, order) * s[:32, None], False),
     "squared": (lambda y, order, s: (z := put_back(y, order)) * z * s.view(32, 2, 1), False),

@@ -86,6 +86,8 @@ FUSED = {
     "padding": lambda s, sink, real: torch.softmax(s.masked_fill(~real, -math.inf), -1),
     "added": lambda s, sink, real: (torch.where(real, 0, -math.inf) + s).float().softmax(-1),
     "less the maximum": lambda s, sink, real: (s - s.amax(-1, keepdim=True).detach()).softmax(-1),
+    "one row of a mask": lambda s, sink, real: s.masked_fill(~real[0, 0, 0], -math.inf).softmax(-1),
+    "a huge sink": lambda s, sink, real: with_sinks(hide(s), sink - LOWEST),
     "dropout that is off": lambda s, sink, real: F.dropout(s.softmax(-1), 0.5, False),
     "sinks": lambda s, sink, real: with_sinks(hide(s), sink),
     "sinks, and queries that see no key": lambda s, sink, real: with_sinks(
@@ -153,6 +155,24 @@ def test_weights_that_are_returned_stay_and_the_report_says_why():
 @pytest.mark.parametrize("name", ["filled", "sinks"])
 def test_the_result_keeps_its_strides_and_may_be_overwritten(name):
     assert "attention" in rules(compiled_alike(attention(FUSED[name], lambda y, p: y.mul_(2).view(-1))))
+
+
+def test_copies_of_the_result_stay_apart():
+    def ends(y, p):
+        first, second = (y.transpose(1, 2).contiguous() for _ in range(2))
+        return first.mul_(2) + second
+
+    assert "attention" in rules(compiled_alike(attention(FUSED["filled"], ends)))
+
+
+def test_keys_that_are_turned_without_gradients_get_none():
+    def function(w, v, x):
+        q, k = (x @ w)[:, None], (x @ v)[:, None]
+        with torch.no_grad():
+            keys = k.transpose(2, 3)
+        return (q @ keys / 8).softmax(-1) @ q
+
+    compiled_alike(Function(lambda w, v, x, real: function(w, v, x), weight(32, 32), weight(32, 32)))
 
 
 def test_a_key_that_changes_between_the_products():

@@ -47,7 +47,7 @@ def doubt_at(left: Callable[..., Any], right: Callable[..., Any], fakes: Sequenc
         try:
             numeric.compare(left, right, small or [_blank(x, list(map(hint, x.shape))) for x in fakes])
         except PatternError:
-            return "does not hold for inputs of these shapes"
+            return "does not hold for inputs of these shapes and numbers"
     return None
 
 

@@ -38,7 +38,7 @@ def _name(node: Node) -> str:
         node.op == "call_function"
         and any(node.target is getattr(x, name, None) for x in (torch, F, operator))
     )
-    return name if is_own else ""
+    return name if is_own and node.kwargs.get("out") is None else ""
 
 
 def _is_product(node: Node) -> bool:

@@ -11,7 +11,7 @@ from coda_compile.ir.sizes import dtype_name
 from coda_compile.passes.analysis import writes
 from coda_compile.passes.analysis.masks.proofs import HIDING
 from coda_compile.passes.graph import nodes
-from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.dynamo_graphs import callable_of, example
 from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.graph.guards import has_rows
@@ -54,6 +54,8 @@ def _as_call(found: Spelling, place: Call) -> Call:
         "dropout_p": found.dropout,
         "scale": found.scale,
     }
+    if call.mask and (rank := example(call.mask).dim()) < 2:
+        call.arguments["attn_mask"] = _computed(call, operator.getitem, call.mask, (None,) * (2 - rank))
     return call
 
 
@@ -66,7 +68,8 @@ def _computed(call: Call, target: Any, *args: Any) -> Node:
 
 def _check(found: Spelling, call: Call, context: Context) -> None:
     first, result = found.steps[0], example(call.node)
-    between = [x for x in first.graph.nodes if first < x < call.node and x not in found.steps]
+    start = keys if call.arguments["key"] in (keys := arg(first, 1)).all_input_nodes else first
+    between = [x for x in first.graph.nodes if start < x < call.node and x not in found.steps]
     read = [x for x in (*first.args, found.added, found.hidden, found.sinks) if isinstance(x, Node)]
     if call.is_transformed or not call.has_plain_tensors:
         raise stays("the graph uses forward mode, torch.func or a tensor subclass")
@@ -74,15 +77,23 @@ def _check(found: Spelling, call: Call, context: Context) -> None:
         raise stays(f"it runs on {result.device.type}")
     if example(first).dtype != result.dtype or dtype_name(result.dtype) not in context.target.gemm_dtypes:
         raise stays(f"its products are {dtype_name(example(first).dtype)} and {dtype_name(result.dtype)}")
-    if any(x.target in (set_grad_enabled, *autocast_calls) for x in between) or writes.first_write(
-        between, read
-    ):
+    if any(map(_changes_setting, between)) or writes.first_write(between, read):
         raise stays("an operand or a setting changes between its two products")
+    widths = [call.shape(name)[3] for name in OPERANDS]
+    if not all(map(nodes.static, widths)) and not all(nodes.same(x, widths[0]) for x in widths):
+        raise stays("its head sizes change between calls")
     if not has_rows(result.shape[0] * result.shape[2], context.options.min_rows):
         raise stays("there are fewer queries than coda.min_rows")
     if call.mask:
         call.check_replaceable()
         _check_mask(found, call, context)
+
+
+def _changes_setting(node: Node) -> bool:
+    return node.target in (set_grad_enabled, *autocast_calls) or op_name(node) in (
+        "detach_",
+        "requires_grad_",
+    )
 
 
 def _check_mask(found: Spelling, call: Call, context: Context) -> None:
@@ -106,6 +117,8 @@ def _replace(found: Spelling, call: Call, context: Context, made: dict[Any, Mask
         masking = masking_for(call, call.recipe(context.notes[Fact.MASKS]), made)
         result, layout = masks.skipping_hidden_blocks(call, masking, found.sinks)
     elif (trial := call.try_with()) and trial.kernel:
+        if call.mask and not _is_block_sparse(call, context):
+            _fit_dense_mask(found, call, context)
         settings = {name: x for name, x in call.arguments.items() if name not in OPERANDS}
         result = call.emit(F.scaled_dot_product_attention, *map(call.arguments.get, OPERANDS), **settings)
         layout = trial.result
@@ -121,10 +134,25 @@ def _replace(found: Spelling, call: Call, context: Context, made: dict[Any, Mask
     )
 
 
+def _is_block_sparse(call: Call, context: Context) -> bool:
+    """Whether the masks rule will take it."""
+    return context.enabled("masks") and accepts(
+        lambda *unused: masks.check_operands(call, context), call.node, context
+    )
+
+
+def _fit_dense_mask(found: Spelling, call: Call, context: Context) -> None:
+    is_dropped = context.enabled("causal") and call.recipe(context.notes[Fact.MASKS]).formula.is_causal()
+    if found.hidden and not is_dropped:
+        raise stays("a dense mask would be added, which does not hide a NaN as filling does")
+    if found.added and example(call.mask).dtype != (dtype := example(call.node).dtype):
+        call.arguments["attn_mask"] = _computed(call, "to", call.mask, dtype)
+
+
 def _is_laid_out_anew(result: Node) -> bool:
     """Whether all that follows is the same for any strides of the result."""
     readers = list(nodes.users_through(result, lambda x: op_name(x) in ("transpose", "permute")))
-    return all(op_name(x) == "contiguous" for x in readers)
+    return list(map(op_name, readers)) == ["contiguous"]
 
 
 def _erase_unread(calls: list[Node]) -> None:

@@ -53,6 +53,7 @@ def _weights_gradients(gradient: Node, order: Node) -> Iterator[tuple[Node, Node
                 if (
                     lookup
                     and are_inverses(lookup[1], order)
+                    and nodes.same(shape(lookup[0])[0], nodes.numel(order))
                     and nodes.same_shape(shape(other), shape(gradient))
                 ):
                     yield total, *lookup
@@ -61,12 +62,11 @@ def _weights_gradients(gradient: Node, order: Node) -> Iterator[tuple[Node, Node
 def _rewrite(
     operand: Node, order: Node, gradient: Node, weights: Node, total: Node, rows: Node, inverse: Node
 ) -> None:
-    emit = Emitter(min(total, operand), operand)
-    in_order = emit(aten.index.Tensor, emit.matrix(gradient), [order])
-    emit = Emitter(total)
-    sums = emit.row_sum(emit(aten.mul.Tensor, in_order, rows))
-    unsorted = emit.like(emit(aten.index.Tensor, sums, [inverse]), total)
     emit = Emitter(operand)
+    in_order = emit(aten.index.Tensor, emit.matrix(gradient), [order])
     weighted = emit(aten.mul.Tensor, in_order, emit(aten.index.Tensor, emit.matrix(weights), [order]))
+    later = Emitter(max(total, operand), total)
+    sums = later.row_sum(later(aten.mul.Tensor, in_order, rows))
+    unsorted = later.like(later(aten.index.Tensor, sums, [inverse]), total)
     replace(operand, emit.like(weighted, operand))
     replace(total, unsorted)
