@@ -166,7 +166,7 @@ def _is_last_dim(step: Node) -> bool:
 
 
 def _is_sink(found: Spelling, x: Node, step: Node) -> bool:
-    parts = arg(step, 0, "tensors") if _name(step) == "cat" and _is_last_dim(step) else ()
+    parts: Any = arg(step, 0, "tensors") if _name(step) == "cat" and _is_last_dim(step) else ()
     if len(parts) == 2 and parts[0] is x and parts[1] is not x and same(example(parts[1]).shape[-1], 1):
         found.sinks = parts[1]
     return bool(found.sinks)

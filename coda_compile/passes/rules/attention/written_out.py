@@ -44,11 +44,11 @@ def fuse_attention(graph: Graph, context: Context) -> None:
 def _as_call(found: Spelling, place: Call) -> Call:
     first, last = found.steps[0], found.steps[-1]
     call = Call(last, place.outer, {}, place.kernels, place.is_transformed, place.graph)
-    query, keys = first.args
-    is_turned = op_name(keys) == "transpose" and keys.args[1:] in [(2, 3), (3, 2), (-1, -2), (-2, -1)]  # type: ignore[arg-type, union-attr]
+    query, keys = arg(first, 0), arg(first, 1)
+    is_turned = op_name(keys) == "transpose" and keys.args[1:] in [(2, 3), (3, 2), (-1, -2), (-2, -1)]
     call.arguments = {
         "query": query,
-        "key": arg(keys, 0) if is_turned else _computed(call, "transpose", keys, 2, 3),  # type: ignore[arg-type]
+        "key": arg(keys, 0) if is_turned else _computed(call, "transpose", keys, 2, 3),
         "value": last.args[1],
         "attn_mask": _computed(call, operator.invert, found.hidden) if found.hidden else found.added,
         "dropout_p": found.dropout,
