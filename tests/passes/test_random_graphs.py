@@ -70,7 +70,7 @@ class Case:
     @property
     def is_bfloat16(self):
         """Grouped GEMMs take nothing else."""
-        return "default options" in self.setups or any("sorted tokens" in name for name in self.parts)
+        return "default options" in self.setups or any("sorted tokens" in str(name) for name in self.parts)
 
     @property
     def sizes(self):

@@ -57,6 +57,8 @@ class Emitter:
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         args = map_aggregate(args, self.size_node)
         result = self.evaluate(target, args, kwargs)
+        while self.before._erased:  # inserting before it would link it into the graph again
+            self.before = self.before.next
         with self.graph.inserting_before(self.before):
             node = self.graph.call_function(target, args, kwargs)
         node.meta.update(self.tags, val=result)
