@@ -171,8 +171,7 @@ def is_written(example: torch.Tensor) -> bool:
 
 def report_symbolic_strides(compiled: Any) -> None:
     """torch 2.11 tells the backward graph a saved tensor's strides as the numbers of the first call."""
-    context = TracingContext.try_get()
-    sizes = context and context.fake_mode and context.fake_mode.shape_env
+    context, sizes = TracingContext.try_get(), _current_shape_env()
     if context and context.output_strides and sizes and getattr(compiled, "output_strides", None):
         context.output_strides[:] = [
             x and tuple(map(sizes.deserialize_symexpr, x)) for x in compiled.output_strides

@@ -16,9 +16,8 @@ from coda_compile.passes.inductor import budget
 from coda_compile.passes.stages import Stage
 from coda_compile.torch_internals import compile_fx, inductor_config
 
-Kept = dict[
-    tuple[str, int], int
-]  # bytes, by what holds them: an "input" or an "output", or the graph's "own"
+# Bytes, by what holds them: an "input" or an "output", or the graph's "own".
+Kept = dict[tuple[str, int], int]
 
 
 @dataclasses.dataclass

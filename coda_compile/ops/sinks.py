@@ -29,9 +29,8 @@ class _WithSinks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         sinks, query, key, value, result, kept, totals, *rest = ctx.saved_tensors
-        result = (
-            result * kept
-        )  # in float32: a second rounding would show in the gradients of queries and keys
+        # In float32: a second rounding would show in the gradients of queries and keys.
+        result = result * kept
         masking = rest[: ctx.tables], rest[ctx.tables :], ctx.formula, ctx.scale
         gradients = masked_attention_backward(query, key, value, *masking, result, totals, gradient)
         shares = (sinks / math.log(2) - totals).exp2()

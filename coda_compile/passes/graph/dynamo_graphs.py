@@ -60,7 +60,7 @@ def blocks_around(graph: Graph, inner: Graph) -> list[Node] | None:
     if graph is inner:
         return []
     for node in graph.nodes:
-        if (block := _block_of(node, {})) and (rest := blocks_around(block[0], inner)) is not None:
+        if (body := body_of(node)) and (rest := blocks_around(body, inner)) is not None:
             return [node, *rest]
     return None
 
@@ -68,8 +68,8 @@ def blocks_around(graph: Graph, inner: Graph) -> list[Node] | None:
 def passed_in(node: Node, blocks: list[Node], graph: Graph) -> Node:
     """A node as a graph within these blocks sees it. They get new inputs where they lack it."""
     for call in blocks:
-        if node.graph is call.graph and node.graph is not graph and (block := _block_of(call, {})):
-            body, inputs = block[0], block[0].find_nodes(op="placeholder")
+        if node.graph is call.graph and node.graph is not graph and (body := body_of(call)):
+            inputs = body.find_nodes(op="placeholder")
             if node not in call.args:
                 call.args = (*call.args, node)
                 with body.inserting_before(next(x for x in body.nodes if x.op != "placeholder")):
@@ -82,14 +82,14 @@ def passed_in(node: Node, blocks: list[Node], graph: Graph) -> Node:
 def drop_unread_inputs(graph: Graph) -> None:
     """Of the checkpointed blocks in a graph."""
     for call in graph.nodes:
-        if block := _block_of(call, {}):
-            drop_unread_inputs(block[0])
-            inputs = block[0].find_nodes(op="placeholder")
+        if body := body_of(call):
+            drop_unread_inputs(body)
+            inputs = body.find_nodes(op="placeholder")
             unread = [x for x in inputs if not x.users and torch.is_tensor(example(x))]
             call.args = (
                 call.args[0],
                 *(given for given, own in zip(call.args[1:], inputs) if own not in unread),
             )
             for node in unread:
-                block[0].erase_node(node)
-            block[0].owning_module.recompile()
+                body.erase_node(node)
+            body.owning_module.recompile()

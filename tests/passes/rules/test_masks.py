@@ -253,9 +253,8 @@ def test_the_rule_can_be_turned_off(without_codegen):
 @pytest.mark.gpu
 def test_cuda_graphs_replay_on_new_lengths_with_no_wait_for_the_host():
     model = stock().to("cuda", torch.bfloat16)
-    options = options_for("cuda") | {
-        "deterministic": True
-    }  # or Inductor tunes the order of each graph's sums
+    # Or Inductor tunes the order of each graph's sums.
+    options = options_for("cuda") | {"deterministic": True}
     plain = torch.compile(model, backend="coda", options=options)
     graphed = torch.compile(model, backend="coda", options=options | {"triton.cudagraphs": True})
     for step in range(5):

@@ -19,18 +19,22 @@ def sort_weighted_gradients(graph: Graph, context: Context) -> None:
     for dgrad in filter(nodes.is_backward, grouped.eligible(graph, context)):
         operand, _ = grouped.as_masked(arg(dgrad, 0))
         lookup = grouped.as_lookup(_without_copies(operand))
-        if not lookup or not nodes.is_float_arithmetic(product := nodes.origin(lookup[0]), aten.mul):
+        if not lookup or not (factors := _as_weighted(nodes.origin(lookup[0]))):
             continue
-        factors = nodes.tensor_arguments(product)
-        for gradient, weights in (factors, factors[::-1]) if len(factors) == 2 else ():
-            sizes = shape(product)
-            if nodes.same_shape(shape(gradient), sizes) and nodes.same_shape(
-                shape(weights), (*sizes[:-1], 1)
-            ):
-                for total, rows, inverse in _weights_gradients(gradient, lookup[1]):
-                    with context.attempt(dgrad):
-                        _rewrite(operand, lookup[1], gradient, weights, total, rows, inverse)
-                    break
+        order, (gradient, weights) = lookup[1], factors
+        if found := next(_weights_gradients(gradient, order), None):
+            with context.attempt(dgrad):
+                _rewrite(operand, order, gradient, weights, *found)
+
+
+def _as_weighted(product: Node) -> tuple[Node, Node] | None:
+    """Match `gradient [..., N] * weights [..., 1]`."""
+    factors = nodes.tensor_arguments(product) if nodes.is_float_arithmetic(product, aten.mul) else []
+    for gradient, weights in (factors, factors[::-1]) if len(factors) == 2 else ():
+        sizes = shape(product)
+        if nodes.same_shape(shape(gradient), sizes) and nodes.same_shape(shape(weights), (*sizes[:-1], 1)):
+            return gradient, weights
+    return None
 
 
 def _without_copies(node: Node) -> Node:
