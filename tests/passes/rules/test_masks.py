@@ -21,6 +21,7 @@ from agreement import (
     trained,
     weight,
 )
+from graph_parts import with_sinks
 from language_models import (
     LAYERS,
     VOCABULARY,
@@ -228,8 +229,14 @@ def test_a_mask_may_be_overwritten_before_the_backward_pass(device, without_code
     assert torch.equal(*gradients)
 
 
+def with_written_out_sinks(w, x, mask):
+    q = (x @ w)[:, None]
+    return with_sinks((q @ q.mT / 8).masked_fill(~mask[:, None, None], -torch.inf), w[0, :1]) @ q
+
+
+@pytest.mark.parametrize("attend", [padded_attention, with_written_out_sinks])
 @pytest.mark.parametrize("broken", ["masked_attention", "masked_attention_backward"])
-def test_a_kernel_that_fails_to_build_gives_a_warning(broken, without_codegen, monkeypatch):
+def test_a_kernel_that_fails_to_build_gives_a_warning(broken, attend, without_codegen, monkeypatch):
     interpret = backend.compile_fx_inner
 
     def build(graph, inputs, **settings):
@@ -240,7 +247,7 @@ def test_a_kernel_that_fails_to_build_gives_a_warning(broken, without_codegen, m
 
     monkeypatch.setattr(backend, "compile_fx_inner", build)
     with pytest.warns(UserWarning, match="block-sparse attention failed|runs slowly"):
-        report = check(Function(padded_attention, weight(64, 64)), *padded_inputs(), strict=False)
+        report = check(Function(attend, weight(64, 64)), *padded_inputs(), strict=False)
     assert sum("out of shared memory" in entry.reason for entry in report.declined) == 1
 
 
