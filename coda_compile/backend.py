@@ -12,6 +12,7 @@ from coda_compile.kernels.target import TARGETS, is_blocked
 from coda_compile.notices import warn_once
 from coda_compile.ops import loading
 from coda_compile.options import Options, split_options
+from coda_compile.packing import running
 from coda_compile.passes import hooks
 from coda_compile.passes.pipeline import RULES
 from coda_compile.report import progress
@@ -57,13 +58,16 @@ def compile_graph(
 
     TARGETS[ours.target].warm_up()
 
-    def compile_without(rules: tuple[str, ...]) -> Any:
-        return parts.compile_each(graph, inputs, ours.without(rules), settings, _compile_part)
+    def compile_one(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        def compile_without(rules: tuple[str, ...]) -> Any:
+            return parts.compile_each(graph, inputs, ours.without(rules), settings, _compile_part)
 
-    with progress.showing(""):
-        return fallbacks.attempt(
-            compile_without, graph, () if ours.strict else fallbacks.OF_DYNAMOS_GRAPH, "forward"
-        )
+        with progress.showing(""):
+            return fallbacks.attempt(
+                compile_without, graph, () if ours.strict else fallbacks.OF_DYNAMOS_GRAPH, "forward"
+            )
+
+    return running.compile_graph(graph, inputs, ours, settings, compile_one)
 
 
 def _compile_part(part: parts.Part) -> Any:

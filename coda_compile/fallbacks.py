@@ -12,11 +12,9 @@ from coda_compile.ir.target import KernelError
 from coda_compile.notices import warn_once
 from coda_compile.ops import flex_lowering
 from coda_compile.ops.masked_attention import masked_attention_backward
-from coda_compile.passes.graph.dynamo_graphs import in_order
 from coda_compile.passes.hooks import Snapshot
+from coda_compile.passes.padding.attention import has_masks
 from coda_compile.passes.repeats import cuts
-from coda_compile.passes.rules.attention.calls import masked_calls
-from coda_compile.passes.rules.attention.spellings import looks_like_attention
 from coda_compile.report import failures
 from coda_compile.torch_internals import InductorError, inductor_config
 
@@ -39,10 +37,6 @@ class Fallback:
         return error
 
 
-def _may_become_sparse(graph: Graph) -> bool:
-    return any(masked_calls(graph)) or any(looks_like_attention(node) for node, _ in in_order(graph))
-
-
 # For a forward or a backward graph. Kernels build while Inductor works, so a failure shows only at the end.
 OF_A_PARTITION = (
     Fallback(
@@ -62,7 +56,7 @@ OF_A_PARTITION = (
     ),
 )
 OF_DYNAMOS_GRAPH = (
-    Fallback(InductorError, concerns=_may_become_sparse, disables=("masks",), failed=_SPARSE),
+    Fallback(InductorError, concerns=has_masks, disables=("masks",), failed=_SPARSE),
     Fallback(
         Exception, concerns=cuts.may_cut, disables=("repeats",), failed="compiling repeated blocks once"
     ),

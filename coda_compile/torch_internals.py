@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunctionSubclass as plain_tensors
 from torch._C import _get_sm_carveout_experimental as sm_carveout
 from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
@@ -21,11 +22,17 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
 from torch._dynamo.bytecode_transformation import create_call_function, create_swap
 from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserError
 from torch._dynamo.output_graph import GraphCompileReason
+from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.utils import graph_break_reasons
+from torch._dynamo.utils import (
+    _disable_saved_tensors_hooks_during_tracing,
+    graph_break_reasons,
+    preserve_rng_state,
+)
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -62,6 +69,8 @@ from torch.nn.attention import _sdpa_kernel as set_attention_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 # Newer versions of torch tell passes of this class whether the graph is for inference.
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
@@ -158,6 +167,16 @@ def as_dynamos_graph(part: GraphModule, whole: GraphModule, inputs: list[Node]) 
     vars(part)["_param_name_to_source"] = {}
     for old, new in zip(inputs, part.graph.find_nodes(op="placeholder")):
         new._dynamo_source = getattr(old, "_dynamo_source", None)
+
+
+@contextlib.contextmanager
+def compiling_apart() -> Iterator[None]:
+    """What Dynamo sets up around a backend, for a compile that starts in a call."""
+    with compile_lock, preserve_rng_state(), _disable_saved_tensors_hooks_during_tracing():
+        yield
+
+
+evaluate_size = functools.partial(sympy_interp, PythonReferenceAnalysis)
 
 
 def is_static_input(node: Node) -> bool:

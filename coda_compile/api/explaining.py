@@ -12,6 +12,7 @@ from coda_compile import backend, parts
 from coda_compile.api import dry_runs, graph_breaks, saved_bytes
 from coda_compile.api.training.calls import compiling_with
 from coda_compile.kernels.target import why_blocked
+from coda_compile.packing import running
 from coda_compile.passes import hooks
 from coda_compile.passes.graph.nodes import arg, fake, is_tensor
 from coda_compile.report.entries import Declined, Saved
@@ -65,15 +66,19 @@ def _explainer(
                 if obstacle := why_blocked(ours.target, backend.devices_of(inputs)):
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
                     return graph.forward
-                planner = _Planner(report, settings, _compiler(undo, computes), counts_saved)
-                planned = parts.compile_each(graph, inputs, ours, settings, planner, report)
-                saved = planner.saved()
 
-                def call(*arguments: Any) -> Any:
-                    report.saved += saved  # after a graph break, one graph may serve every layer
-                    return planned(*arguments)
+                def plan_one(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+                    planner = _Planner(report, settings, _compiler(undo, computes), counts_saved)
+                    planned = parts.compile_each(graph, inputs, ours, settings, planner, report)
+                    saved = planner.saved()
 
-                return call
+                    def call(*arguments: Any) -> Any:
+                        report.saved += saved  # after a graph break, one graph may serve every layer
+                        return planned(*arguments)
+
+                    return call
+
+                return running.compile_graph(graph, inputs, ours, settings, plan_one, report)
 
             undo.enter_context(_planning())
             undo.enter_context(compiling_with(lambda arguments: arguments | {"backend": plan}))

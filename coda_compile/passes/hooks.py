@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from coda_compile.fingerprint import source_digest
 from coda_compile.ir.target import Target
-from coda_compile.ops import loading
+from coda_compile.ops import flash_kernels, loading
 from coda_compile.options import Options
 from coda_compile.passes import dumps, pipeline
 from coda_compile.passes.graph import gemms, nodes
@@ -128,6 +128,7 @@ class Hook(InferenceAwarePass):
             registry.fingerprint(),
             gemms.may_copy_saved_tensors(),
             attention_kernels(),
+            flash_kernels.version(),
             is_inside_a_transform(),
             self.boundary and list(map(sorted, self.boundary)),
             self.is_blocked and self.is_blocked(),

@@ -29,7 +29,7 @@ from coda_compile.passes.rules import (
     recompute,
     rounding,
 )
-from coda_compile.passes.rules.attention import causal, masks, written_out
+from coda_compile.passes.rules.attention import causal, flash, masks, written_out
 from coda_compile.passes.rules.experts import (
     bias_gradients,
     gates,
@@ -68,6 +68,7 @@ PIPELINE = [
     Pass(DYNAMO, written_out.fuse_attention, ("attention",), gives=[Fact.MASKS], any_graph=True),
     Pass(DYNAMO, causal.drop_causal_masks, ("causal",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, masks.choose_kernels, ("masks",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, flash.take_flash_4, ("flash",), [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, masks.drop_unread_masks, needs=[Fact.MASKS], any_graph=True),
     # Remember what eager does.
     Pass(JOINT, phases.tag_custom_backward, gives=[Fact.PHASES]),
@@ -196,7 +197,7 @@ PIPELINE = [
     Pass(FUSION, grouped_layouts.force_row_major_wgrad_operand, is_vital=True),
     Pass(FUSION, attention_layouts.fix_layouts, any_graph=True, is_vital=True),
 ]
-RULES = ("repeats", *dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
+RULES = ("padding", "repeats", *dict.fromkeys(rule for step in PIPELINE for rule in step.rules))
 check_order(PIPELINE)
 
 

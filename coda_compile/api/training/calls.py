@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from coda_compile.api.training import outputs, sharding
 from coda_compile.api.training.extension import replacing
+from coda_compile.packing import deferred
 from coda_compile.report import journal
 from coda_compile.torch_internals import (
     GRAPH_BREAKS,
     dynamo_config,
     error_on_graph_break,
+    fsdp_unit,
     maybe_mark_dynamic,
     mend_nested_graph_breaks,
     note_graph_break,
@@ -48,6 +50,7 @@ class Compiler:
     is_dynamic: bool = False
     split: set[Any] = dataclasses.field(default_factory=set)
     frames: dict[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    habit: deferred.Habit = dataclasses.field(default_factory=deferred.Habit)
 
     def __reduce__(self) -> Any:
         return Compiler, (self.arguments, self.is_dynamic)
@@ -75,6 +78,7 @@ class Role:
     kind: Literal["model", "wrapper", "body", "layer"]
     compiler: Compiler | None = None
     is_always_split: bool = False
+    defers: bool = False  # whether hidden states within the model may lack their dead rows
     cache_position: int | None = None
     drops_logits: bool = False
     warns_of_tuples: bool = False
@@ -108,6 +112,8 @@ def _is_inlined(kind: str) -> bool:
 
 def _step(inner: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     role = getattr(module, ROLE)
+    if not torch.compiler.is_dynamo_compiling():
+        deferred.end_disguises()
     is_unset = (
         role.cache_position is not None
         and len(args) <= role.cache_position
@@ -129,6 +135,14 @@ def _has_cache(arguments: Any) -> bool:
 
 @torch.compiler.disable
 def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    output = _run(module, inner, args, kwargs)
+    # FSDP is about to free the weights from which a deferred row would be computed.
+    for value in tree_leaves(output) if fsdp_unit(module) else ():
+        deferred.completed(value)
+    return output
+
+
+def _run(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     role = getattr(module, ROLE)
     compiler = _overrides[-1](role.compiler) if _overrides else role.compiler
     if compiler.arguments is None or _runs_eagerly(module, role, args, kwargs):
@@ -143,8 +157,17 @@ def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: A
     if (kind, "whole") not in compiler.frames and (role.is_always_split or _is_checkpointed(module, role)):
         compiler.split.add(kind)
     if kind not in compiler.split:
+        permit = (
+            deferred.Permit(compiler.habit, gives=True)
+            if role.defers and role.kind in ("body", "layer")
+            else None
+        )
         try:
-            with _compiling("model", "wrapper", "body", "layer"), error_on_graph_break(True):
+            with (
+                _compiling("model", "wrapper", "body", "layer"),
+                error_on_graph_break(True),
+                deferred.permitting(permit, (args, kwargs) if permit else ()),
+            ):
                 return compiler.compiled(step, (kind, "whole"))(module, *args, **kwargs)
         except GRAPH_BREAKS as error:
             if role.kind == "layer" and compiler.arguments.get("fullgraph"):
@@ -170,7 +193,8 @@ def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: A
         call = functools.partial(sharding.call_within, head, call, compiler.frames)
     # After the body, the head, the loss and the dropping of the logits then resume as one graph.
     mend_nested_graph_breaks()
-    with _compiling("wrapper", nested_graph_breaks=True):
+    permit = deferred.Permit(compiler.habit, gives=False) if role.defers else None
+    with _compiling("wrapper", nested_graph_breaks=True), deferred.permitting(permit):
         return call()
 
 
@@ -183,7 +207,9 @@ def _runs_eagerly(module: nn.Module, role: Role, args: Any, kwargs: Any) -> bool
 
 
 def _call_layer(compiled: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with _compiling():
+    for value in tree_leaves((args, kwargs)):
+        deferred.completed(value)
+    with _compiling(), deferred.permitting(None):
         return compiled(layer, *args, **kwargs)
 
 

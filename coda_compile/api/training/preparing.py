@@ -83,6 +83,7 @@ def _add_compiler(
     for module, kind in kinds.items():
         role = _role_of(module, kind)
         role.kind, role.compiler, role.is_always_split = kind, compiler, is_split and kind != "layer"
+        role.defers = bool(bodies) and not is_split
     return getattr(model, ROLE), len(layers)
 
 

@@ -14,7 +14,12 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from coda_compile.passes.graph.dynamo_graphs import callable_of, example
-from coda_compile.torch_internals import HigherOrderOperator, TorchDispatchMode, tree_leaves
+from coda_compile.torch_internals import (
+    HigherOrderOperator,
+    TorchDispatchMode,
+    enable_python_dispatcher,
+    tree_leaves,
+)
 
 
 class _Written(BaseException):
@@ -56,7 +61,7 @@ def _may_write(call: Node, watched: set[StorageWeakRef]) -> bool:
     # Not the backend's own fake mode, which refuses Dynamo's examples.
     fake_modes = (x.fake_mode for x in tree_leaves(inputs) if hasattr(x, "fake_mode"))
     try:
-        with next(fake_modes), torch.no_grad():
+        with next(fake_modes), enable_python_dispatcher(), torch.no_grad():
             # Other tensors are stood in for, since the call may change their shapes or counters.
             args, kwargs = map_arg((call.args, call.kwargs), lambda node: _stand_in(example(node), watched))
             with _Watch(watched):

@@ -31,7 +31,7 @@ from coda_compile.torch_internals import (
 )
 
 _FEWEST_CUTS = 3
-_LAYOUTS = {
+LAYOUTS = {
     "getitem",
     "transpose",
     "permute",
@@ -114,7 +114,7 @@ def _ends_of_blocks(graph: Graph) -> Iterator[Node]:
             yield max(node.users, default=node)
         elif nodes.is_attention(node) or nodes.op_name(node) in _PRODUCTS:
             last = node
-            while len(users := _readers(last)) == 1 and nodes.op_name(users[0]) in _LAYOUTS:
+            while len(users := _readers(last)) == 1 and nodes.op_name(users[0]) in LAYOUTS:
                 (last,) = users
             ranks = [getattr(example(x), "ndim", 0) for x in (node, last)]
             if nodes.is_attention(node) or (ranks[0] == 4 and ranks[1] < 4):

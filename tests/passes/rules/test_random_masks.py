@@ -56,6 +56,8 @@ def attention(mask, queries, key_heads=HEADS, scale=None):
 def test_a_random_mask(seed, device):
     pick = random.Random(seed)
     names = [list(PARTS)[seed], *pick.sample(list(PARTS), pick.randrange(3))]
+    if "dilated" in names:  # Inductor then builds the whole mask, and cannot compile 2**31 in an index
+        names = [name for name in names if name != "far apart"] if names[0] != "far apart" else names[:1]
     keys, number = pick.choice([100, 256, 300, 385]), pick.randint(5, 90)
     queries, spell = pick.choice([keys, keys, keys - 3]), pick.choice(list(SPELLINGS.values()))
     combine = pick.choice([operator.and_, operator.and_, operator.or_])

@@ -1,4 +1,4 @@
-"""Calls of `scaled_dot_product_attention` with a mask, in Dynamo's graph, and their replacement.
+"""Calls of `scaled_dot_product_attention` in Dynamo's graph, and their replacement.
 
 The rules run there, before attention has picked a kernel, so that the backward pass follows.
 """
@@ -14,12 +14,14 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 from torch.nn.attention import SDPBackend
 
+from coda_compile.ir.sizes import dtype_name
 from coda_compile.passes.analysis import writes
 from coda_compile.passes.analysis.masks.tracing import Recipe
 from coda_compile.passes.graph import dynamo_graphs, nodes
-from coda_compile.passes.graph.context import Decline
+from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import Outer, example
 from coda_compile.passes.graph.frames import inverse
+from coda_compile.passes.graph.guards import fixed, has_rows, holds
 from coda_compile.passes.graph.nodes import aten, same, same_shape
 from coda_compile.torch_internals import (
     FakeTensor,
@@ -33,6 +35,8 @@ from coda_compile.torch_internals import (
 
 OPERANDS = ("query", "key", "value")
 _PARAMETERS = (*OPERANDS, "attn_mask", "dropout_p", "is_causal")
+_HEAD_SIZES = range(16, 257)
+_LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid
 
 
 class Trial(NamedTuple):
@@ -75,6 +79,43 @@ class Call:
 
     def shape(self, name: str) -> tuple[nodes.Size, ...]:
         return tuple(example(self.arguments[name]).shape)
+
+    @property
+    def scale(self) -> float:
+        given = self.arguments.get("scale")
+        return fixed(self.shape("query")[3]) ** -0.5 if given is None else float(given)
+
+    def why_no_tiles(self, context: Context) -> str | None:
+        """What keeps the operands from our choice of kernel, be it block-sparse or flash."""
+        result, target = example(self.node), context.target
+        query, key, value = map(self.shape, OPERANDS)
+        if not self.has_plain_tensors:
+            return "attention gets a tensor subclass"
+        # Both are flash kernels. torch itself puts cuDNN's first on Hopper.
+        if [x for x in self.kernels if x != SDPBackend.CUDNN_ATTENTION][:1] != [SDPBackend.FLASH_ATTENTION]:
+            return "sdpa_kernel asks for another kernel than flash attention"
+        if target.device_type not in (None, result.device.type):
+            return f"attention runs on {result.device.type}"
+        if dtype_name(result.dtype) not in target.gemm_dtypes:
+            return f"attention is {dtype_name(result.dtype)}"
+        if isinstance(self.arguments.get("scale"), Node):
+            return "attention's scale changes between calls"
+        if (
+            not len(query) == len(key) == 4
+            or not same_shape(key[:3], value[:3])
+            or not same(query[0], key[0])
+        ):
+            return "attention's operands are not all [batch, heads, length, size]"
+        heads, key_heads, *sizes = map(nodes.static, (query[1], key[1], query[3], value[3]))
+        if not heads or not key_heads or heads % key_heads or not all(size in _HEAD_SIZES for size in sizes):
+            return "attention needs a fixed number of heads, of a fixed size from 16 to 256"
+        if not (holds(query[2] >= 2) and holds(key[2] >= 2)):
+            return "attention has a single query or key"
+        if not holds(query[0] <= _LARGEST_BATCH):
+            return f"attention has a batch of more than {_LARGEST_BATCH}"
+        if not has_rows(query[0] * query[2], context.options.min_rows):
+            return "attention has fewer queries than coda.min_rows"
+        return None
 
     @property
     def blocks(self) -> list[Node]:
@@ -184,15 +225,21 @@ def places(graph: Graph) -> Iterator[Call]:
         yield Call(node, outer, {}, kernels, is_transformed, graph)
 
 
-def masked_calls(graph: Graph) -> Iterator[Call]:
+def attention_calls(graph: Graph) -> Iterator[Call]:
     for call in places(graph):
         if call.node.target is F.scaled_dot_product_attention:
             arguments: dict[str, Any] = dict(zip(_PARAMETERS, call.node.args)) | call.node.kwargs
             arguments |= {
                 name: _as_number(arguments[name]) for name in ("dropout_p", "scale") if name in arguments
             }
-            if isinstance(arguments.get("attn_mask"), Node) and arguments.get("is_causal", False) is False:
-                yield replace(call, arguments=arguments)
+            yield replace(call, arguments=arguments)
+
+
+def masked_calls(graph: Graph) -> Iterator[Call]:
+    for call in attention_calls(graph):
+        given = call.arguments.get
+        if isinstance(given("attn_mask"), Node) and given("is_causal", False) is False:
+            yield call
 
 
 def _as_number(argument: Any) -> Any:

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.nn.attention import SDPBackend
 
-from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.masked_attention import laid_out_like, masked_attention
 from coda_compile.ops.sinks import attention_with_sinks
 from coda_compile.passes.analysis.masks.proofs import HIDING
@@ -17,14 +15,11 @@ from coda_compile.passes.analysis.masks.tracing import CHANGED, Recipe
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import drop_unread_inputs, example
 from coda_compile.passes.graph.facts import Fact
-from coda_compile.passes.graph.guards import fixed, has_rows, holds
-from coda_compile.passes.graph.nodes import same, same_shape, static
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import static
 from coda_compile.passes.rules.attention.block_lists import Masking, masking_for
 from coda_compile.passes.rules.attention.calls import OPERANDS, Call, masked_calls
 from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
-
-_HEAD_SIZES = range(16, 257)
-_LARGEST_BATCH = 2**16 - 1  # it is the second dimension of the kernels' grid
 
 
 def choose_kernels(graph: Graph, context: Context) -> None:
@@ -39,7 +34,7 @@ def choose_kernels(graph: Graph, context: Context) -> None:
                 check_operands(call, context)
                 _check_only_hides(call, known)
                 context.rewrote(call.node, "masks", "attention skips the blocks that its mask hides")
-                keep_policy(call)
+                keep_policy(call, masked_attention)
                 masking = masking_for(call, call.recipe(known), made)
                 for maker in masking.obstacles:
                     context.declined(call.node, f"the attention mask {maker}, so it is read from memory")
@@ -68,34 +63,12 @@ def _stays(cause: str) -> Decline:
 
 
 def check_operands(call: Call, context: Context) -> None:
-    result, target = example(call.node), context.target
-    query, key, value = map(call.shape, OPERANDS)
-    if not call.has_plain_tensors:
-        raise _stays("attention gets a tensor subclass")
-    # The block-sparse kernel is a flash kernel. torch itself puts cuDNN's first on Hopper.
-    if [x for x in call.kernels if x != SDPBackend.CUDNN_ATTENTION][:1] != [SDPBackend.FLASH_ATTENTION]:
-        raise _stays("sdpa_kernel asks for another kernel than flash attention")
-    if target.device_type not in (None, result.device.type):
-        raise _stays(f"attention runs on {result.device.type}")
-    if dtype_name(result.dtype) not in target.gemm_dtypes:
-        raise _stays(f"attention is {dtype_name(result.dtype)}")
+    if obstacle := call.why_no_tiles(context):
+        raise _stays(obstacle)
     if call.arguments.get("dropout_p", 0) != 0:
         raise _stays("attention has dropout, which the block-sparse kernels lack")
-    if isinstance(call.arguments.get("scale"), Node):
-        raise _stays("attention's scale changes between calls")
-    if not len(query) == len(key) == 4 or not same_shape(key[:3], value[:3]) or not same(query[0], key[0]):
-        raise _stays("attention's operands are not all [batch, heads, length, size]")
-    heads, key_heads, *sizes = map(static, (query[1], key[1], query[3], value[3]))
-    if not heads or not key_heads or heads % key_heads or not all(size in _HEAD_SIZES for size in sizes):
-        raise _stays("attention needs a fixed number of heads, of a fixed size from 16 to 256")
-    if fixed(value[3]) > fixed(key[3]):
+    if fixed(call.shape("value")[3]) > fixed(call.shape("key")[3]):
         raise _stays("attention's values are wider than its keys, by which the kernels' tiles are chosen")
-    if not (holds(query[2] >= 2) and holds(key[2] >= 2)):
-        raise _stays("attention has a single query or key")
-    if not holds(query[0] <= _LARGEST_BATCH):
-        raise _stays(f"attention has a batch of more than {_LARGEST_BATCH}")
-    if not has_rows(query[0] * query[2], context.options.min_rows):
-        raise _stays("attention has fewer queries than coda.min_rows")
 
 
 def _check_only_hides(call: Call, known: dict[Node, Recipe]) -> None:
@@ -134,8 +107,7 @@ def skipping_hidden_blocks(
     for position, name in enumerate(OPERANDS):
         if _is_dynamic_broadcast(arguments[name]):
             operands[position] = emit("contiguous", operands[position])
-    scale = arguments.get("scale")
-    scale = fixed(call.shape("query")[3]) ** -0.5 if scale is None else float(scale)
+    scale = call.scale
     if sinks:
         return emit(attention_with_sinks, sinks, *operands, *masking[:3], scale), layout
     return emit(operator.getitem, emit(masked_attention, *operands, *masking[:3], scale), 0), layout

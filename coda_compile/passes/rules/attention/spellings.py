@@ -24,6 +24,7 @@ class Spelling:
 
     steps: list[Node]
     scale: float = 1.0
+    softcap: float = 0.0  # the scores are `softcap * tanh(scale * product / softcap)`
     added: Node | None = None
     hidden: Node | None = None  # where scores are replaced by `fill`
     fill: float = -math.inf
@@ -71,6 +72,10 @@ def read(product: Node) -> Spelling:
     """Raises `Decline` at the first step that a fused kernel does not have."""
     found = Spelling([product])
     _take(found, _is_scale)
+    if _take(found, lambda found, x, step: _name(step) == "tanh", once=True):
+        inner = found.scale
+        _take(found, _is_scale)
+        found.softcap = found.scale / inner
     _take(found, _is_mask, once=True)
     _take(found, _is_sink, once=True)
     _take_maximum(found)

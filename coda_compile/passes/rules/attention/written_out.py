@@ -33,7 +33,7 @@ def fuse_attention(graph: Graph, context: Context) -> None:
         known = set(place.node.graph.nodes)
         with context.attempt(place.node):
             found = spellings.read(place.node)
-            call = _as_call(found, place)
+            call = as_call(found, place)
             try:
                 _check(found, call, context)
                 _replace(found, call, context, made)
@@ -41,7 +41,7 @@ def fuse_attention(graph: Graph, context: Context) -> None:
                 _erase_unread([x for x in call.node.graph.nodes if x not in known or x in found.steps])
 
 
-def _as_call(found: Spelling, place: Call) -> Call:
+def as_call(found: Spelling, place: Call) -> Call:
     first, last = found.steps[0], found.steps[-1]
     call = Call(last, place.outer, {}, place.kernels, place.is_transformed, place.graph)
     query, keys = arg(first, 0), arg(first, 1)
@@ -67,6 +67,15 @@ def _computed(call: Call, target: Any, *args: Any) -> Node:
 
 
 def _check(found: Spelling, call: Call, context: Context) -> None:
+    if found.softcap:
+        raise stays("only flash-attn-4 has a softcap, and only for documents and windows")
+    check_products(found, call, context)
+    if call.mask:
+        call.check_replaceable()
+        _check_mask(found, call, context)
+
+
+def check_products(found: Spelling, call: Call, context: Context) -> None:
     first, result = found.steps[0], example(call.node)
     start = keys if call.arguments["key"] in (keys := arg(first, 1)).all_input_nodes else first
     between = [x for x in first.graph.nodes if start < x < call.node and x not in found.steps]
@@ -84,9 +93,6 @@ def _check(found: Spelling, call: Call, context: Context) -> None:
         raise stays("its head sizes change between calls")
     if not has_rows(result.shape[0] * result.shape[2], context.options.min_rows):
         raise stays("there are fewer queries than coda.min_rows")
-    if call.mask:
-        call.check_replaceable()
-        _check_mask(found, call, context)
 
 
 def _changes_setting(node: Node) -> bool:

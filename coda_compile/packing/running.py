@@ -1,0 +1,174 @@
+"""A call of a graph that may run on packed rows: survey the batch, lay it out, and pick the graph."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from coda_compile.kernels.target import TARGETS
+from coda_compile.options import Options
+from coda_compile.packing import deferred, layout
+from coda_compile.packing.deferred import completed, state_of
+from coda_compile.packing.layout import Layout
+from coda_compile.packing.variants import Compile, Variants
+from coda_compile.passes import hooks
+from coda_compile.passes.graph.context import Context
+from coda_compile.passes.padding import planning
+from coda_compile.passes.padding.planning import Plan
+from coda_compile.report import failures, journal
+from coda_compile.report.entries import Declined
+from coda_compile.report.report import Report
+from coda_compile.torch_internals import compile_fx, inductor_config, plain_tensors, saved_tensor_hooks
+
+_NO_DOCUMENTS = (
+    "in this batch, the rows that are read do not form documents with one window, so all are computed"
+)
+
+
+def compile_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    settings: Mapping[str, Any],
+    compile: Compile,
+    report: Report | None = None,
+) -> Callable[..., Any]:
+    """`compile` makes a function of one graph. With a report, nothing is built."""
+    permit, context = deferred.permit(), Context(options, TARGETS[options.target])
+    gives = bool(permit and permit.gives and torch.is_grad_enabled())
+    try:
+        with inductor_config.patch(dict(settings)):
+            plan = planning.plan(graph, context, permit is not None, gives)
+    except Exception as error:
+        if options.strict:
+            raise
+        plan = failures.give_up(error, "the padding rule", "forward", report)  # type: ignore[func-returns-value]
+    journal.publish(context.entries, report)
+    if plan:
+        return _Runner(plan, Variants(graph, compile), compile, options, report).run
+    compiled = compile(graph, inputs)
+    return (lambda *given: compiled(*map(completed, given))) if permit else compiled
+
+
+def _by_inductor(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    return compile_fx(graph, inputs, config_patches=hooks.without_ours({}))
+
+
+class _Runner:
+    def __init__(
+        self, plan: Plan, whole: Variants, compile: Compile, options: Options, report: Report | None
+    ) -> None:
+        self._plan, self._whole, self._options, self._report = plan, whole, options, report
+        self._packed = Variants(plan.packed, compile)
+        # Inductor never stores the dense mask.
+        is_built = plan.survey and plan.device.type == "cuda" and report is None
+        self._survey: Any = Variants(plan.survey, _by_inductor) if is_built else plan.survey  # type: ignore[arg-type]
+        self._has_packed = self._is_given_up = False
+        self._last: Any = None  # the layout of a survey that reads only sizes
+
+    def run(self, *inputs: Any) -> Any:
+        plan, permit = self._plan, deferred.permit()
+        for place, value in enumerate(inputs) if permit else ():
+            if (state := state_of(value)) and (place not in plan.given or state.base is not None):
+                completed(value)
+        may_defer = permit and not permit.habit.reads_all and not saved_tensor_hooks(False)
+        if self._is_given_up or self._may_be_captured() or (plan.returned and plan.masks and not may_defer):
+            return self._run_whole(inputs)
+        with plain_tensors():
+            found = self._lay_out(inputs)
+        if not found and any(map(state_of, inputs)):
+            return self.run(*map(completed, inputs))
+        if not found:
+            journal.publish([Declined("forward", "", "the whole graph", _NO_DOCUMENTS)], self._report)
+            # Batches are likely to stay of this kind, and each survey costs a wait.
+            self._is_given_up = not self._has_packed
+            return self._run_whole(inputs)
+        return self._run_packed(inputs, *found)
+
+    def _may_be_captured(self) -> bool:
+        """A CUDA graph allows no wait for the host, and is warmed up on a side stream."""
+        device = self._plan.device
+        return device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(
+            device
+        )
+
+    def _run_whole(self, inputs: Sequence[Any]) -> Any:
+        return self._whole(*map(completed, inputs))
+
+    def _lay_out(self, inputs: Sequence[Any]) -> tuple[Layout, dict[str, Any]] | None:
+        plan, asked = self._plan, [inputs[place] for place in self._plan.surveyed]
+        layouts = {state.layout for place in plan.given if (state := state_of(inputs[place]))}
+        if len(layouts) > 1:
+            return None
+        tensors = [x for x in asked if isinstance(x, Tensor)]
+        key = self, *((id(x), x._version) if isinstance(x, Tensor) else x for x in asked)
+        own = layouts.pop() if layouts else None if tensors or plan.drops_rows else self._last
+        if own and key in own.known:
+            return own, own.known[key][0]
+        own = own if plan.drops_rows else None
+        if self._survey:
+            with torch.no_grad():
+                (answers,) = self._survey(*asked)
+            sizes, answers = answers.shape[1:], answers.flatten(1).cpu().numpy()
+        else:
+            sizes = inputs[plan.given[0]].shape[:2]
+            answers = numpy.zeros((0, sizes.numel()), int)
+        sights = answers[: 4 * plan.masks].reshape(plan.masks, 4, sizes.numel())
+        is_read = answers[-1] != 0 if len(answers) % 4 else None
+        own = own or self._new_layout(sizes, sights, is_read)
+        if not len(own.live) or not (
+            found := layout.further_inputs(own, sights, is_read, self._options.min_rows)
+        ):
+            return None
+        found = layout.to_device({name: found[name] for name in (*plan.extras, "live_rows")}, plan.device)
+        own.known[key] = found, tensors  # which keep their ids meanwhile
+        self._last = None if tensors else own
+        return own, found
+
+    def _new_layout(self, sizes: Any, sights: numpy.ndarray, is_read: Any) -> Layout:
+        plan, live = self._plan, numpy.arange(sizes.numel())
+        if plan.masks and plan.drops_rows:
+            live = numpy.flatnonzero(sights[:, 3].any(0) | (False if is_read is None else is_read))
+        count = layout.row_count(len(live), self._options.min_rows) if plan.drops_rows else len(live)
+        return Layout(sizes[0], sizes[1], live, count, plan.device)
+
+    def _run_packed(self, inputs: Sequence[Any], own: Layout, found: dict[str, Any]) -> Any:
+        plan, given = self._plan, [*inputs, *map(found.__getitem__, self._plan.extras)]
+        for place in plan.given:
+            state = state_of(inputs[place])
+            given[place] = state.rows if state else _packed(inputs[place], own, found["live_rows"])
+        if not self._has_packed:
+            journal.publish(plan.entries, self._report)
+            self._has_packed = True
+        try:
+            compiled = self._packed.compiled_for(given)
+        except Exception as error:
+            if self._options.strict:
+                raise
+            failures.give_up(error, "compiling for packed rows", "forward", self._report)
+            self._is_given_up = True
+            return self._run_whole(inputs)
+        outputs = compiled(*given)
+        if not plan.returned:
+            return outputs
+        if (permit := deferred.permit()) and (plan.masks or any(map(state_of, inputs))):
+            rerun = deferred.Rerun(self._whole, inputs, permit.habit, plan.device.type)
+            unpack = lambda place: deferred.defer(outputs[place].contiguous(), own, (rerun, place))  # noqa: E731
+        else:
+            unpack = functools.partial(_unpacked, outputs, own)
+        return tuple(unpack(place) if place in plan.returned else x for place, x in enumerate(outputs))
+
+
+def _packed(value: Tensor, own: Layout, rows: Tensor) -> Tensor:
+    by_row = value.flatten(0, 1)
+    return (
+        by_row.contiguous() if own.is_whole and own.count == len(by_row) else by_row.index_select(0, rows)
+    )[None]
+
+
+def _unpacked(outputs: Sequence[Tensor], own: Layout, place: int) -> Tensor:
+    return outputs[place][0, : len(own.live)].contiguous().unflatten(0, (own.batch, own.length))

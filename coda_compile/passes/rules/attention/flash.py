@@ -1,0 +1,70 @@
+"""The flash rule: causal attention takes flash-attn-4, where that is installed."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_compile.ops.flash_attention import flash_attention, flash_attention_with_dropout
+from coda_compile.ops.flash_kernels import has_flash_4
+from coda_compile.passes.graph.context import Context, Decline
+from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.graph.guards import fixed
+from coda_compile.passes.graph.nodes import same
+from coda_compile.passes.rules.attention.calls import OPERANDS, Call, attention_calls
+from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
+
+_HEAD_ALIGNMENT = 8
+
+
+def take_flash_4(graph: Graph, context: Context) -> None:
+    for call in attention_calls(graph):
+        result, given = example(call.node), call.arguments.get
+        is_plain = given("attn_mask") is None and given("is_causal") is True and given("dropout_p", 0) == 0
+        if not is_plain or call.is_transformed or not has_flash_4(result.device):
+            continue
+        with context.attempt(call.node):
+            if obstacle := why_no_flash(call, context):
+                raise Decline(f"{obstacle}, so attention keeps torch's kernel")
+            context.rewrote(call.node, "flash", "causal attention takes flash-attn-4")
+            keep_policy(call, flash_attention)
+            arguments = call.arguments | call.without_repeats()
+            attended = attend(call.emit, [arguments[name] for name in OPERANDS], result.dtype, call.scale)
+            with result.fake_mode:
+                layout = result.transpose(1, 2).contiguous().transpose(1, 2)
+            call.replace_with(attended, layout)
+
+
+def why_no_flash(call: Call, context: Context, has_extras: bool = False) -> str | None:
+    """`has_extras` tells of sinks or a softcap."""
+    if obstacle := call.why_no_tiles(context):
+        return obstacle
+    query, key, value = map(call.shape, OPERANDS)
+    device, dropout = example(call.node).device, call.arguments.get("dropout_p", 0)
+    if isinstance(dropout, Node) or dropout >= 1:
+        return "attention's dropout changes between calls, or drops everything"
+    if not same(query[2], key[2]):
+        return "attention has other numbers of queries and keys"
+    if fixed(key[3]) % _HEAD_ALIGNMENT or not same(key[3], value[3]):
+        return f"attention's keys and values are not of one size that is a multiple of {_HEAD_ALIGNMENT}"
+    if has_extras and device.type == "cuda" and (dropout or not has_flash_4(device)):
+        return "only flash-attn-4 takes sinks or a softcap, and it has no dropout"
+    return None
+
+
+def attend(
+    emit: Any,
+    operands: list[Node],
+    dtype: torch.dtype,
+    scale: float,
+    sinks: Node | None = None,
+    documents: tuple[Any, Any] = (None, None),
+    softcap: float = 0.0,
+    dropout: float = 0.0,
+) -> Node:
+    """On operands [B, H, S, D]. The casts are autocast's."""
+    by_row = [emit("transpose", emit("to", x, dtype), 1, 2) for x in operands]
+    kernel = flash_attention_with_dropout if dropout else flash_attention
+    results = emit(kernel, *by_row, sinks, *documents, scale, softcap, float(dropout))
+    return emit("transpose", emit(operator.getitem, results, 0), 1, 2)

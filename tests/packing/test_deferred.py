@@ -1,0 +1,97 @@
+"""A prepared model's hidden states lack their dead rows until something reads one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import in_float32, randomized, recording, results, rules
+from language_models import causal_model, padded, tokens
+
+import coda_compile
+from coda_compile.api.training.calls import ROLE
+from coda_compile.packing import layout
+from coda_compile.packing.deferred import Deferred
+
+pytestmark = pytest.mark.usefixtures("without_codegen")
+
+
+@pytest.fixture(params=["whole", "checkpointed"])
+def models(request):
+    eager = randomized(causal_model("Llama", attn_implementation="sdpa")).train()
+    if request.param == "checkpointed":
+        eager.gradient_checkpointing_enable({"use_reentrant": False})
+    return eager, coda_compile.prepare(copy.deepcopy(eager), in_float32())
+
+
+def reads_all(model):
+    return getattr(model, ROLE).compiler.habit.reads_all
+
+
+def agree(models, loss, sizes=((3, 40), (4, 33))):
+    with recording() as report:
+        for size in sizes:
+            batch = padded(tokens(*size))
+            expected, actual = (results(x, lambda x=x, b=batch: loss(x, dict(b)), []) for x in models)
+            torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
+    assert "padding" in rules(report)
+    return report
+
+
+def hidden(model, batch):
+    return model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+
+
+def labelled_rows(model, batch):
+    labels = batch["labels"][:, 1:]
+    picked = hidden(model, batch)[:, :-1].to(labels.device)[labels != -100]
+    return F.cross_entropy(model.lm_head(picked), labels[labels != -100])
+
+
+def test_a_lookup_of_live_rows_computes_no_other(models, monkeypatch):
+    surveys, original = [], layout.further_inputs
+    monkeypatch.setattr(layout, "further_inputs", lambda *x: surveys.append(x) or original(*x))
+    report = agree(models, labelled_rows)
+    assert not reads_all(models[1]) and "masks" not in rules(report) and len(surveys) <= 4
+    assert type(hidden(models[1], padded(tokens(3, 40)))) is Deferred
+
+
+def test_the_models_own_head_takes_packed_rows(models):
+    report = agree(models, lambda model, batch: model(**batch).loss)
+    assert not reads_all(models[1]) and "masks" not in rules(report)
+    assert any("labelled rows" in x.detail for x in report.rewrites)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+def test_any_other_reader_gets_all_rows(models):
+    def loss(model, batch):
+        states = hidden(model, batch)
+        tail, live = states[:, 1:], states[batch["attention_mask"].bool()]
+        return live.sin().mean() + tail[batch["attention_mask"][:, 1:] == 0].mean() + states.amax(1).mean()
+
+    agree(models, loss)
+    assert reads_all(models[1])
+
+
+def test_what_cannot_be_mended_is_an_error(models):
+    model, batch = models[1], padded(tokens(3, 40))
+    late, passed = hidden(model, batch), Doubled.apply(hidden(model, batch))
+    with pytest.raises(RuntimeError, match="gives padded rows a gradient"):
+        passed.sum().backward()
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="after the weights or inputs have changed"):
+        late.sum()
+
+
+def test_a_hook_that_keeps_a_layers_input():
+    model, kept = causal_model("Llama", attn_implementation="sdpa").train(), {}
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    models = model, coda_compile.prepare(copy.deepcopy(model), in_float32())
+    for own in models:
+        own.model.layers[1].register_forward_pre_hook(lambda _, given: kept.update(input=given[0]))
+    agree(models, lambda model, batch: model(**batch).loss + kept["input"].square().mean(), [(3, 40)])
