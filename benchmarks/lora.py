@@ -22,6 +22,7 @@ def main() -> None:
     add = parser.add_argument
     add("--workload", choices=known, default="qwen3-8b", help="the model")
     add("--layers", type=positive_int, default=8, help="cut it to at most this depth")
+    add("--accumulate", type=int, choices=(1, 2, 4), default=1, help="batches that share a step's rows")
     add("--steps", type=positive_int, default=8, help="timed steps, after the first six")
     add("--starts", type=int, choices=(1, 2), default=2, help="processes for each contender")
     add(
@@ -43,7 +44,14 @@ def main() -> None:
         recording("lora", arguments, [case]) as results,
         Pool(arguments.time_limit, arguments.turn_limit) as pool,
     ):
-        run = partial(FineTuning, workload, arguments.device, pool.scratch / "model", arguments.steps)
+        run = partial(
+            FineTuning,
+            workload,
+            arguments.device,
+            pool.scratch / "model",
+            arguments.steps,
+            arguments.accumulate,
+        )
         (saver := pool.start("saving the model", run, _OFFLINE)).call("save_model")
         retire([saver])
         entries = results.runnable(case)

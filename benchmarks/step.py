@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import argparse
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 from benchmarks.harness import training
 from benchmarks.harness.command import make_parser, positive_int, recording, render_stored
-from benchmarks.harness.compilers import FP8
+from benchmarks.harness.compilers import BY_HAND, FP8
 from benchmarks.workloads.models import (
     LIGER_FAMILIES,
     OTHER_WORKLOADS,
     SETUPS,
     WORKLOADS,
+    Workload,
     build_problem,
     why_not,
 )
@@ -28,7 +31,7 @@ def main() -> None:
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
     contenders = ["eager", "inductor", "liger", "coda", "coda-low-memory"]
-    others = ["coda-no-masks", "inductor-no-logits", *FP8]
+    others = ["coda-no-masks", "coda-no-flash-4", BY_HAND, *FP8]
     training.add_arguments(parser, contenders, others)
     arguments = parser.parse_args()
     if arguments.render:
@@ -53,17 +56,23 @@ def main() -> None:
             )
     for reason in filter(None, map(why_not, workloads.values())):
         parser.error(reason)
+    measure(workloads, arguments)
+
+
+def measure(workloads: Mapping[str, Workload], arguments: argparse.Namespace) -> None:
     builders = {case: partial(build_problem, w) for case, w in workloads.items()}
     with recording("step", arguments, workloads) as results:
         for case, workload in workloads.items():
             if "liger" in results.runnable(case) and workload.family not in LIGER_FAMILIES:
                 results.skip("liger", f"it has no patch for {workload.family}", [case])
-            for entry in results.runnable(case).values() if "num_experts" in workload.config else ():
+            for entry in results.runnable(case).values() if "experts" in str(workload.config) else ():
                 entry["has_router"] = True
             if "liger" in results.runnable(case) and workload.setup == "grpo":
                 results.cases[case]["liger"]["unchecked"] = "its loss has no entropy term"
-            if "inductor-no-logits" in results.runnable(case) and workload.setup != "trainer":
-                results.skip("inductor-no-logits", "it differs from inductor only under Trainer", [case])
+            for entry in results.runnable(case).values() if "dropout" in workload.setup else ():
+                entry["unchecked"] = "each contender draws its own dropout"
+            if BY_HAND in results.runnable(case) and workload.setup != "trainer":
+                results.skip(BY_HAND, "it differs from inductor only under Trainer", [case])
             if "inductor-max-autotune" in results.runnable(case) and case != next(iter(workloads)):
                 results.skip(
                     "inductor-max-autotune",

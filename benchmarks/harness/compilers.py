@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +16,16 @@ from benchmarks.harness.turns import GpuLock
 Function = Callable[..., Any]
 
 FP8 = ("torchao-rowwise", "torchao-tensorwise", "coda-fp8")
+BY_HAND = "inductor-by-hand"
 COMPILED = (
     *FP8,
     "inductor",
     "inductor-max-autotune",
-    "inductor-no-logits",
+    BY_HAND,
     "coda",
     "coda-low-memory",
     "coda-no-masks",
+    "coda-no-flash-4",
 )
 _MODULES = {"liger": "liger_kernel", "quack": "quack", "torchao": "torchao", "unsloth": "unsloth"}
 _MASK_RULES = ["causal", "masks"]
@@ -77,12 +80,15 @@ def convert_for(contender: str, model: torch.nn.Module, device: str) -> None:
 def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Function:
     if contender.startswith("coda"):
         from coda_compile.backend import compile_graph
+        from coda_compile.ops import flash_kernels
 
         options = strict_options(device)
         if contender == "coda-low-memory":
             options["coda.low_memory_loss"] = True
         if contender == "coda-fp8":
             options["coda.precision"] = "fp8"
+        if contender == "coda-no-flash-4":
+            vars(flash_kernels)["version"] = lambda: None  # as if it were not installed
         options |= coda_options
         if contender == "coda-no-masks":
             options["coda.disable"] = [*options.get("coda.disable", ()), *_MASK_RULES]
@@ -104,6 +110,22 @@ def _tune_under(lock: GpuLock) -> None:
     vars(benchmarker)["benchmark_gpu"] = lock.held()(benchmarker.benchmark_gpu)
 
 
+def _compile_variants_outside(lock: GpuLock) -> None:
+    """A graph for packed rows is compiled within its first call."""
+    from coda_compile.packing import variants
+
+    compiling = variants.compiling_apart
+
+    @contextlib.contextmanager
+    def outside_turn() -> Iterator[None]:
+        lock.end_turn()
+        with compiling():
+            yield
+        lock.acquire()
+
+    vars(variants)["compiling_apart"] = outside_turn
+
+
 def backend_outside_turn(
     contender: str, device: str, lock: GpuLock, coda_options: dict[str, Any]
 ) -> Function:
@@ -113,6 +135,7 @@ def backend_outside_turn(
     # Donated buffers are chosen before either graph is lowered, so peak memory is as with lazy lowering.
     config.force_non_lazy_backward_lowering = True
     _tune_under(lock)
+    _compile_variants_outside(lock)
     backend = _backend(contender, device, coda_options)
 
     def locking_backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Function:

@@ -8,15 +8,15 @@ from torch import Tensor
 Batch = dict[str, Tensor]
 
 _IGNORED = -100
-_LONGEST_DOCUMENT = 2048
+LONGEST_DOCUMENT = 2048
 _PROMPT_SHARE = 0.4
 _MASKED_SHARE = 0.15
 
 
 def _document_length(generator: torch.Generator, sequence: int) -> int:
     """Log-normal with a median of 400, as in instruction data, and scaled down for shorter sequences."""
-    length = int(torch.empty(1).log_normal_(6.0, 0.8, generator=generator).clamp(16, _LONGEST_DOCUMENT))
-    return max(1, length * min(sequence, _LONGEST_DOCUMENT) // _LONGEST_DOCUMENT)
+    length = int(torch.empty(1).log_normal_(6.0, 0.8, generator=generator).clamp(16, LONGEST_DOCUMENT))
+    return max(1, length * min(sequence, LONGEST_DOCUMENT) // LONGEST_DOCUMENT)
 
 
 def _positions_in_documents(generator: torch.Generator, sequence: int) -> Tensor:
@@ -35,7 +35,7 @@ def text(vocabulary: int, batch: int, sequence: int, setup: str, predicts_all: b
         inputs["labels"] = ids.masked_fill(
             torch.rand(ids.shape, generator=generator) > _MASKED_SHARE, _IGNORED
         )
-    if setup == "padded":
+    if setup.startswith("padded"):
         is_token = torch.arange(sequence) < torch.linspace(sequence / 8, sequence, batch)[:, None]
         inputs |= {"attention_mask": is_token.long(), "labels": inputs["labels"].where(is_token, _IGNORED)}
     if setup == "packed":

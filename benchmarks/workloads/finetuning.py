@@ -32,6 +32,7 @@ class FineTuning:
     device: str
     folder: Path
     timed_steps: int
+    accumulated: int
     lock: GpuLock
 
     def save_model(self) -> None:
@@ -81,7 +82,8 @@ class FineTuning:
         settings = trl.SFTConfig(
             "output",
             use_cpu=not on_gpu,
-            per_device_train_batch_size=self.workload.batch,
+            per_device_train_batch_size=max(1, self.workload.batch // self.accumulated),
+            gradient_accumulation_steps=self.accumulated,
             max_length=self.workload.sequence,
             max_steps=steps,
             completion_only_loss=True,

@@ -15,14 +15,16 @@ import coda_compile
 from benchmarks.harness.compilers import Function
 from benchmarks.harness.trainer import Problem
 from benchmarks.workloads.batches import Batch
+from coda_compile.api.training.calls import ROLE
 
 
 class TrainerStep(Problem):
     """One optimizer step of transformers' `Trainer` with `bf16=True`, accumulated over the batches."""
 
-    def __init__(self, model: Any, batches: list[Batch], device: str) -> None:
+    def __init__(self, model: Any, batches: list[Batch], device: str, is_prepared: bool) -> None:
         from transformers import Trainer, TrainingArguments
 
+        self._is_prepared = is_prepared and bool(coda_compile.prepare(model))
         self._folder = tempfile.TemporaryDirectory()
         arguments = TrainingArguments(
             self._folder.name,
@@ -36,8 +38,10 @@ class TrainerStep(Problem):
         super().__init__(model, prepared, ())
 
     def prepare(self, backend: Function | None) -> None:
-        """What `torch_compile=True` does, with a backend that waits for its turn."""
-        if backend:
+        """What `torch_compile=True` or `prepare` does, with a backend that waits for its turn."""
+        if self._is_prepared:
+            getattr(self.model, ROLE).compiler.arguments = {"backend": backend}
+        elif backend:
             self.forward = torch.compile(self.forward, backend=backend)
 
     def step(self) -> tuple[torch.Tensor, ...]:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 import coda_compile
-from benchmarks.harness.compilers import convert_for
+from benchmarks.harness.compilers import BY_HAND, convert_for
 from benchmarks.harness.trainer import Problem
-from benchmarks.workloads import batches, diffusion, losses
+from benchmarks.workloads import batches, diffusion, flattened, losses
 from benchmarks.workloads.loops import ShardedStep, TrainerStep
 
 # transformers builds no mask for an attention function that it does not know, so SDPA runs with is_causal.
@@ -67,6 +67,7 @@ _QWEN3_MOE = _decoder(2048, 6144, 32, 4, 128, 16384, tied=False) | {
     "norm_topk_prob": True,
 }
 _OLMOE = _decoder(2048, 1024, 16, 16, 128, 16384, tied=False) | {"num_experts": 64, "num_experts_per_tok": 8}
+_GPT_OSS = _decoder(2880, 2880, 64, 8, 64, 16384, tied=False) | {"num_local_experts": 32}
 # Timed only when they are named.
 OTHER_WORKLOADS = {
     # With a small head, so that the layers weigh as they do in the whole model.
@@ -74,19 +75,30 @@ OTHER_WORKLOADS = {
     "qwen3-8b": Workload("qwen3", _decoder(4096, 12288, 32, 8, 128, 151936, tied=False), 36, 8, 2048),
     "qwen3-moe-3l": Workload("qwen3_moe", _QWEN3_MOE, 3, 8, 2048),
     "olmoe-4l": Workload("olmoe", _OLMOE, 4, 8, 2048),
+    "gpt-oss-2l": Workload("gpt_oss", _GPT_OSS, 2, 4, 2048),
     "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),
     "bert-base": Workload("bert", _NO_BERT_DROPOUT, 12, 32, 512, task="MaskedLM"),
     "dit-xl-12l": Workload("dit", {"width": 1152}, 12, 64, 256, task="Diffusion"),
     "vit-b": Workload("vit", _IMAGENET, 12, 128, 197, task="ImageClassification"),
 }
 SETUPS = (
-    *("plain", "logits", "dense-mask", "padded", "packed", "autocast", "lora", "checkpointing"),
+    *(
+        "plain",
+        "logits",
+        "dense-mask",
+        "padded",
+        "padded-dropout",
+        "packed",
+        "autocast",
+        "lora",
+        "checkpointing",
+    ),
     *("lora-all", "per-layer", "fsdp2", "trainer", *losses.BY_NAME),
 )
 LIGER_FAMILIES = ("llama", "qwen3", "qwen3_moe")
 
 _SETUPS_BY_TASK = {
-    "MaskedLM": ("plain", "logits", "padded"),
+    "MaskedLM": ("plain", "logits", "padded", "padded-dropout"),
     "ImageClassification": ("plain", "logits"),
     "Diffusion": ("plain",),
 }
@@ -100,19 +112,25 @@ def why_not(workload: Workload) -> str | None:
     return None
 
 
-def build_model(workload: Workload) -> Any:
+def build_model(workload: Workload, attention: str | None = None) -> Any:
     import transformers
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     transformers.AttentionInterface.register(_MASKLESS_ATTENTION, sdpa_attention_forward)
+    transformers.AttentionInterface.register(flattened.ATTENTION, flattened.attend)
+    sizes = {
+        name: x for name, x in workload.config.items() if "drop" not in name or "drop" not in workload.setup
+    }
     config = transformers.AutoConfig.for_model(
-        workload.family, num_hidden_layers=workload.layers, use_cache=False, **workload.config
+        workload.family, num_hidden_layers=workload.layers, use_cache=False, **sizes
     )
-    is_stock = workload.task != "CausalLM" or workload.setup in ("dense-mask", "padded", "packed", "trainer")
+    is_stock = workload.task != "CausalLM" or workload.setup.startswith(
+        ("dense-mask", "padded", "packed", "trainer")
+    )
     model = getattr(transformers, f"AutoModelFor{workload.task}").from_config(
         config,
         dtype=torch.float32 if workload.setup in ("autocast", "trainer") else torch.bfloat16,
-        attn_implementation="sdpa" if is_stock else _MASKLESS_ATTENTION,
+        attn_implementation=attention or (None if is_stock else _MASKLESS_ATTENTION),
     )
     # GPT-2's class name gives no loss type, and the warning about that would break the graph.
     model.loss_type = f"For{workload.task}"
@@ -134,15 +152,16 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
         liger = importlib.import_module("liger_kernel.transformers")
         getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
     with torch.device(device):
-        model = build_model(workload)
+        model = build_model(workload, flattened.ATTENTION if contender == BY_HAND else None)
     convert_for(contender, model, device)
     if workload.setup == "trainer":
-        if contender.startswith("coda") or contender == "inductor-no-logits":
-            coda_compile.drop_logits(model)
-        sizes = model.config.vocab_size, workload.batch, workload.sequence, _ACCUMULATED_BATCHES
-        return TrainerStep(
-            model, [batches.on_device(x, device) for x in batches.instructions(*sizes)], device
+        drawn = batches.instructions(
+            model.config.vocab_size, workload.batch, workload.sequence, _ACCUMULATED_BATCHES
         )
+        if contender == BY_HAND:
+            model, drawn = coda_compile.drop_logits(model), list(map(flattened.flatten, drawn))
+        own = [batches.on_device(x, device) for x in drawn]
+        return TrainerStep(model, own, device, is_prepared=contender.startswith("coda"))
 
     batch = batches.on_device(_draw_batch(workload, model.config), device)
     if workload.setup in losses.BY_NAME:
