@@ -22,7 +22,13 @@ from coda_compile.passes.padding.planning import Plan
 from coda_compile.report import failures, journal
 from coda_compile.report.entries import Declined
 from coda_compile.report.report import Report
-from coda_compile.torch_internals import compile_fx, inductor_config, plain_tensors, saved_tensor_hooks
+from coda_compile.torch_internals import (
+    InductorError,
+    compile_fx,
+    inductor_config,
+    plain_tensors,
+    saved_tensor_hooks,
+)
 
 _NO_DOCUMENTS = (
     "in this batch, the rows that are read do not form documents with one window, so all are computed"
@@ -78,8 +84,11 @@ class _Runner:
         may_defer = permit and not permit.habit.reads_all and not saved_tensor_hooks(False)
         if self._is_given_up or self._may_be_captured() or (plan.returned and plan.masks and not may_defer):
             return self._run_whole(inputs)
-        with plain_tensors():
-            found = self._lay_out(inputs)
+        try:
+            with plain_tensors():
+                found = self._lay_out(inputs)
+        except InductorError as error:
+            return self._give_up(error, inputs)
         if not found and any(map(state_of, inputs)):
             return self.run(*map(completed, inputs))
         if not found:
@@ -98,6 +107,13 @@ class _Runner:
 
     def _run_whole(self, inputs: Sequence[Any]) -> Any:
         return self._whole(*map(completed, inputs))
+
+    def _give_up(self, error: Exception, inputs: Sequence[Any]) -> Any:
+        if self._options.strict:
+            raise error
+        failures.give_up(error, "compiling for packed rows", "forward", self._report)
+        self._is_given_up = True
+        return self._run_whole(inputs)
 
     def _lay_out(self, inputs: Sequence[Any]) -> tuple[Layout, dict[str, Any]] | None:
         plan, asked = self._plan, [inputs[place] for place in self._plan.surveyed]
@@ -147,11 +163,7 @@ class _Runner:
         try:
             compiled = self._packed.compiled_for(given)
         except Exception as error:
-            if self._options.strict:
-                raise
-            failures.give_up(error, "compiling for packed rows", "forward", self._report)
-            self._is_given_up = True
-            return self._run_whole(inputs)
+            return self._give_up(error, inputs)
         outputs = compiled(*given)
         if not plan.returned:
             return outputs

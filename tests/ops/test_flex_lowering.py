@@ -1,43 +1,15 @@
 """Inductor can write the code for masked attention on CUDA. The tensors are fake, and nothing is run."""
 
-import types
 
-import pytest
 import torch
-from torch._dynamo.device_interface import CudaInterface
-from torch._inductor.compile_fx import fake_tensor_prop
-from torch._inductor.debug import DebugContext
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.graph import GraphLowering
-from torch._inductor.virtualized import V
+from fake_cuda import code_of
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from coda_compile.ops.masked_attention import masked_attention, masked_attention_backward
 from coda_compile.passes.analysis.masks import kernel_form
 from coda_compile.passes.rules.attention import block_lists
-
-
-@pytest.fixture
-def h100(monkeypatch):
-    """What Inductor asks about the device."""
-    if torch.cuda.is_available():
-        return
-    properties = types.SimpleNamespace(
-        name="NVIDIA H100",
-        major=9,
-        minor=0,
-        multi_processor_count=132,
-        regs_per_multiprocessor=2**16,
-        max_threads_per_multi_processor=2048,
-        warp_size=32,
-    )
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: properties)
-    monkeypatch.setattr(CudaInterface, "get_device_properties", lambda device=None: properties)
-    monkeypatch.setattr(CudaInterface.Worker, "get_device_properties", lambda device=None: properties)
-    monkeypatch.setattr(torch.utils._triton, "triton_hash_with_backend", lambda: "")
-    monkeypatch.setattr(torch._inductor.scheduler, "has_triton", lambda *args, **kwargs: True)
 
 
 def step(padding, q, k, v, gradient):
@@ -57,7 +29,7 @@ def step(padding, q, k, v, gradient):
     return result, *masked_attention_backward(q, k, v, *masking, rescaled, totals, gradient)
 
 
-def test_both_passes_become_flex_attention_for_any_batch_and_length(h100):
+def test_both_passes_become_flex_attention_for_any_batch_and_length():
     sizes = ShapeEnv()
     mode = FakeTensorMode(shape_env=sizes, static_shapes=False)
     batch, length = mode.from_tensor(torch.empty(3, 200)).shape
@@ -65,14 +37,7 @@ def test_both_passes_become_flex_attention_for_any_batch_and_length(h100):
         padding = torch.empty(batch, length, dtype=torch.bool, device="cuda:0")
         heads = [padding.new_empty(batch, length, n, 64, dtype=torch.bfloat16) for n in (4, 2, 2, 4)]
         inputs = [padding, *(x.transpose(1, 2) for x in heads)]
-        module = make_fx(step, select_decomp_table())(*inputs)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    fake_tensor_prop(module, inputs)
-    lowering = GraphLowering(module, inputs, shape_env=sizes)
-    with V.set_fake_mode(mode), V.set_graph_handler(lowering), V.set_debug_handler(DebugContext()):
-        lowering.run(*inputs)
-        code = lowering.codegen()[0].value
+    code = code_of(step, inputs, mode)
     assert code.count("@triton_heuristics.template") == 2
     assert "128, 128)" not in code.split("def call(")[1], "no buffer holds the mask"
     # A list that the backward graph gets in another type would be misread.

@@ -47,8 +47,7 @@ def _summary(writer: Writer, length: Any, node: Node, may_see_none: bool, lowest
     like = example(node)
     mask = with_rank(writer.value(node), like.dim(), 4)[:, 0].expand(-1, -1, length)
     seen = mask if like.dtype == torch.bool else mask == 0
-    keys = writer.emit(torch.arange, length, dtype=torch.int32, device=like.device)
-    count = seen.sum(2, dtype=torch.int32)
+    keys, count = writer.emit(torch.arange, length, device=like.device), seen.sum(2)
     is_plain = count >= (0 if may_see_none else 1)
     if like.dtype != torch.bool:
         only_hides = (seen | (mask.float() <= HIDING)).all(2)
