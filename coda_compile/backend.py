@@ -10,13 +10,14 @@ from torch.fx import GraphModule
 from coda_compile import fallbacks, parts
 from coda_compile.kernels.target import TARGETS, is_blocked
 from coda_compile.notices import warn_once
-from coda_compile.ops import loading
+from coda_compile.ops import accumulation, loading
 from coda_compile.options import Options, split_options
 from coda_compile.packing import running
 from coda_compile.passes import hooks
 from coda_compile.passes.pipeline import RULES
 from coda_compile.report import progress
 from coda_compile.torch_internals import (
+    FakeTensor,
     compile_fx,
     compile_fx_inner,
     inductor_config,
@@ -58,9 +59,9 @@ def compile_graph(
 
     TARGETS[ours.target].warm_up()
 
-    def compile_one(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    def compile_one(graph: GraphModule, inputs: Sequence[Any], own: Options) -> Any:
         def compile_without(rules: tuple[str, ...]) -> Any:
-            return parts.compile_each(graph, inputs, ours.without(rules), settings, _compile_part)
+            return parts.compile_each(graph, inputs, own.without(rules), settings, _compile_part)
 
         with progress.showing(""):
             return fallbacks.attempt(
@@ -72,7 +73,14 @@ def compile_graph(
 
 def _compile_part(part: parts.Part) -> Any:
     with loading.raising_kernel_errors():
-        return compile_fx(part.module, part.inputs, _compile_partition, part.settings)
+        compiled = compile_fx(part.module, part.inputs, _compile_partition, part.settings)
+    tensors = [x for x in part.inputs if isinstance(x, torch.Tensor)]
+    is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor) for x in tensors)
+    return (
+        accumulation.accumulating(compiled)
+        if is_plain and any(x.requires_grad for x in tensors)
+        else compiled
+    )
 
 
 def _compile_partition(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:

@@ -14,8 +14,10 @@ from typing import Any
 
 import torch
 from torch._C import DisableTorchFunctionSubclass as plain_tensors
+from torch._C import _current_autograd_node as current_autograd_node
 from torch._C import _get_sm_carveout_experimental as sm_carveout
 from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
@@ -177,6 +179,27 @@ def compiling_apart() -> Iterator[None]:
 
 
 evaluate_size = functools.partial(sympy_interp, PythonReferenceAnalysis)
+
+
+def is_compiled_function(node: Any) -> bool:
+    """For an autograd node."""
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def will_accumulate(accumulator: Any) -> bool:
+    """Whether the running backward pass is going to add to this leaf's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # under `torch.autograd.grad`
+        return False
+
+
+def has_gradient_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_static_input(node: Node) -> bool:

@@ -10,6 +10,7 @@ from interpreting import interpret
 
 from coda_compile import backend
 from coda_compile.kernels.sm90.machine import why_no_hopper
+from coda_compile.passes.graph.context import Context
 
 # Inductor's scalar C++ builds in half the time, and the tests' tensors are small.
 torch._inductor.config.cpp.simdlen = 1
@@ -38,6 +39,17 @@ def without_codegen(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(backend, "compile_fx_inner", interpret)
     with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+@pytest.fixture
+def without_flash(monkeypatch):
+    """Padding stays, and attention is left to the rules that serve where no flash kernel of ours does."""
+    without = Context.enabled
+    monkeypatch.setattr(
+        Context, "enabled", lambda self, rule: rule not in ("padding", "flash") and without(self, rule)
+    )
+    with torch._inductor.config.patch(fx_graph_cache=False):
         yield
 
 

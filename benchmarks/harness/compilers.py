@@ -88,7 +88,9 @@ def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Funct
         if contender == "coda-fp8":
             options["coda.precision"] = "fp8"
         if contender == "coda-no-flash-4":
-            vars(flash_kernels)["version"] = lambda: None  # as if it were not installed
+            vars(flash_kernels).update(
+                dict.fromkeys(("version", "flash_4"), lambda: None)
+            )  # as if it were not installed
         options |= coda_options
         if contender == "coda-no-masks":
             options["coda.disable"] = [*options.get("coda.disable", ()), *_MASK_RULES]

@@ -12,6 +12,7 @@ from coda_compile import backend, parts
 from coda_compile.api import dry_runs, graph_breaks, saved_bytes
 from coda_compile.api.training.calls import compiling_with
 from coda_compile.kernels.target import why_blocked
+from coda_compile.options import Options
 from coda_compile.packing import running
 from coda_compile.passes import hooks
 from coda_compile.passes.graph.nodes import arg, fake, is_tensor
@@ -67,9 +68,9 @@ def _explainer(
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
                     return graph.forward
 
-                def plan_one(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+                def plan_one(graph: GraphModule, inputs: Sequence[Any], own: Options) -> Any:
                     planner = _Planner(report, settings, _compiler(undo, computes), counts_saved)
-                    planned = parts.compile_each(graph, inputs, ours, settings, planner, report)
+                    planned = parts.compile_each(graph, inputs, own, settings, planner, report)
                     saved = planner.saved()
 
                     def call(*arguments: Any) -> Any:

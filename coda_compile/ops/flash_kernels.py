@@ -139,7 +139,7 @@ class Plain:
             totals = totals if sinks is None else totals.logaddexp(sinks.float()[:, None])
             draws = torch.rand(scores.shape, generator=generator, device=query.device) if dropout else 1
             kept = (draws >= dropout) / (1 - dropout)
-            yield rows, keys, (scores - totals[..., None]).exp(), totals, slope, kept
+            yield rows, keys, (scores - totals.nan_to_num()[..., None]).exp(), totals, slope, kept
 
     @staticmethod
     def _by_head(tensors: list[Tensor]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -38,6 +39,15 @@ class Layout:
     def filled(self) -> ndarray:
         return _filled(self.live, self.count)
 
+    @functools.cached_property
+    def rows(self) -> torch.Tensor:
+        return torch.from_numpy(self.filled()).to(self.device, non_blocking=True)
+
+    @functools.cached_property
+    def is_live(self) -> torch.Tensor:
+        flags = (self.places() >= 0).reshape(self.batch, self.length)
+        return torch.from_numpy(flags).to(self.device, non_blocking=True)
+
 
 def row_count(rows: int, least: int) -> int:
     """No count is so small that another graph would be compiled for it."""
@@ -52,8 +62,8 @@ def further_inputs(
     layout: Layout, sights: ndarray, is_read: ndarray | None, least: int
 ) -> dict[str, Any] | None:
     """For the packed graph, by name. None if the layout lacks a row, or a mask makes no documents."""
-    found: dict[str, Any] = {"live_units": layout.count // ROW_UNIT, "live_rows": layout.filled()}
-    found["live_batches"], found["live_positions"] = numpy.divmod(found["live_rows"], layout.length)
+    found: dict[str, Any] = {"live_units": layout.count // ROW_UNIT}
+    found["live_batches"], found["live_positions"] = numpy.divmod(layout.filled(), layout.length)
     for number, sight in enumerate(sights):
         if not (made := _documents(layout, *sight)):
             return None

@@ -1,6 +1,5 @@
 """A call of a graph that may run on packed rows: survey the batch, lay it out, and pick the graph."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,8 @@ from coda_compile.options import Options
 from coda_compile.packing import deferred, layout
 from coda_compile.packing.deferred import completed, state_of
 from coda_compile.packing.layout import Layout
-from coda_compile.packing.variants import Compile, Variants
+from coda_compile.packing.rerun import LiveRows
+from coda_compile.packing.variants import Variants
 from coda_compile.passes import hooks
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.padding import planning
@@ -28,6 +28,7 @@ from coda_compile.torch_internals import (
     inductor_config,
     plain_tensors,
     saved_tensor_hooks,
+    version_of,
 )
 
 _NO_DOCUMENTS = (
@@ -40,7 +41,7 @@ def compile_graph(
     inputs: Sequence[Any],
     options: Options,
     settings: Mapping[str, Any],
-    compile: Compile,
+    compile: Callable[[GraphModule, Sequence[Any], Options], Callable[..., Any]],
     report: Report | None = None,
 ) -> Callable[..., Any]:
     """`compile` makes a function of one graph. With a report, nothing is built."""
@@ -55,8 +56,13 @@ def compile_graph(
         plan = failures.give_up(error, "the padding rule", "forward", report)  # type: ignore[func-returns-value]
     journal.publish(context.entries, report)
     if plan:
-        return _Runner(plan, Variants(graph, compile), compile, options, report).run
-    compiled = compile(graph, inputs)
+        # Packing has already dropped the rows that a GEMM would skip.
+        own = options.without(["skip"] if plan.drops_rows else [])
+        packed = Variants(plan.packed, lambda *given: compile(*given, own))
+        return _Runner(
+            plan, packed, Variants(graph, lambda *given: compile(*given, options)), options, report
+        ).run
+    compiled = compile(graph, inputs, options)
     return (lambda *given: compiled(*map(completed, given))) if permit else compiled
 
 
@@ -66,10 +72,10 @@ def _by_inductor(graph: GraphModule, inputs: Sequence[Any]) -> Any:
 
 class _Runner:
     def __init__(
-        self, plan: Plan, whole: Variants, compile: Compile, options: Options, report: Report | None
+        self, plan: Plan, packed: Variants, whole: Variants, options: Options, report: Report | None
     ) -> None:
         self._plan, self._whole, self._options, self._report = plan, whole, options, report
-        self._packed = Variants(plan.packed, compile)
+        self._packed = packed
         # Inductor never stores the dense mask.
         is_built = plan.survey and plan.device.type == "cuda" and report is None
         self._survey: Any = Variants(plan.survey, _by_inductor) if is_built else plan.survey  # type: ignore[arg-type]
@@ -79,7 +85,7 @@ class _Runner:
     def run(self, *inputs: Any) -> Any:
         plan, permit = self._plan, deferred.permit()
         for place, value in enumerate(inputs) if permit else ():
-            if (state := state_of(value)) and (place not in plan.given or state.base is not None):
+            if (state := state_of(value)) and (place not in plan.given or state.slices):
                 completed(value)
         may_defer = permit and not permit.habit.reads_all and not saved_tensor_hooks(False)
         if self._is_given_up or self._may_be_captured() or (plan.returned and plan.masks and not may_defer):
@@ -117,11 +123,11 @@ class _Runner:
 
     def _lay_out(self, inputs: Sequence[Any]) -> tuple[Layout, dict[str, Any]] | None:
         plan, asked = self._plan, [inputs[place] for place in self._plan.surveyed]
-        layouts = {state.layout for place in plan.given if (state := state_of(inputs[place]))}
+        layouts = {state.gaps.layout for place in plan.given if (state := state_of(inputs[place]))}
         if len(layouts) > 1:
             return None
         tensors = [x for x in asked if isinstance(x, Tensor)]
-        key = self, *((id(x), x._version) if isinstance(x, Tensor) else x for x in asked)
+        key = self, *((id(x), version_of(x)) if isinstance(x, Tensor) else x for x in asked)
         own = layouts.pop() if layouts else None if tensors or plan.drops_rows else self._last
         if own and key in own.known:
             return own, own.known[key][0]
@@ -140,7 +146,7 @@ class _Runner:
             found := layout.further_inputs(own, sights, is_read, self._options.min_rows)
         ):
             return None
-        found = layout.to_device({name: found[name] for name in (*plan.extras, "live_rows")}, plan.device)
+        found = layout.to_device({name: found[name] for name in plan.extras}, plan.device)
         own.known[key] = found, tensors  # which keep their ids meanwhile
         self._last = None if tensors else own
         return own, found
@@ -155,8 +161,7 @@ class _Runner:
     def _run_packed(self, inputs: Sequence[Any], own: Layout, found: dict[str, Any]) -> Any:
         plan, given = self._plan, [*inputs, *map(found.__getitem__, self._plan.extras)]
         for place in plan.given:
-            state = state_of(inputs[place])
-            given[place] = state.rows if state else _packed(inputs[place], own, found["live_rows"])
+            given[place] = _packed(inputs[place], own)
         if not self._has_packed:
             journal.publish(plan.entries, self._report)
             self._has_packed = True
@@ -167,20 +172,18 @@ class _Runner:
         outputs = compiled(*given)
         if not plan.returned:
             return outputs
+        packed = {place: outputs[place] for place in plan.returned}
         if (permit := deferred.permit()) and (plan.masks or any(map(state_of, inputs))):
-            rerun = deferred.Rerun(self._whole, inputs, permit.habit, plan.device.type)
-            unpack = lambda place: deferred.defer(outputs[place].contiguous(), own, (rerun, place))  # noqa: E731
+            whole = deferred.defer(packed, own, self._whole, inputs, permit.habit)
         else:
-            unpack = functools.partial(_unpacked, outputs, own)
-        return tuple(unpack(place) if place in plan.returned else x for place, x in enumerate(outputs))
+            whole = {
+                place: x[0, : len(own.live)].view(own.batch, own.length, -1) for place, x in packed.items()
+            }
+        return tuple(whole.get(place, x) for place, x in enumerate(outputs))
 
 
-def _packed(value: Tensor, own: Layout, rows: Tensor) -> Tensor:
-    by_row = value.flatten(0, 1)
-    return (
-        by_row.contiguous() if own.is_whole and own.count == len(by_row) else by_row.index_select(0, rows)
-    )[None]
-
-
-def _unpacked(outputs: Sequence[Tensor], own: Layout, place: int) -> Tensor:
-    return outputs[place][0, : len(own.live)].contiguous().unflatten(0, (own.batch, own.length))
+def _packed(value: Tensor, own: Layout) -> Tensor:
+    with plain_tensors():
+        if own.is_whole and own.count == len(own.live):
+            return value.contiguous().view(1, own.count, -1)
+        return LiveRows.apply(value, own)

@@ -33,6 +33,7 @@ _FLOPS_THAT_HIDE_A_CUT, _SHORT_BLOCKS_PER_PIECE = 4e11, 6
 # The rest are not fitted. They follow from bytes moved, and from losing under 1% with nothing to skip.
 _LEAST_ROWS_PER_COPIED_DEPTH = 4
 _LEAST_BUSY_SHARE = 0.9
+_LEAST_ACCUMULATED_BYTES = 2**23
 _FLOPS_PER_SCANNED_ELEMENT = 50_000
 _COMPARISONS_PER_LOGIT = 8
 _ROWS_PER_CHUNK = 4096  # enough for a wgrad to hide that it reads and writes the sum so far
@@ -175,6 +176,10 @@ class CostModel:
             len(outputs) > 1
             and min(self.target.waves(width, inputs) for width in outputs) < _LEAST_BUSY_SHARE
         )
+
+    def accumulates_in_place(self, size: int) -> bool:
+        """Whether a gradient of so many bytes saves the GPU more time than asking for it costs the host."""
+        return self.allows_extra_passes or size >= _LEAST_ACCUMULATED_BYTES
 
     def runs_weight_gradients(self) -> bool:
         """They have no epilogue, and cuBLAS can split their long sums."""

@@ -19,6 +19,7 @@ from coda_compile.passes.inductor import (
 from coda_compile.passes.patterns import replacement
 from coda_compile.passes.reporting import ddp, expert_loops, labels, leftovers, obstacles
 from coda_compile.passes.rules import (
+    accumulate,
     adapters,
     biases,
     choices,
@@ -188,6 +189,7 @@ PIPELINE = [
     Pass(
         FUSION, leftovers.report_leftovers, ("fuse",), [*_FUSED, Fact.SMALLEST, tags.REASON], any_graph=True
     ),
+    Pass(FUSION, accumulate.add_into_gradients, ("accumulate",), _FUSED),
     # Steer Inductor's own kernels.
     Pass(FUSION, short_sums.keep_short_sums_whole, ("fuse",), _FUSED),
     Pass(FUSION, combines.unroll_combines, ("experts",), _FUSED),

@@ -29,6 +29,7 @@ from benchmarks.harness.trainer import Trainer
 from benchmarks.harness.training import check_samples
 from benchmarks.harness.workers import Pool, call_together
 from benchmarks.workloads import batches, kernel_rows, models
+from coda_compile.ops import flash_kernels
 
 pytest.importorskip("matplotlib")
 from examples import train
@@ -103,6 +104,9 @@ def shrunk(name, setup, **changes):
 def one_process(monkeypatch, trainer_state):
     """Undoes what a worker leaves to its exit."""
     monkeypatch.setattr("benchmarks.harness.compilers._tune_under", lambda lock: None)
+    monkeypatch.setattr("benchmarks.harness.compilers._compile_variants_outside", lambda lock: None)
+    monkeypatch.setattr(flash_kernels, "flash_4", flash_kernels.flash_4)  # to be put back
+    monkeypatch.setattr(flash_kernels, "version", flash_kernels.version)
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=False), mock.patch.dict(os.environ):
         yield
 
@@ -111,8 +115,8 @@ def one_process(monkeypatch, trainer_state):
     ("workload", "contender", "rule"),
     [
         (shrunk("vit-b", "plain", image_size=32), "coda", "shift"),
-        (shrunk("bert-base", "padded"), "coda", "masks"),
-        (shrunk("gemma3-1b-6l", "dense-mask", head_dim=32, sliding_window=16), "coda", "masks"),
+        (shrunk("bert-base", "padded"), "coda", "padding"),
+        (shrunk("gemma3-1b-6l", "dense-mask", head_dim=32, sliding_window=16), "coda-no-flash-4", "masks"),
         (shrunk("tiny", "packed"), "coda-no-masks", "scale"),
         (shrunk("tiny", "trainer"), "coda", "exponent"),
         (shrunk("tiny", "fsdp2"), "coda", "exponent"),
@@ -142,7 +146,7 @@ def test_workloads_agree_with_eager_and_can_be_timed(
     check_samples(samples, entries)
     assert entries[contender]["mismatch"] is False, entries
     assert rule in rules(report)
-    assert contender == "coda" or "masks" not in rules(report)
+    assert contender != "coda-no-masks" or {"masks", "padding"}.isdisjoint(rules(report))
 
 
 def test_a_plan_repeats_and_shows_a_missing_rule():

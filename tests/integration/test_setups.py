@@ -41,7 +41,7 @@ def test_llama_under_autocast(device):
     assert len(fusions(report, "forward", "cat", module="q_proj")) == LAYERS
 
 
-def test_padded_batches_under_an_autocast_inside_the_graph(without_codegen):
+def test_padded_batches_under_an_autocast_inside_the_graph(without_codegen, without_flash):
     """As Trainer has it. Queries and keys are then float32, and the head's weight is a copy worth freeing."""
     model = causal_model("Llama", num_hidden_layers=1, attn_implementation="sdpa")
     step = torch.autocast("cpu", torch.bfloat16)(Loss(model).forward)

@@ -90,4 +90,4 @@ def test_a_prepared_model_trains_as_eager_does(loop, device, tmp_path, monkeypat
     with recording() as report:
         assert_close_enough(LOOPS[loop](model, batch, device, tmp_path), *expected)
     assert len(fusions(report, "forward", "exp", module="up_proj")) == 1
-    assert {"scale", "masks", "exponent"} <= set(rules(report))
+    assert {"scale", "padding", "exponent"} <= set(rules(report))

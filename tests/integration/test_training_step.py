@@ -157,8 +157,8 @@ def test_a_pretrained_model_on_padded_text_on_the_real_kernels():
             ours = results(model, functools.partial(compiled, batch), [], torch.bfloat16)
             errors.add(ours, results(model, model, [batch], torch.bfloat16), results(model, model, [batch]))
     errors.assert_close_enough()
-    assert rules(report).count("masks") == stock.config.num_hidden_layers
-    assert {"scale", "adjoint", "exponent", "skip"} <= set(rules(report))
+    assert rules(report).count("flash") == stock.config.num_hidden_layers
+    assert {"scale", "adjoint", "exponent", "padding"} <= set(rules(report))
     assert not [entry.reason for entry in report.declined if "failed" in entry.reason]
 
 

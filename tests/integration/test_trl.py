@@ -103,9 +103,10 @@ def test_the_body_fuses_before_trls_head(case, train):
     run_code("recipes.md", "TRL", model=model)
     with recording() as report:
         assert_same_gradients(train(case, model), expected)
-    assert len(fusions(report, "forward", "exp", module="up_proj")) == 1
+    # On the CPU, TRL's head also reads the padded rows, for which a second graph is then compiled.
+    assert len(fusions(report, "forward", "exp", module="up_proj")) == 1 + ("packed" not in case)
     assert fusions(report, "backward", module="down_proj")
-    assert "masks" in rules(report)
+    assert "padding" in rules(report)
 
 
 def test_compiling_only_the_body_serves_too(train):
@@ -126,5 +127,5 @@ def test_sft_with_our_head(case, train):
     with recording() as report:
         assert_same_gradients(train(case, model, trainer, evaluates=True), expected)
     assert fusions(report, "forward", "amax", module="lm_head")
-    assert "masks" in rules(report)
+    assert "padding" in rules(report)
     assert "exponent" in rules(report)

@@ -1,6 +1,5 @@
 """Inductor can write the code for masked attention on CUDA. The tensors are fake, and nothing is run."""
 
-
 import torch
 from fake_cuda import code_of
 from torch._subclasses import FakeTensorMode

@@ -1,12 +1,14 @@
 """A prepared model's hidden states lack their dead rows until something reads one."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import in_float32, randomized, recording, results, rules
+from agreement import Errors, in_float32, options_for, randomized, recording, results, rules
 from language_models import causal_model, padded, tokens
+from torch.utils.checkpoint import checkpoint
 
 import coda_compile
 from coda_compile.api.training.calls import ROLE
@@ -77,15 +79,42 @@ def test_any_other_reader_gets_all_rows(models):
     assert reads_all(models[1])
 
 
-def test_what_cannot_be_mended_is_an_error(models):
+def hooked_late(model, batch):
+    states = hidden(model, batch)
+    loss = states[batch["attention_mask"].bool()].sin().mean()
+    states.register_hook(lambda gradient: gradient * 0.1)
+    return loss
+
+
+READERS = {
+    "a hook after the lookup": hooked_late,
+    "a custom function": lambda model, batch: Doubled.apply(hidden(model, batch)).sin().mean(),
+    "a checkpoint": lambda model, batch: checkpoint(
+        lambda x: model.lm_head(x).sin().mean(), hidden(model, batch)[:, 1:], use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_readers_that_autograd_must_follow(name, models):
+    agree(models, READERS[name], [(3, 40)])
+
+
+def test_a_reader_behind_torchs_back_gets_nan_for_a_dead_row(models):
+    batch = padded(tokens(3, 40))
+    expected, actual = (torch.vmap(torch.sin)(hidden(model, batch)) for model in models)
+    expected = expected.masked_fill(batch["attention_mask"][..., None] == 0, torch.nan)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+def test_dead_rows_cannot_be_read_after_a_step(models):
     model, batch = models[1], padded(tokens(3, 40))
-    late, passed = hidden(model, batch), Doubled.apply(hidden(model, batch))
-    with pytest.raises(RuntimeError, match="gives padded rows a gradient"):
-        passed.sum().backward()
-    with torch.no_grad():
-        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    states, is_token = hidden(model, batch), batch["attention_mask"].bool()
+    states[is_token].sum().backward()
+    torch.optim.SGD(model.parameters(), fused=True).step()
+    assert states.detach()[is_token].isfinite().all()
     with pytest.raises(RuntimeError, match="after the weights or inputs have changed"):
-        late.sum()
+        states.sum()
 
 
 def test_a_hook_that_keeps_a_layers_input():
@@ -95,3 +124,17 @@ def test_a_hook_that_keeps_a_layers_input():
     for own in models:
         own.model.layers[1].register_forward_pre_hook(lambda _, given: kept.update(input=given[0]))
     agree(models, lambda model, batch: model(**batch).loss + kept["input"].square().mean(), [(3, 40)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", ["its own", "a lookup"])
+def test_checkpointed_layers_on_the_real_kernels(head):
+    eager = randomized(causal_model("Qwen3", attn_implementation="sdpa")).train().cuda().bfloat16()
+    eager.gradient_checkpointing_enable({"use_reentrant": False})
+    wide, ours = copy.deepcopy(eager).float(), coda_compile.prepare(copy.deepcopy(eager), options_for("cuda"))
+    loss, errors = labelled_rows if head == "a lookup" else lambda model, batch: model(**batch).loss, Errors()
+    for size in ((3, 140), (4, 33), (2, 300)):
+        batch = {name: x.cuda() for name, x in padded(tokens(*size)).items()}
+        errors.add(*(results(x, functools.partial(loss, x, batch), []) for x in (ours, eager, wide)))
+    errors.assert_close_enough()
+    assert not reads_all(ours) and type(hidden(ours, batch)) is Deferred

@@ -23,6 +23,12 @@ def written_in_place(x, w):
     return F.relu(y, inplace=True)
 
 
+def written_up_to_a_length(x, w):
+    y = x.clone()
+    y[:, :40, :4] = 0
+    return y
+
+
 ROW_WISE = {
     "mlp": lambda x, w: x + F.gelu(F.linear(F.layer_norm(x, [WIDTH]), w)),
     "flattened": lambda x, w: (x.view(-1, WIDTH) @ w).view_as(x) + x,
@@ -49,6 +55,7 @@ NEAR_MISSES = {
     "gram": lambda x, w: x @ (x.flatten(0, 1).T @ x.flatten(0, 1)) / 300,
     "last row": lambda x, w: x + x[:, -1:],
     "flipped": lambda x, w: x + x.flip(0),
+    "written up to a length": written_up_to_a_length,
     "written across": lambda x, w: (y := x.clone(), y[:, 0].add_(y[:, -1]))[0],
 }
 
@@ -169,3 +176,23 @@ def test_an_end_that_reads_padding(seed):
 def test_a_mask_that_makes_no_documents(seed):
     pick = random.Random(seed)
     run(pick, model_of([ROW_WISE["mlp"]], nth(ODD_MASKS, seed), pick.choice(list(ENDS.values()))), PADDINGS)
+
+
+@pytest.mark.parametrize("name", ["two padded factors", "an overflow in a live row"])
+def test_a_row_that_a_mask_hides_gets_no_other_rows_values(name):
+    def function(w, x, real):
+        y = F.scaled_dot_product_attention(*[F.linear(x, w)[:, None]] * 3, real[:, None, None])[:, 0]
+        other = (
+            (x * 2) * x.abs().sqrt() if "two" in name else ((x * 1e3).exp() * real[..., None]).clamp(max=2)
+        )
+        return (y * real[..., None]).sum(1), other.sum(1)
+
+    real = torch.arange(20) < torch.tensor([[20], [5], [9]])
+    model, inputs = (
+        Function(function, weight(WIDTH, WIDTH)),
+        (torch.randn(3, 20, WIDTH) * real[..., None], real),
+    )
+    with recording() as report:
+        actual = results(model, torch.compile(model, backend="coda", options=in_float32()), inputs)
+    torch.testing.assert_close(actual, results(model, model, inputs), rtol=1e-4, atol=1e-4)
+    assert "padding" in rules(report)

@@ -155,7 +155,7 @@ def test_a_declared_range_under_enable_and_from_the_cache():
 
 
 @pytest.mark.gpu
-def test_a_batch_that_outgrows_the_grid_of_block_sparse_attention():
+def test_a_batch_that_outgrows_the_grid_of_block_sparse_attention(without_flash):
     def function(w, x, real):
         heads = F.linear(x, w)[:, None]
         return F.scaled_dot_product_attention(heads, heads, heads, real[:, None, None])

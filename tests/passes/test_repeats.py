@@ -27,8 +27,7 @@ def test_padded_batches_of_three_sizes_through_inductor(device):
     model = stock(tie_word_embeddings=True)
     report = check(model, lambda: padded(tokens(*next(sizes))), device=device, draws=3)
     assert shared(report) == [DEPTH - 1] * 2  # for the first sizes, and for all others
-    assert rules(report).count("masks") == 2 * DEPTH
-    assert not [x for x in report.declined if "read from memory" in x.reason]
+    assert rules(report).count("flash") == 2 * DEPTH
 
 
 def launches(report):

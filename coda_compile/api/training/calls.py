@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from coda_compile.api.training import outputs, sharding
 from coda_compile.api.training.extension import replacing
 from coda_compile.packing import deferred
+from coda_compile.packing.rerun import Habit
 from coda_compile.report import journal
 from coda_compile.torch_internals import (
     GRAPH_BREAKS,
@@ -50,7 +51,7 @@ class Compiler:
     is_dynamic: bool = False
     split: set[Any] = dataclasses.field(default_factory=set)
     frames: dict[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    habit: deferred.Habit = dataclasses.field(default_factory=deferred.Habit)
+    habit: Habit = dataclasses.field(default_factory=Habit)
 
     def __reduce__(self) -> Any:
         return Compiler, (self.arguments, self.is_dynamic)

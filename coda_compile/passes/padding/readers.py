@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from coda_compile.passes.graph.nodes import arg, op_name
 from coda_compile.passes.padding import flat
 from coda_compile.passes.padding.rows import Grid, Rows, is_torchs
 
-_UNDER_AUTOCAST = {"linear", "matmul", "mm", "bmm", "addmm", "einsum", "embedding"}
+_HEAVY = re.compile(r"linear|matmul|\w*mm|mv|tensordot|einsum|conv\w+|embedding")
 
 
 @dataclasses.dataclass
@@ -50,7 +51,7 @@ class Early:
 
 def _is_repeatable(call: Node) -> bool:
     name = op_name(call)
-    if not call.op.startswith("call") or not is_torchs(call) or name in _UNDER_AUTOCAST or "empty" in name:
+    if not call.op.startswith("call") or not is_torchs(call) or _HEAVY.fullmatch(name) or "empty" in name:
         return False
     is_plain = call.op == "call_method" or call.target in (getattr, getattr(operator, name, None))
     is_random = _is_random(name)
@@ -85,8 +86,8 @@ def _loss(call: Node, operand: Node, rows: Rows) -> Reader | None:
         return None
     labels, sizes = arg(call, 1, "target"), example(operand).shape
     others = [size for dim, size in enumerate(sizes) if dim != 1 and dim not in rows.dims]
-    is_by_row = (
-        rows.dims in ((0,), (0, 2), (2,)) and len(sizes) in (2, 3) and all(nodes.same(x, 1) for x in others)
+    is_by_row = (rows.dims, len(sizes)) in (((0,), 2), ((0, 2), 3), ((2,), 3)) and all(
+        nodes.same(x, 1) for x in others
     )
     if not is_by_row or example(labels).dtype != torch.int64:
         return None

@@ -16,7 +16,7 @@ from coda_compile.passes.padding.attention import Attention
 from coda_compile.passes.padding.readers import Early, Reader, partial_reader
 from coda_compile.passes.padding.rows import Follower, Grid, Rows, Step
 from coda_compile.passes.repeats.cuts import LAYOUTS
-from coda_compile.torch_internals import is_static_input
+from coda_compile.torch_internals import is_static_input, tree_leaves
 
 
 @dataclasses.dataclass
@@ -93,7 +93,9 @@ def _drop_what_is_read_whole(
                 and _is_plain(value, region)
             ):
                 region.returned.add(operand)
-            elif reader := partial_reader(node, operand, rows, region.grid, is_early):
+            elif (reader := partial_reader(node, operand, rows, region.grid, is_early)) and not any(
+                x in region.steps for x in tree_leaves(reader.given) if isinstance(x, Node)
+            ):
                 region.readers.setdefault(node, []).append(reader)
             else:
                 region.culprits[operand] = region.culprits.get(node, node)

@@ -161,8 +161,13 @@ class Rewriter(Writer):
         readers = self._region.readers.get(node, [])
         if readers and readers[0].kind == "loss":
             return self._loss(node, readers[0])
-        given = {x.operand: self._spread(self._at(x.operand, "read", node), x.rows) for x in readers}
-        return self.call(node, {x: self._laid_out(value, example(x)) for x, value in given.items()})
+        return self.call(node, {x.operand: self._for_reader(node, x) for x in readers})
+
+    def _for_reader(self, node: Node, reader: Reader) -> Any:
+        value = self._spread(self._at(reader.operand, "read", node), reader.rows)
+        if reader.kind == "mask":  # or another row's infinity would meet a zero
+            value = torch.where(reader.select(self.copies[reader.given[0]]), value, value.new_zeros(()))
+        return self._laid_out(value, example(reader.operand))
 
     def _spread(self, value: Any, rows: Rows) -> Any:
         """Back in the batch's shape. A row that is not read gets another's values."""

@@ -119,7 +119,7 @@ class Follower:
     def step(self, call: Node, given: Mapping[Node, Rows]) -> Step | None:
         """Given the rows of some operands."""
         tensors = [x for x in call.all_input_nodes if torch.is_tensor(example(x))]
-        if not is_torchs(call) or any(rows.role for rows in given.values()):
+        if not is_torchs(call) or any(rows.role for rows in given.values()) or _names_a_size(call, given):
             return None
         if nodes.is_getitem(call) and call.args[0] in given and len(tensors) <= 1:
             return self._sliced(call, given[nodes.arg(call, 0)])
@@ -177,6 +177,15 @@ class Follower:
                 return None
             found = dataclasses.replace(found, start=rows.start + start, cut=rows.cut + dropped - start)  # type: ignore[operator]
         return Step(found)
+
+
+def _names_a_size(call: Node, given: Mapping[Node, Rows]) -> bool:
+    """Whether an argument would mean something else for packed rows, although no operator shows it."""
+    if nodes.op_name(call) != "setitem":
+        return nodes.op_name(call) in ("sum_to_size", "resize_") or "output_size" in call.kwargs
+    index, rows = spelled_out(call), given.get(nodes.arg(call, 0))
+    parts = [x for x in index or () if x is not None]
+    return not (parts and rows and all(parts[dim] == slice(None) for dim in rows.dims))
 
 
 def spelled_out(lookup: Node) -> list[Any] | None:
@@ -298,7 +307,9 @@ class _Watch(TorchDispatchMode):
         given = named.get("dim", named.get("dims"))
         dims = [dim % max(own, rank) for dim in ([given] if isinstance(given, int) else given or range(own))]
         if name == "index_select":
-            tensors = [_only([x for x in packed if x is named["self"]] + packed)]
+            if any(x is not named["self"] for x in packed):
+                raise Mixed
+            tensors = packed
         if name != "stack" and set(dims) & set(rows.dims):
             raise Mixed
         for tensor in tensors:

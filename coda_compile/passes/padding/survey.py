@@ -14,6 +14,7 @@ from coda_compile.passes.padding import flat
 from coda_compile.passes.padding.readers import Reader
 from coda_compile.passes.padding.rows import Grid
 from coda_compile.passes.padding.writer import Writer, with_rank
+from coda_compile.torch_internals import autocast_calls
 
 Sight = tuple[Node, bool, bool]
 
@@ -28,6 +29,7 @@ def build(
     """
     writer, wanted = Writer(source), [sight[0] for sight in sights]
     map_arg([reader.given for reader in readers], wanted.append)
+    wanted += [x for x in source.nodes if x.target in autocast_calls]
     for node in sorted(nodes.reach(wanted, flat.operands)):
         if node.op != "placeholder" and not flat.is_size(node):
             writer.copies[node] = writer.call(node)

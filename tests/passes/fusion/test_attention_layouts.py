@@ -7,6 +7,7 @@ from agreement import check, fusions, options_for, recording, weight
 from rotations import attention, by_halves, causal, half_split, inputs
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+pytestmark = pytest.mark.usefixtures("without_flash")
 aten = torch.ops.aten
 
 

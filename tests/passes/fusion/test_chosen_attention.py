@@ -10,7 +10,7 @@ from rotations import BATCH, HEAD, HEADS, WIDTH, attention, causal, half_split, 
 from torch import Tensor
 from torch.nn.attention import flex_attention, varlen
 
-pytestmark = pytest.mark.usefixtures("without_codegen")
+pytestmark = pytest.mark.usefixtures("without_codegen", "without_flash")
 # No other test has these sizes. cuDNN would reuse its backward plan, whatever the gradient's layout.
 SEQUENCE = 40
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+pytestmark = pytest.mark.usefixtures("without_flash")
 attend = F.scaled_dot_product_attention
 interpreted = pytest.mark.usefixtures("without_codegen")
 LENGTH = 40

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from agreement import Function, check, in_float32, recording, rules, weight
 from language_models import LAYERS, Loss, causal_model, tokens
 
-pytestmark = pytest.mark.usefixtures("without_codegen")
+pytestmark = pytest.mark.usefixtures("without_codegen", "without_flash")
 LENGTH = 24
 
 

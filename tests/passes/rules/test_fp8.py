@@ -130,8 +130,16 @@ def test_settings(setting, device):
 
 
 @interpreted
+def test_dropped_rows(device):
+    model = Loss(llama(attn_implementation="sdpa", num_hidden_layers=1))
+    report = check_fp8(model, lambda: padded(tokens(3, 200)), device=device, draws=3)
+    assert "padding" in rules(report)
+    assert_layers_are_fp8(report, PROJECTIONS)
+
+
+@interpreted
 @pytest.mark.parametrize("batch", [padded, packed])
-def test_masks(batch, device):
+def test_masks(batch, device, without_flash):
     model = Loss(llama(attn_implementation="sdpa", num_hidden_layers=1))
     report = check_fp8(model, lambda: batch(tokens(3, 200)), device=device, draws=3)
     assert "masks" in rules(report)

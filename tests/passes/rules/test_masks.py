@@ -40,6 +40,7 @@ from coda_compile.api.explaining import explain_without_running
 from coda_compile.ops import flex_lowering
 from coda_compile.torch_internals import InductorError
 
+pytestmark = pytest.mark.usefixtures("without_flash")
 LENGTH = 264  # two whole blocks and a part of one
 BATCHES = {
     "right": padded,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from agreement import Function, check, rules, weight
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-pytestmark = pytest.mark.usefixtures("without_codegen")
+pytestmark = pytest.mark.usefixtures("without_codegen", "without_flash")
 BATCH, HEADS, SIZE = 2, 4, 32
 
 # From queries [Q, 1], keys [K], a number, padding [B, K] and documents [B, K].

@@ -32,6 +32,7 @@ from coda_compile.passes.analysis.zero_rows import ZeroRows
 from coda_compile.passes.fusion import fuse
 from coda_compile.passes.rules.loss import unlabelled
 
+pytestmark = pytest.mark.usefixtures("without_flash")
 ROWS, WIDTH, VOCABULARY = 4 * LIVE_BLOCK + 8, 64, 200
 
 

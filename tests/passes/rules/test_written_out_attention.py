@@ -22,7 +22,7 @@ from agreement import (
 from graph_parts import hide, later, with_sinks
 from language_models import LAYERS, VOCABULARY, Loss, causal_model, padded, tokens
 
-pytestmark = pytest.mark.usefixtures("without_codegen")
+pytestmark = pytest.mark.usefixtures("without_codegen", "without_flash")
 HEADS, SIZE, LOWEST = 2, 16, torch.finfo(torch.float32).min
 
 

@@ -1,0 +1,137 @@
+"""Gradients add up in place over micro-batches, and no caller of autograd can tell."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import Errors, Function, QuickMatmuls, options_for, recording, rules, weight
+from language_models import Loss, causal_model, padded, tokens
+
+from coda_compile.ops import accumulation
+
+# With the rows left as they are, cuBLAS keeps the wgrads, as it does under default options.
+OPTIONS = {"min_rows": 1, "disable": ["skip"]}
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """The gradients that were added to in place."""
+    found, take = [], accumulation._take
+
+    def watched(*given):
+        found.extend(held := [x for x in [take(*given)] if x is not None])
+        return held[0] if held else None
+
+    monkeypatch.setattr(accumulation, "_take", watched)
+    monkeypatch.setattr("coda_compile.passes.cost._LEAST_ACCUMULATED_BYTES", 0)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield found
+
+
+@pytest.mark.parametrize(("layers", "autocast"), [(1, True), (1, False), (7, True)])
+def test_micro_batches_of_a_tied_model(layers, autocast, taken, device, request):
+    if layers > 1 or not autocast:
+        request.getfixturevalue("without_codegen")
+    model = causal_model(
+        "Llama", attn_implementation="sdpa", tie_word_embeddings=True, num_hidden_layers=layers
+    )
+    model = Loss(model).to(device, torch.float32 if autocast else torch.bfloat16)
+    batches = [{name: x.to(device) for name, x in padded(tokens(3, 72)).items()} for _ in range(3)]
+
+    def gradients(own, call, is_narrow):
+        own.zero_grad()
+        for batch in batches:
+            with torch.autocast(device, torch.bfloat16, is_narrow):
+                loss = call(batch)
+            loss.backward()
+        return {name: x.grad for name, x in own.named_parameters()}
+
+    with pytest.MonkeyPatch.context() as patch, recording() as report:
+        patch.setattr("coda_compile.passes.cost._FLOPS_THAT_HIDE_A_CUT", 0)
+        compiled = torch.compile(model, backend="coda", options=options_for(device, **OPTIONS))
+        actual = gradients(model, compiled, autocast)
+    assert "accumulate" in rules(report) and ("repeats" in rules(report)) == (layers > 1)
+    places = {x.data_ptr() for x in taken}
+    assert all(x.data_ptr() in places for x in actual.values() if x.dim() == 2)
+    wide, errors = copy.deepcopy(model).float(), Errors()
+    with QuickMatmuls():
+        errors.add(actual, gradients(model, model, autocast), gradients(wide, wide, False))
+    errors.assert_close_enough()
+
+
+def twice(model, call, x):
+    for _ in range(2):
+        call(x).backward()
+
+
+def with_a_hook(register):
+    def use(model, call, x):
+        seen = []
+        getattr(model.weights[0], register)(
+            lambda x: seen.append(x.clone() if x.grad is None else x.grad.clone())
+        )
+        twice(model, call, x)
+        return seen
+
+    return use
+
+
+def asked_apart(model, call, x):
+    call(x).backward()
+    found = torch.autograd.grad(call(x), list(model.weights))
+    call(x).backward(inputs=[model.weights[1]])
+    call(x).backward(inputs=[x])
+    return found
+
+
+def retained(model, call, x):
+    loss = call(x)
+    for _ in range(3):
+        loss.backward(retain_graph=True)
+
+
+def zeroed(model, call, x):
+    for set_to_none in (False, True):
+        loss = call(x) + call(x * 2) + model.weights[0].float().square().sum()
+        model.zero_grad(set_to_none)
+        loss.backward()
+        call(x).backward()
+
+
+def in_one_buffer(model, call, x):
+    buffer = x.new_zeros(2, 64, 64)
+    model.weights[0].grad, model.weights[1].grad = buffer[0], buffer[1].T
+    twice(model, call, x)
+    return buffer
+
+
+def scaled(model, call, x):
+    scaler = torch.amp.GradScaler(x.device.type, init_scale=4)
+    twice(model, lambda x: scaler.scale(call(x)), x)
+
+
+USES = {
+    "tensor hook": with_a_hook("register_hook"),
+    "hook after accumulation": with_a_hook("register_post_accumulate_grad_hook"),
+    **{x.__name__: x for x in (asked_apart, retained, zeroed, in_one_buffer, scaled)},
+}
+
+
+@pytest.mark.usefixtures("without_codegen")
+@pytest.mark.parametrize("name", USES)
+def test_as_in_eager(name, taken):
+    model = Function(
+        lambda a, b, x: F.linear(F.silu(F.linear(x, a)), b).square().mean(), weight(64, 64), weight(64, 64)
+    )
+    options = options_for("cpu", target="reference-float32", **OPTIONS)
+    found, drawn = [], torch.randn(32, 64)
+    with torch._functorch.config.patch(donated_buffer=False):
+        for own, is_compiled in ((copy.deepcopy(model), False), (model, True)):
+            x = drawn.clone().requires_grad_()
+            seen = USES[name](
+                own, torch.compile(own, backend="coda", options=options) if is_compiled else own, x
+            )
+            found.append([seen, x.grad, [w.grad for w in own.weights]])
+    torch.testing.assert_close(*found)
+    assert taken
