@@ -92,7 +92,8 @@ def test_both_passes_drop_the_same_weights(ending, device):
 def test_causal_attention_takes_flash_attn_4(case):
     def function(w, x):
         q, k, v = (y.transpose(1, 2) for y in F.linear(x, w).unflatten(2, (-1, 64)).split([4, 2, 2], 2))
-        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *[SDPBackend.FLASH_ATTENTION] * ("cuDNN" not in case)]):
+        flash = [SDPBackend.FLASH_ATTENTION] * ("cuDNN" not in case)
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *flash, SDPBackend.MATH]):
             return (
                 F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2) * 2
             )

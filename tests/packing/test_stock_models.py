@@ -37,6 +37,7 @@ def agrees_at_three_sizes(model, make_batch, device, autocast=None, **options):
             actual = results(model, lambda _, x=inputs[0]: compiled(x), inputs, autocast)
             errors.add(actual, eager, results(wide, wide, inputs))
     errors.assert_close_enough()
+    assert all(section.outputs for x in report.fusions for section in x.program.sections)
     assert "padding" in rules(report), [x.reason for x in report.declined if "padding" in x.reason]
     return report, sum(x._compile.__name__ != "_by_inductor" for x in compiles)
 

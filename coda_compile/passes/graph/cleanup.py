@@ -36,7 +36,7 @@ def detach_sizes(graph: Graph, context: Context) -> None:
             with contextlib.suppress(Decline):
                 if isinstance(size := Emitter(node, source).size_node(node.meta["val"]), Node):
                     node.replace_all_uses_with(size)
-                    graph.erase_node(node)
+                    erase_if_dead(node)
 
 
 def merge_duplicates(graph: Graph, context: Context) -> None:

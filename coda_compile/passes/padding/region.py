@@ -15,7 +15,7 @@ from coda_compile.passes.padding import experts, flat
 from coda_compile.passes.padding.attention import Attention
 from coda_compile.passes.padding.readers import Early, Reader, partial_reader
 from coda_compile.passes.padding.rows import Follower, Grid, Rows, Step
-from coda_compile.passes.repeats.cuts import LAYOUTS
+from coda_compile.passes.repeats.cuts import is_layout
 from coda_compile.torch_internals import is_static_input, tree_leaves
 
 
@@ -125,8 +125,7 @@ def _find_live(ordered: list[Node], region: Region, attentions: Mapping[Node, At
         ends = []
         for node in (x for x in ordered if x in region.steps and x not in region.live):
             read = [x for x in sources(node) if x in region.live]
-            is_layout = read and nodes.op_name(node) in LAYOUTS and read == sources(node)
-            if is_layout or not all(
+            if (read and is_layout(node) and read == sources(node)) or not all(
                 region.steps[x].rows.is_plain and torch.is_tensor(example(x)) for x in read
             ):
                 region.live.add(node)

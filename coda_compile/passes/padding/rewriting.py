@@ -67,6 +67,9 @@ class Rewriter(Writer):
         self._extra(name, symbol := sympy.Symbol(name, integer=True))
         return symbol
 
+    def _units(self, level: str) -> Any:
+        return self.extras[str(self._symbol(f"{level}_units"))]
+
     def _count(self, level: str) -> sympy.Expr:
         return ROW_UNIT * self._symbol(f"{level}_units")
 
@@ -121,8 +124,9 @@ class Rewriter(Writer):
         given, rows, name = self._operands(node), self._region.steps[node].rows, nodes.op_name(node)
         first = nodes.arg(node, 0, "input")
         if name in _RESHAPES | _EXPANDS:
+            count = self._units(self._level(node)) * (ROW_UNIT * rows.copies)
             sizes = [
-                -1 if dim == rows.dim else 1 if dim == rows.batch else self.size(size)
+                count if dim == rows.dim else 1 if dim == rows.batch else self.size(size)
                 for dim, size in enumerate(example(node).shape)
             ]
             return given[first].expand(sizes) if name in _EXPANDS else given[first].reshape(sizes)

@@ -31,7 +31,7 @@ from coda_compile.torch_internals import (
 )
 
 _FEWEST_CUTS = 3
-LAYOUTS = {
+_LAYOUTS = {
     "getitem",
     "transpose",
     "permute",
@@ -114,11 +114,17 @@ def _ends_of_blocks(graph: Graph) -> Iterator[Node]:
             yield max(node.users, default=node)
         elif nodes.is_attention(node) or nodes.op_name(node) in _PRODUCTS:
             last = node
-            while len(users := _readers(last)) == 1 and nodes.op_name(users[0]) in LAYOUTS:
+            while len(users := _readers(last)) == 1 and is_layout(users[0]):
                 (last,) = users
             ranks = [getattr(example(x), "ndim", 0) for x in (node, last)]
             if nodes.is_attention(node) or (ranks[0] == 4 and ranks[1] < 4):
                 yield last
+
+
+def is_layout(node: Node) -> bool:
+    """It only lays out or casts the elements of one tensor."""
+    tensors = [x for x in node.all_input_nodes if torch.is_tensor(example(x))]
+    return nodes.op_name(node) in _LAYOUTS and not (nodes.is_getitem(node) and len(tensors) > 1)
 
 
 def _readers(node: Node) -> list[Node]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -41,13 +42,28 @@ def test_a_stock_decoder(family, changes, device):
     assert not [x for x in report.leftovers if "softmax" in x.idioms and "attn" in x.module]
 
 
+def fused_with_sinks(module, query, key, value, mask, scaling, **unused):
+    """torch's own fused kernel, to which a sink is one more key, whose value is zero."""
+    sinks = module.sinks.view(1, -1, 1, 1).expand(*query.shape[:3], 1)
+    bias = torch.cat([mask.expand(-1, query.shape[1], -1, -1), sinks], -1)
+    key, value = (
+        F.pad(x, (0, 0, 0, 1)).repeat_interleave(module.num_key_value_groups, 1) for x in (key, value)
+    )
+    return F.scaled_dot_product_attention(query, key, value, bias, scale=scaling).transpose(1, 2), None
+
+
 @pytest.mark.parametrize("where", ["right", "left"])
 def test_sinks_under_windows_and_padding_at_three_sizes(where, device):
     sizes = iter([(2, 136), (3, 40), (4, 56)])
     model = eager_attention(
         "GptOss", num_local_experts=2, num_experts_per_tok=2, intermediate_size=32, sliding_window=24
     )
-    report = check(model, lambda: padded(tokens(*next(sizes)), where), device=device, draws=3)
+    # A GPU's kernel rounds as torch's does, and not as the formula that is written out.
+    source = "transformers.models.gpt_oss.modeling_gpt_oss.eager_attention_forward"
+    yardstick = mock.patch(source, fused_with_sinks) if device == "cuda" else None
+    report = check(
+        model, lambda: padded(tokens(*next(sizes)), where), device=device, draws=3, yardstick=yardstick
+    )
     assert rules(report).count("attention") == 2 * LAYERS  # for the first sizes, and for all others
 
 
