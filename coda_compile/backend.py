@@ -73,7 +73,7 @@ def compile_graph(
 
 def _compile_part(part: parts.Part) -> Any:
     with loading.raising_kernel_errors():
-        compiled = compile_fx(part.module, part.inputs, _compile_partition, part.settings)
+        compiled: Any = compile_fx(part.module, part.inputs, _compile_partition, part.settings)
     tensors = [x for x in part.inputs if isinstance(x, torch.Tensor)]
     is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor) for x in tensors)
     return (

@@ -1,5 +1,6 @@
 """What a user does by hand to make Inductor skip padding: flat batches, and flash-attn-4 as an operator."""
 
+import sys
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def flatten(batch: Batch) -> Batch:
 
 
 def _settings(query: Tensor, starts: Tensor) -> Settings:
-    documents = Documents(starts, starts, None, LONGEST_DOCUMENT + 2, None, 0)
+    documents = Documents(starts, starts, None, LONGEST_DOCUMENT + 2, None, 0, pairs=sys.maxsize)
     return Settings(None, documents, query.shape[-1] ** -0.5, 0.0, 0.0)
 
 

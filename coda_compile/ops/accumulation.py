@@ -55,7 +55,7 @@ def accumulating(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _take(slot: int, slots: int, sizes: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-    node = current_autograd_node()
+    node: Any = current_autograd_node()
     if not (ledger := getattr(node, _LEDGER, None)) or len(node.needs_input_grad) != slots:
         return None
     if not ledger.edges:
@@ -86,17 +86,16 @@ def _tell(cause: str) -> None:
 
 
 def _product(left: Tensor, right: Tensor, dtype: torch.dtype, slot: int, slots: int) -> Tensor:
-    held = _take(slot, slots, (left.shape[0], right.shape[1]), dtype)
-    with torch.autocast(left.device.type, enabled=False):
-        if not left.is_cuda:
+    held = _take(slot, slots, sizes := (left.shape[0], right.shape[1]), dtype)
+    if not left.is_cuda:
+        with torch.autocast("cpu", enabled=False):
             product = left.float() @ right.float()
-            return product.to(dtype) if held is None else held.add_(product)
-        wider: Any = {} if dtype == left.dtype else {"out_dtype": dtype}
-        return (
-            torch.mm(left, right, **wider)
-            if held is None
-            else torch.addmm(held, left, right, out=held, **wider)
-        )
+        return product.to(dtype) if held is None else held.add_(product)
+    # Autocast leaves a call with `out` alone.
+    wider: Any = {} if dtype == left.dtype else {"out_dtype": dtype}
+    if held is None:
+        return torch.mm(left, right, out=left.new_empty(sizes, dtype=dtype), **wider)
+    return torch.addmm(held, left, right, out=held, **wider)
 
 
 def _start(sizes: Sequence[int], dtype: torch.dtype, device: torch.device, slot: int, slots: int) -> Tensor:

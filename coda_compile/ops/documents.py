@@ -11,6 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
+HEADER_LENGTH = 6
 _ALIGNMENT = 4  # elements
 
 
@@ -26,14 +27,20 @@ class Documents(NamedTuple):
     longest: int
     left: int | None
     right: int | None
+    pairs: int  # of a query and a key, at most
 
     @staticmethod
     def read(table: Tensor, header: Tensor) -> Documents:
-        count, keys, longest, left, right = header.tolist()
+        """All layers share a header, so it remembers the answer."""
+        if (known := vars(header).get("documents")) and known.query_starts.data_ptr() == table.data_ptr():
+            return known
+        count, keys, longest, left, right, pairs = header.tolist()
         pitch = count + -count % _ALIGNMENT
         key_rows = table[2 * pitch : 2 * pitch + keys] if keys >= 0 else None
-        window = (None if side < 0 else side for side in (left, right))
-        return Documents(table[:count], table[pitch : pitch + count], key_rows, longest, *window)
+        left, right = (None if side < 0 else side for side in (left, right))
+        found = Documents(table[:count], table[pitch : pitch + count], key_rows, longest, left, right, pairs)
+        vars(header)["documents"] = found
+        return found
 
     def keys_of(self, rows: Tensor) -> Tensor:
         rows = rows.flatten(0, 1)
@@ -56,6 +63,14 @@ def write(
     """The table, still on the host, and the header. A negative side of the window is no limit."""
     gap = numpy.zeros(-len(query_starts) % _ALIGNMENT, int)
     table = numpy.concatenate([query_starts, gap, key_starts, gap, *([] if key_rows is None else [key_rows])])
-    longest = int(numpy.diff(query_starts).max())
-    header = [len(query_starts), -1 if key_rows is None else len(key_rows), longest, left, right]
-    return table, torch.tensor(header, device="cpu")
+    sizes = query_starts[1:] - query_starts[:-1].astype(numpy.int64)
+    longest, seen = sizes.max(), sizes if min(left, right) < 0 else numpy.minimum(sizes, left + right + 1)
+    header = [
+        len(query_starts),
+        -1 if key_rows is None else len(key_rows),
+        longest,
+        left,
+        right,
+        sizes @ seen,
+    ]
+    return table, torch.from_numpy(numpy.array(header))

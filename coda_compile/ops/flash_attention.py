@@ -67,34 +67,44 @@ def _gradients(query: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return tuple(query.new_empty(0) if x is None else x.new_empty(x.shape) for x in (query, *others[:3]))
 
 
-def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.numbers = inputs[6:]
-    ctx.mark_non_differentiable(*output[1:])
-
-
-def _differentiate(ctx: Any, gradient: Tensor, *unused: Tensor) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    *gradients, of_sinks = flash_attention_backward(*saved[:6], *ctx.numbers, *saved[6:], gradient)
-    return *gradients, None if saved[3] is None else of_sinks, *[None] * 5
-
-
-def _define_forward(name: str, *tags: torch.Tag) -> Any:
-    """Beside its result, it gives each query's log-sum-exp and the seed of its dropout."""
-    schema = f"{name}({_OPERANDS}) -> (Tensor, Tensor, Tensor)"
-    operator = define(schema, _forward, _results, (torch.Tag.flexible_layout, *tags))
-    torch.library.register_autograd(operator, _differentiate, setup_context=_save, lib=library)
-    return operator
-
-
-flash_attention = _define_forward("flash_attention")
-flash_attention_with_dropout = _define_forward(
-    "flash_attention_with_dropout", torch.Tag.nondeterministic_seeded
+_RESULTS, _FLEXIBLE = "(Tensor, Tensor, Tensor)", torch.Tag.flexible_layout
+# Beside the result, these give each query's log-sum-exp and the seed of the dropout.
+flash_attention = define(f"flash_attention({_OPERANDS}) -> {_RESULTS}", _forward, _results, [_FLEXIBLE])
+_with_dropout = define(
+    f"flash_attention_with_dropout({_OPERANDS}) -> {_RESULTS}",
+    _forward,
+    _results,
+    [_FLEXIBLE, torch.Tag.nondeterministic_seeded],
 )
-flash_attention_backward = define(
+_flash_attention_backward = define(
     f"flash_attention_backward({_OPERANDS}, Tensor result, Tensor totals, Tensor seed, Tensor gradient)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _gradients,
-    (torch.Tag.flexible_layout,),
+    [_FLEXIBLE],
 )
+
+
+class _Differentiable(torch.autograd.Function):
+    """Apart from the operators, so that a compiled graph's calls do not pass through autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Tensor:
+        results = (_with_dropout if operands[-1] else flash_attention)(*operands)
+        ctx.save_for_backward(*operands[:6], *results)
+        ctx.numbers = operands[6:]
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        *gradients, of_sinks = _flash_attention_backward(*saved[:6], *ctx.numbers, *saved[6:], gradient)
+        return *gradients, None if saved[3] is None else of_sinks, *[None] * 5
+
+
+library.impl(
+    library.define(f"attention_by_flash({_OPERANDS}) -> Tensor"),
+    _Differentiable.apply,
+    "CompositeImplicitAutograd",
+)
+attention_by_flash = torch.ops.coda.attention_by_flash.default

@@ -19,6 +19,8 @@ from torch import Tensor
 from coda_compile.notices import warn_once
 from coda_compile.ops.documents import Documents
 
+# flash-attn-4 costs the host about 0.2 ms more in each pass than torch's kernel, and below this gains less.
+LEAST_PRODUCTS = 2e10
 _TWO_TILES = 256  # flash-attn-4 builds other kernels for shorter documents
 
 
@@ -58,7 +60,11 @@ def has_flash_4(device: torch.device) -> bool:
 def kernel_for(query: Tensor, settings: Settings) -> Any:
     if not query.is_cuda or query.element_size() != 2:
         return Plain
-    return Flash4 if flash_4() and not settings.dropout else Torch
+    sinks, documents, _, softcap, dropout = settings
+    if documents is None or sinks is not None or softcap:
+        return Flash4
+    is_long = documents.pairs * query.shape[-2] * query.shape[-1] >= LEAST_PRODUCTS
+    return Flash4 if is_long and not dropout and flash_4() else Torch
 
 
 class Flash4:
@@ -95,7 +101,7 @@ class Torch:
     @staticmethod
     def _arguments(settings: Settings) -> tuple[tuple[Any, ...], dict[str, Any]]:
         assert settings.documents and settings.sinks is None and not settings.softcap
-        query_starts, key_starts, _, longest, left, right = settings.documents
+        query_starts, key_starts, _, longest, left, right, _ = settings.documents
         window = {"window_size_left": left, "window_size_right": right}
         named = {name: -1 if side is None else side for name, side in window.items()}
         given = query_starts, key_starts, longest, longest, settings.dropout, right == 0

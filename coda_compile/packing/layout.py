@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 import torch
-from numpy import ndarray
+from numpy import int32, ndarray
 
 from coda_compile.ops import documents
 from coda_compile.passes.padding.rewriting import ROW_UNIT
@@ -32,9 +32,13 @@ class Layout:
 
     def places(self) -> ndarray:
         """Of each row among the live ones, or -1."""
-        places = numpy.full(self.batch * self.length, -1)
-        places[self.live] = numpy.arange(len(self.live))
+        places = numpy.full(self.batch * self.length, -1, int32)
+        places[self.live] = numpy.arange(len(self.live), dtype=int32)
         return places
+
+    def coordinates(self, rows: ndarray) -> tuple[ndarray, ndarray]:
+        batches = rows // self.length
+        return batches, rows - batches * self.length
 
     def filled(self) -> ndarray:
         return _filled(self.live, self.count)
@@ -55,7 +59,7 @@ def row_count(rows: int, least: int) -> int:
 
 
 def _filled(rows: ndarray, count: int) -> ndarray:
-    return numpy.concatenate([rows, numpy.resize(rows, count - len(rows))])
+    return numpy.concatenate([rows, numpy.resize(rows[: count - len(rows)], count - len(rows))])
 
 
 def further_inputs(
@@ -63,7 +67,7 @@ def further_inputs(
 ) -> dict[str, Any] | None:
     """For the packed graph, by name. None if the layout lacks a row, or a mask makes no documents."""
     found: dict[str, Any] = {"live_units": layout.count // ROW_UNIT}
-    found["live_batches"], found["live_positions"] = numpy.divmod(layout.filled(), layout.length)
+    found["live_batches"], found["live_positions"] = layout.coordinates(layout.filled())
     for number, sight in enumerate(sights):
         if not (made := _documents(layout, *sight)):
             return None
@@ -72,13 +76,13 @@ def further_inputs(
         return found
     read = numpy.flatnonzero(is_read)
     count = row_count(len(read), least)
-    rows = _filled(read if len(read) else layout.live, max(count, len(layout.live)))[:count]
-    found |= {"read_units": count // ROW_UNIT, "read_picks": layout.places()[rows]}
-    found["read_batches"], found["read_positions"] = numpy.divmod(rows, layout.length)
-    found["read_is_real"] = numpy.arange(count) < len(read)
+    rows = _filled(read if len(read) else layout.live[:count], count)
+    found |= {"read_units": count // ROW_UNIT, "read_picks": layout.places().take(rows)}
+    found["read_batches"], found["read_positions"] = layout.coordinates(rows)
+    found["read_is_real"] = numpy.arange(count, dtype=int32) < len(read)
     # Spread out, so that the gradients of unread rows, which are zeros, do not all meet in one row.
-    slots = numpy.arange(len(is_read)) % count
-    slots[read] = numpy.arange(len(read))
+    slots = numpy.resize(numpy.arange(count, dtype=int32), len(is_read))
+    slots[read] = numpy.arange(len(read), dtype=int32)
     found["slots"] = slots.reshape(layout.batch, layout.length)
     return found if found["read_picks"].min() >= 0 else None
 
@@ -97,31 +101,50 @@ def to_device(values: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 
 def _documents(layout: Layout, first: ndarray, last: ndarray, count: ndarray, is_key: ndarray) -> Any:
-    """A guess at the documents and the window, which is then checked against each live query's keys."""
-    live, rank = layout.live, numpy.cumsum(is_key) - 1
-    key_rows, count, sample = numpy.flatnonzero(is_key[live]), count[live], live - live % layout.length
-    sees, keys = count > 0, len(key_rows)
-    low, high = rank[sample + first[live]], rank[sample + last[live]]
-    if keys != rank[-1] + 1 or count.min() < 0 or (sees & (high - low + 1 != count)).any():
+    """A guess at the documents and the window, which is then checked against each live query's keys.
+
+    Keys are numbered through the batch, and `low` and `high` are a query's first and last.
+    """
+    live, rank = layout.live, is_key.cumsum(dtype=int32)
+    keys, count, is_key = int(rank[-1]), count.take(live), is_key.take(live)
+    sees, sample = count > 0, live // layout.length * layout.length
+    low, high = (rank.take(sample + x.take(live)) - 1 for x in (first, last))
+    if keys != numpy.count_nonzero(is_key) or count.min() < 0 or (sees & (high - low + 1 != count)).any():
         return None
-    unseen = numpy.append(0, numpy.maximum.accumulate(numpy.where(sees, high + 1, 0))[:-1])
-    is_start = numpy.append(True, (sees & (low >= unseen))[1:] | (sees[1:] != sees[:-1]))
-    query_starts = numpy.append(numpy.flatnonzero(is_start), len(live))
-    key_starts = numpy.append(unseen[is_start], keys)
-    own = (numpy.cumsum(is_start) - 1)[sees]
-    low, high, start, stop = low[sees], high[sees], key_starts[own], key_starts[own + 1]
-    place = numpy.flatnonzero(sees) - query_starts[own + 1] + stop
-    left, right = (int(x.max(initial=0)) for x in (place - low, high - place))
-    is_exact = (low == numpy.maximum(start, place - left)) & (high == numpy.minimum(stop - 1, place + right))
-    sizes = numpy.diff(key_starts)
-    is_odd = sizes[~sees[is_start]].any() or (sizes > numpy.diff(query_starts)).any()
-    if not is_exact.all() or is_odd or not keys or len(sizes) >= _MOST_DOCUMENTS:
+    seen = numpy.maximum.accumulate((high + 1) * sees)[:-1]
+    starts = numpy.flatnonzero((sees[1:] & (low[1:] >= seen)) | (sees[1:] != sees[:-1]))
+    query_starts = numpy.concatenate([[0], starts + 1, [len(live)]], dtype=int32)
+    key_starts = numpy.concatenate([[0], seen[starts], [keys]], dtype=int32)
+    queries, sizes = (x[1:] - x[:-1] for x in (query_starts, key_starts))
+    if (
+        not keys
+        or sizes[~sees[query_starts[:-1]]].any()
+        or (sizes > queries).any()
+        or len(sizes) >= _MOST_DOCUMENTS
+    ):
         return None
+    own: Any = (key_starts[:-1], key_starts[1:] - 1, key_starts[1:] - query_starts[1:])
+    start, end, place = (x.repeat(queries) for x in own)
+    place += numpy.arange(len(live), dtype=int32)
+    if not sees.all():
+        low, high, start, end, place = (x[sees] for x in (low, high, start, end, place))
+    left, right = _reach(place - low, place - start), _reach(high - place, end - place)
+    if left is None or right is None:
+        return None
+    key_rows = (
+        None if keys == len(live) else numpy.append(is_key.nonzero(), numpy.arange(len(live), layout.count))
+    )
     if filler := layout.count - len(live):
         query_starts, key_starts = (
             numpy.append(query_starts, layout.count),
             numpy.append(key_starts, keys + filler),
         )
-        key_rows = numpy.append(key_rows, numpy.arange(len(live), layout.count))
-    left, right = -1 if (low == start).all() else left, -1 if right and (high == stop - 1).all() else right
-    return documents.write(query_starts, key_starts, None if keys == len(live) else key_rows, left, right)
+    return documents.write(query_starts, key_starts, key_rows, left, right)
+
+
+def _reach(distances: ndarray, room: ndarray) -> int | None:
+    """The one side of a window that gives these distances within their documents. -1 is no limit."""
+    side = max(int(distances.max()), 0)
+    if side and (distances == room).all():
+        return -1
+    return side if (distances == numpy.minimum(room, side)).all() else None

@@ -58,9 +58,13 @@ def compile_graph(
     if plan:
         # Packing has already dropped the rows that a GEMM would skip.
         own = options.without(["skip"] if plan.drops_rows else [])
-        packed = Variants(plan.packed, lambda *given: compile(*given, own))
+        packed = Variants(plan.packed, lambda module, given: compile(module, given, own))
         return _Runner(
-            plan, packed, Variants(graph, lambda *given: compile(*given, options)), options, report
+            plan,
+            packed,
+            Variants(graph, lambda module, given: compile(module, given, options)),
+            options,
+            report,
         ).run
     compiled = compile(graph, inputs, options)
     return (lambda *given: compiled(*map(completed, given))) if permit else compiled
@@ -77,7 +81,7 @@ class _Runner:
         self._plan, self._whole, self._options, self._report = plan, whole, options, report
         self._packed = packed
         # Inductor never stores the dense mask.
-        is_built = plan.survey and plan.device.type == "cuda" and report is None
+        is_built = plan.survey and (plan.has_large_masks or (plan.device.type == "cuda" and report is None))
         self._survey: Any = Variants(plan.survey, _by_inductor) if is_built else plan.survey  # type: ignore[arg-type]
         self._has_packed = self._is_given_up = False
         self._last: Any = None  # the layout of a survey that reads only sizes

@@ -30,10 +30,12 @@ _SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in a
 # Each piece of a cut graph costs the host a fifth of a millisecond or more. A block's kernels hide that
 # only if they take about 2 ms: GPT-2's, with 2.3e11 FLOPs forward, lose 5%.
 _FLOPS_THAT_HIDE_A_CUT, _SHORT_BLOCKS_PER_PIECE = 4e11, 6
+# flash-attn-4 costs the host more than cuDNN does. GPT-2, with 1.3e10, gains nothing from it.
+_PRODUCTS_THAT_HIDE_FLASH_4 = 4e10
 # The rest are not fitted. They follow from bytes moved, and from losing under 1% with nothing to skip.
 _LEAST_ROWS_PER_COPIED_DEPTH = 4
 _LEAST_BUSY_SHARE = 0.9
-_LEAST_ACCUMULATED_BYTES = 2**23
+_LEAST_ACCUMULATED_BYTES, _FEW_ELEMENTS = 2**23, 2**19
 _FLOPS_PER_SCANNED_ELEMENT = 50_000
 _COMPARISONS_PER_LOGIT = 8
 _ROWS_PER_CHUNK = 4096  # enough for a wgrad to hide that it reads and writes the sum so far
@@ -176,6 +178,15 @@ class CostModel:
             len(outputs) > 1
             and min(self.target.waves(width, inputs) for width in outputs) < _LEAST_BUSY_SHARE
         )
+
+    def may_stay_alive(self, elements: int) -> bool:
+        """Whether a tensor is so small that a launch saved is worth making it early, or freeing it late."""
+        return elements <= _FEW_ELEMENTS
+
+    @_at_this_size
+    def gains_from_flash_4(self, products: int) -> bool:
+        """Over cuDNN, for causal attention with so many queries times keys times their width."""
+        return self.allows_extra_passes or products >= _PRODUCTS_THAT_HIDE_FLASH_4
 
     def accumulates_in_place(self, size: int) -> bool:
         """Whether a gradient of so many bytes saves the GPU more time than asking for it costs the host."""

@@ -10,6 +10,7 @@ from coda_compile.passes.graph.facts import Fact
 from coda_compile.passes.inductor import (
     attention_layouts,
     budget,
+    casts,
     combines,
     disguise,
     grouped_layouts,
@@ -183,6 +184,7 @@ PIPELINE = [
     Pass(FUSION, cleanup.merge_duplicates, ("fuse",), _FUSED),
     # What overwrites a tensor comes last, since it counts that tensor's readers.
     Pass(FUSION, launches.patch_results_in_place, ("fuse",), [*_FUSED, tags.IN_PLACE]),
+    Pass(FUSION, launches.overwrite_dead_inputs, ("fuse",), _FUSED),
     Pass(FUSION, launches.spare_shared_operands, ("fuse",), _FUSED, any_graph=True),
     Pass(FUSION, launches.write_side_by_side, ("fuse",), _FUSED),
     Pass(FUSION, obstacles.report_other_gemms, ("fuse",), any_graph=True),
@@ -196,6 +198,7 @@ PIPELINE = [
     Pass(FUSION, repeatable.widen_sums, ("fuse",), _FUSED),
     Pass(FUSION, repeatable.keep_roundings, ("fuse",), [*_FUSED, tags.PRECISE]),
     Pass(FUSION, mutation.copy_vectors_together, ("fuse",), _FUSED),
+    Pass(FUSION, casts.cast_together, ("fuse",), _FUSED),
     Pass(FUSION, grouped_layouts.force_row_major_wgrad_operand, is_vital=True),
     Pass(FUSION, attention_layouts.fix_layouts, any_graph=True, is_vital=True),
 ]

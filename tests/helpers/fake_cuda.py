@@ -59,9 +59,12 @@ def code_of(function, inputs, mode):
 
 def build_triton_kernels(code):
     """Returns their number."""
-    kernels = re.findall(r"async_compile\.triton\('(\w+)', \'\'\'(.*?)\'\'\'", code, re.S)
+    kernels = re.findall(r"(from \S+ import triton_helpers.*?\ndef (triton_\w+)\(.*?\n)(?=\S)", code, re.S)
+    imports = (
+        "import os, triton, triton.language as tl\nfrom torch._inductor.runtime.runtime_utils import *\n"
+    )
     with h100():
-        for name, source in kernels:
-            kernel = getattr(PyCodeCache.load(source), name)
+        for source, name in kernels:
+            kernel = getattr(PyCodeCache.load(imports + source), name)
             kernel._precompile_config(kernel.configs[0])
     return len(kernels)

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from coda_compile.ops import documents, flash_kernels
-from coda_compile.ops.flash_attention import flash_attention
+from coda_compile.ops.flash_attention import attention_by_flash
 
 needs_flash_4 = pytest.mark.skipif(not flash_kernels.version(), reason="flash-attn-4 is not installed")
 QUERY_STARTS, KEY_STARTS = numpy.array([0, 3, 303, 304, 704, 1024]), numpy.array([0, 0, 300, 301, 601, 921])
@@ -18,8 +18,7 @@ KEY_ROWS = numpy.r_[3:304, 404:1024]
 
 @pytest.fixture(params=["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("torch", "flash-attn-4"))])
 def device(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr(flash_kernels, "flash_4", lambda: None)
+    monkeypatch.setattr(flash_kernels, "LEAST_PRODUCTS", numpy.inf if request.param == "torch" else 0)
     if request.param == "flash-attn-4" and not flash_kernels.version():
         pytest.skip("flash-attn-4 is not installed")
     return "cpu" if request.param == "cpu" else "cuda"
@@ -50,7 +49,7 @@ def test_documents_of_which_some_rows_are_no_keys(window, device):
         return dict(enumerate([result.detach(), *torch.autograd.grad(result, given, seed.to(dtype))]))
 
     def ours(*given):
-        return flash_attention(*given, None, table, header, 0.125, 0.0, 0.0)[0]
+        return attention_by_flash(*given, None, table, header, 0.125, 0.0, 0.0)
 
     eager, exact = (run(lambda *x: dense(*x, *window), dtype) for dtype in (torch.bfloat16, torch.float32))
     assert_close_enough(run(ours, torch.bfloat16), eager, exact)

@@ -1,5 +1,7 @@
 """The survey's Triton kernels build for an H100, at sizes that change."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,4 +49,6 @@ def test_it_builds(monkeypatch):
             for form in own
         ]
     code = code_of(survey, given, mode)
+    buffers = re.findall(r"empty_strided_cuda\(\((.*?)\), ", code)
+    assert buffers and not any(x.count(str(length)) > 1 for x in buffers), "no buffer holds a mask"
     assert "ks0" in code and build_triton_kernels(code)

@@ -7,6 +7,7 @@ from torch.fx import Graph
 from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.ops.launch import run
+from coda_compile.ops.sequencing import donate
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
@@ -20,6 +21,32 @@ def patch_results_in_place(graph: Graph, context: Context) -> None:
         is_our_result = nodes.is_getitem(matrix) and tags.GLUE in matrix.meta
         if tags.IN_PLACE in node.meta and is_our_result and len(matrix.users) == 1:
             replace(node, Emitter(node).as_glue()(aten.index_put_.default, *node.args))
+
+
+def overwrite_dead_inputs(graph: Graph, context: Context) -> None:
+    """A backward epilogue that is the last to read several launches' results writes its own over them."""
+    for launch in nodes.find(graph, run) if context.phase == "backward" else ():
+        program, operands = Program.from_json(arg(launch, 1)), list(arg(launch, 0))
+        section, *others = program.sections
+        if others or section.period != 1 or program.by_expert or program.skips or max(arg(launch, 4)) >= 0:
+            continue
+        sources = [nodes.without_views(x) for x in operands]
+        spare = [
+            (place, own.dtype)
+            for place, own in zip(program.group(range(len(operands))).sections[0].inputs, section.inputs)
+            if own.kind == "tile" and sources.count(source := sources[place]) == 1
+            if nodes.is_getitem(source)
+            and arg(source, 0).target is run
+            and nodes.consumers(source) == [launch]
+        ]
+        reusable = [-1] * len(section.outputs)
+        for index, output in enumerate(section.outputs if len(spare) > 1 else ()):
+            if output.kind == "tile" and spare and spare[-1][1] == output.dtype:
+                reusable[index], _ = spare.pop()
+                operand = operands[reusable[index]]
+                operands[reusable[index]] = Emitter(launch, operand).as_glue()(donate, operand)
+        launch.update_arg(0, operands)
+        launch.update_arg(4, reusable)
 
 
 def spare_shared_operands(graph: Graph, context: Context) -> None:

@@ -167,7 +167,11 @@ class Region:
             self._stored[node] = (
                 not (nodes.is_light(node) or is_op(node, *nodes.GENERATED))
                 or node.target is pin
-                or (_is_gemm_result(node) if self._is_forward else _is_returned(node))
+                or (
+                    _is_gemm_result(node)
+                    if self._is_forward
+                    else _is_returned(node) or _is_sum_of_gemms(node)
+                )
                 or node in nodes.ancestors_after(self._gemm_operands, node)
             )
         return self._stored[node]
@@ -337,6 +341,12 @@ def _export(node: Node, traced: Traced) -> Export:
 
 def _is_returned(node: Node) -> bool:
     return any(user.op == "output" for user in nodes.consumers(node))
+
+
+def _is_sum_of_gemms(node: Node) -> bool:
+    """One launch will make it, so an epilogue need not read each product."""
+    terms = gemms.summands(node, shared=False) if gemms.is_plain_sum(node) else []
+    return len(terms) > 1 and all(x.target is gemms.MM for x in terms)
 
 
 def _is_gemm_result(node: Node) -> bool:

@@ -27,7 +27,7 @@ class Attention:
 
     @property
     def sinks(self) -> Node | None:
-        return self.spelling and self.spelling.sinks
+        return self.spelling.sinks if self.spelling else None
 
     @property
     def softcap(self) -> float:

@@ -21,7 +21,7 @@ _CASTS = {"float", "int", "long"}
 
 def step(call: Node, given: Mapping[Node, Rows]) -> Step | None:
     rows = _rows(call, given) if is_torchs(call) else None
-    return rows and Step(rows)
+    return Step(rows) if rows else None
 
 
 def inverse_fill(call: Node) -> Node | None:

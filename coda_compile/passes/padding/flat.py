@@ -14,6 +14,7 @@ from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.dynamo_graphs import body_of, example
 from coda_compile.torch_internals import (
     CHECKPOINT_CONTEXTS,
+    FakeTensor,
     HigherOrderOperator,
     copy_input_sources,
     is_written,
@@ -121,7 +122,8 @@ def _drop_form(node: Node) -> None:
         return
     place = 0 if str(node.target).startswith("new_") else 1 if node.target in _FORM_OF_SECOND else None
     model = nodes.arg(node, place) if place is not None else None
-    if isinstance(model, Node) and torch.is_tensor(like := example(model)):
+    like = example(model) if isinstance(model, Node) else None
+    if isinstance(like, FakeTensor):
         with node.graph.inserting_before(node), like.fake_mode:
             empty = node.graph.call_function(torch.zeros, ((),), {"dtype": like.dtype, "device": like.device})
             value = torch.zeros((), dtype=like.dtype, device=like.device)

@@ -42,7 +42,7 @@ def formula(size: Any) -> sympy.Expr:
 def evaluate(size: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     """The symbols may stand for symbolic sizes or for proxies."""
     size = sympy.sympify(size)
-    return int(size) if size.is_number else evaluate_size(symbols, size)
+    return int(size) if size.is_number else evaluate_size(dict(symbols), size)
 
 
 def form_of(placeholder: Node) -> Form | sympy.Expr:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from coda_compile.ops.flash_kernels import has_flash_4
+from coda_compile.passes import cost
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example, in_order
@@ -23,6 +24,8 @@ from coda_compile.passes.padding.rows import Grid
 from coda_compile.passes.repeats import cuts
 from coda_compile.report.entries import Entry
 
+_LARGEST_DENSE_MASK = 2**28
+
 
 @dataclasses.dataclass
 class Plan:
@@ -31,6 +34,7 @@ class Plan:
     survey: GraphModule | None
     surveyed: list[int]  # the inputs that it takes
     masks: int
+    has_large_masks: bool
     drops_rows: bool  # or else only attention changes
     given: list[int]  # the inputs that it takes packed,
     returned: list[int]  # and the outputs that it leaves so
@@ -133,9 +137,20 @@ def _written(
         told.rewrote(loss, "padding", "the head runs on labelled rows only")
     given = [place for place, x in enumerate(inputs) if x in found.given]
     returned = [place for place, x in enumerate(outputs) if x in found.returned]
+    is_large = cost.is_smaller(_LARGEST_DENSE_MASK, found.grid.batch * found.grid.length**2)
     extras, drops_rows = list(rewriter.extras), bool(found.steps)
     return Plan(
-        packed, extras, asked, surveyed, len(sights), drops_rows, given, returned, device, told.entries
+        packed,
+        extras,
+        asked,
+        surveyed,
+        len(sights),
+        is_large,
+        drops_rows,
+        given,
+        returned,
+        device,
+        told.entries,
     )
 
 

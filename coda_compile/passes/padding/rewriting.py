@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
+from coda_compile.ops.documents import HEADER_LENGTH
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.frames import inverse
@@ -32,7 +33,6 @@ from coda_compile.passes.padding.writer import Writer, with_rank
 from coda_compile.passes.rules.attention import flash
 
 ROW_UNIT = 16
-_HEADER = 5
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as", "squeeze", "unflatten", "_unsafe_view"}
 _EXPANDS = {"expand", "expand_as", "broadcast_to"}
 
@@ -147,7 +147,7 @@ class Rewriter(Writer):
         table = self._extra(
             f"table_{number}", Form([self._symbol(f"entries_{number}")], torch.int32, self._device)
         )
-        header = self._extra(f"header_{number}", Form([_HEADER], torch.int64, torch.device("cpu")))
+        header = self._extra(f"header_{number}", Form([HEADER_LENGTH], torch.int64, torch.device("cpu")))
         sinks = attention.sinks and self.copies[attention.sinks][0, :, 0, 0].float().contiguous()
         operands = [given[x] for x in node.args[:3]]  # type: ignore[index]
         numbers = attention.softcap, attention.dropout

@@ -77,7 +77,8 @@ class Writer(GraphAppendingTracer):
                 return self.value(x)
             return self.emit(torch.zeros, (), device=example(x).device).expand(self.size(example(x).shape))
 
-        own, kwargs = map_arg((node.args if args is None else args, node.kwargs), value)  # type: ignore[misc]
+        mapped: Any = map_arg((node.args if args is None else args, node.kwargs), value)
+        own, kwargs = mapped
         if flat.WRITES not in node.meta:
             return self.emit(node.target, *own, **kwargs)
         self.emit(node.target, copy := own[0].clone(), *own[1:], **kwargs)

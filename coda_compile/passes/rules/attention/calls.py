@@ -253,7 +253,8 @@ def _before_repeat(node: Node) -> Node | None:
     """The x of `x[:, :, None].expand(b, h, n, s, d).reshape(b, h * n, s, d)`."""
     chain = [node]
     for names in (("reshape",), ("expand",), (operator.getitem,)):
-        if chain[-1].target not in names or len(chain[-1].users) != 1:
+        readers = [x for x in chain[-1].users if not isinstance(example(x), (int, torch.SymInt, torch.Size))]
+        if chain[-1].target not in names or len(readers) != 1:
             return None
         chain.append(chain[-1].all_input_nodes[0])
     whole = slice(None)

@@ -1,13 +1,12 @@
 """The flash rule: causal attention takes flash-attn-4, where that is installed."""
 
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from coda_compile.ops.flash_attention import flash_attention, flash_attention_with_dropout
-from coda_compile.ops.flash_kernels import has_flash_4
+from coda_compile.ops.flash_attention import attention_by_flash, flash_attention
+from coda_compile.ops.flash_kernels import has_flash_4, version
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.guards import fixed
@@ -22,7 +21,11 @@ def take_flash_4(graph: Graph, context: Context) -> None:
     for call in attention_calls(graph):
         result, given = example(call.node), call.arguments.get
         is_plain = given("attn_mask") is None and given("is_causal") is True and given("dropout_p", 0) == 0
-        if not is_plain or call.is_transformed or not has_flash_4(result.device):
+        if not is_plain or call.is_transformed or not version():
+            continue
+        if not context.cost.gains_from_flash_4(result.numel() * result.shape[-2]) or not has_flash_4(
+            result.device
+        ):
             continue
         with context.attempt(call.node):
             if obstacle := why_no_flash(call, context):
@@ -65,6 +68,5 @@ def attend(
 ) -> Node:
     """On operands [B, H, S, D]. The casts are autocast's."""
     by_row = [emit("transpose", emit("to", x, dtype), 1, 2) for x in operands]
-    kernel = flash_attention_with_dropout if dropout else flash_attention
-    results = emit(kernel, *by_row, sinks, *documents, scale, softcap, float(dropout))
-    return emit("transpose", emit(operator.getitem, results, 0), 1, 2)
+    result = emit(attention_by_flash, *by_row, sinks, *documents, scale, softcap, float(dropout))
+    return emit("transpose", result, 1, 2)
