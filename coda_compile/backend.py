@@ -72,15 +72,24 @@ def compile_graph(
 
 
 def _compile_part(part: parts.Part) -> Any:
-    with loading.raising_kernel_errors():
-        compiled: Any = compile_fx(part.module, part.inputs, _compile_partition, part.settings)
     tensors = [x for x in part.inputs if isinstance(x, torch.Tensor)]
     is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor) for x in tensors)
+    wide = tuple(place for place, x in enumerate(part.inputs) if is_plain and _has_float32_gradient(x))
+    fuser = dataclasses.replace(part.settings[hooks.FUSE], float32_gradients=wide)
+    with loading.raising_kernel_errors():
+        compiled: Any = compile_fx(
+            part.module, part.inputs, _compile_partition, part.settings | {hooks.FUSE: fuser}
+        )
     return (
         accumulation.accumulating(compiled)
         if is_plain and any(x.requires_grad for x in tensors)
         else compiled
     )
+
+
+def _has_float32_gradient(value: Any) -> bool:
+    """As FSDP2's weights have, where it reduces in float32."""
+    return isinstance(value, torch.nn.Parameter) and value.grad_dtype == torch.float32 != value.dtype
 
 
 def _compile_partition(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:

@@ -194,8 +194,12 @@ def will_accumulate(accumulator: Any) -> bool:
         return False
 
 
-def has_gradient_hooks(leaf: torch.Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+def has_gradient_hooks(leaf: torch.Tensor, accumulator: Any) -> bool:
+    """A node shows its hooks only to one who adds another."""
+    with accumulator.register_prehook(print) as probe:
+        return (
+            bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or len(probe.hooks_dict_ref()) > 1
+        )
 
 
 def version_of(tensor: torch.Tensor) -> int:

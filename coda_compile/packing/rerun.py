@@ -15,7 +15,7 @@ from coda_compile.packing.layout import Layout
 from coda_compile.report import journal
 from coda_compile.torch_internals import keeps_graph, version_of
 
-_ONLY_LIVE = "_coda_only_live"  # on a gradient: its version, while its dead rows are known to be zeros
+_ONLY_LIVE = "_coda_only_live"  # on a gradient: the layout whose dead rows are zeros in it, at which version
 
 
 @dataclasses.dataclass
@@ -100,7 +100,7 @@ class LiveRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         whole = _spread(gradient, ctx.layout, 0)
-        setattr(whole, _ONLY_LIVE, version_of(whole))
+        setattr(whole, _ONLY_LIVE, (ctx.layout, version_of(whole)))
         return whole, None
 
 
@@ -127,7 +127,7 @@ class WithDeadRows(torch.autograd.Function):
             if whole is None:
                 continue
             of_rows[-1][:, len(layout.live) :] = 0
-            is_known = layout.is_whole or getattr(whole, _ONLY_LIVE, None) == version_of(whole)
+            is_known = layout.is_whole or getattr(whole, _ONLY_LIVE, None) == (layout, version_of(whole))
             if not is_known and (whole.any(2) & ~layout.is_live).any():
                 of_dead[place] = whole.masked_fill(layout.is_live[..., None], 0)
         unused = [None] * (len(ctx.needs_input_grad) - 3 - len(of_rows))

@@ -69,6 +69,7 @@ class Hook(InferenceAwarePass):
     # Inside plain Inductor, no backend of ours has looked at the GPU, or will catch a failed build.
     is_blocked: Callable[[], bool] | None
     boundary: Boundary | None
+    float32_gradients: tuple[int, ...] = ()
 
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         for hook in self.earlier:
@@ -79,7 +80,11 @@ class Hook(InferenceAwarePass):
         allow_guards_on_declared_ranges()
         snapshot = None if self.options.strict else Snapshot(graph)
         context = Context(
-            self.options, self.target, self.report is not None or journal.is_on(), self.boundary
+            self.options,
+            self.target,
+            self.report is not None or journal.is_on(),
+            self.boundary,
+            self.float32_gradients,
         )
         prefix, doing = self.stage.name.lower(), "a pass"
         dumps.dump(graph, prefix)
@@ -131,6 +136,7 @@ class Hook(InferenceAwarePass):
             flash_kernels.version(),
             is_inside_a_transform(),
             self.boundary and list(map(sorted, self.boundary)),
+            self.float32_gradients,
             self.is_blocked and self.is_blocked(),
         )
         # No pass runs for a cached graph, so a process that dumps has keys of its own.

@@ -143,7 +143,7 @@ PIPELINE = [
         ends=_PLANS,
     ),
     Pass(JOINT, ranges.keep_ranges, needs=[tags.KEEP_APART]),
-    Pass(JOINT, embedding.sum_by_token, ("embedding",), gives=[Fact.SETTLED]),
+    Pass(JOINT, embedding.sum_by_token, ("embedding",), gives=[Fact.SETTLED, tags.SUMMED_BY_ENTRY]),
     # Choose what is saved.
     Pass(JOINT, planning.tag_stored_logits, (), [Fact.SETTLED], [tags.LOGITS]),
     Pass(JOINT, cleanup.merge_duplicates, (), [Fact.SETTLED], [Fact.TIDY]),
@@ -191,7 +191,7 @@ PIPELINE = [
     Pass(
         FUSION, leftovers.report_leftovers, ("fuse",), [*_FUSED, Fact.SMALLEST, tags.REASON], any_graph=True
     ),
-    Pass(FUSION, accumulate.add_into_gradients, ("accumulate",), _FUSED),
+    Pass(FUSION, accumulate.add_into_gradients, ("accumulate",), [*_FUSED, tags.SUMMED_BY_ENTRY]),
     # Steer Inductor's own kernels.
     Pass(FUSION, short_sums.keep_short_sums_whole, ("fuse",), _FUSED),
     Pass(FUSION, combines.unroll_combines, ("experts",), _FUSED),

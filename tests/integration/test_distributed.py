@@ -1,5 +1,6 @@
 """Two gloo ranks on the reference target, and on the GPU one NCCL rank, or two gloo ranks that share it."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -8,8 +9,8 @@ from pathlib import Path
 import pytest
 
 
-def run_ranks(device, ranks, folder, *cases):
-    script = Path(__file__).parents[1] / "helpers" / "distributed_rank.py"
+def run_ranks(device, ranks, folder, *cases, script="distributed_rank.py"):
+    script = Path(__file__).parents[1] / "helpers" / script
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     logs = [folder / f"{rank}.log" for rank in range(ranks)]
     processes = []
@@ -34,3 +35,9 @@ def test_gradients_agree_with_one_rank(device, tmp_path):
 @pytest.mark.parametrize("case", ["DDP", "FSDP2"])
 def test_two_ranks_that_share_a_gpu_agree_with_eager(case, tmp_path):
     run_ranks("cuda", 2, tmp_path, case)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="see .ci/requirements-torchtitan.txt")
+@pytest.mark.parametrize("model", ["llama3", "qwen3"])
+def test_the_recipe_for_torchtitan(model, tmp_path):
+    run_ranks("cpu", 2, tmp_path, model, script="titan_rank.py")

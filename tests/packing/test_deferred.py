@@ -117,6 +117,12 @@ def test_dead_rows_cannot_be_read_after_a_step(models):
         states.sum()
 
 
+@pytest.mark.parametrize("models", ["checkpointed"], indirect=True)
+def test_the_models_own_head_on_labelled_padding(models):
+    agree(models, lambda model, batch: model(**batch | {"labels": batch["input_ids"]}).loss, [(3, 40)])
+    assert reads_all(models[1])
+
+
 def test_a_hook_that_keeps_a_layers_input():
     model, kept = causal_model("Llama", attn_implementation="sdpa").train(), {}
     model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -46,6 +46,7 @@ class Context:
     target: Target
     is_watched: bool = False  # whether anyone reads the entries
     boundary: Boundary | None = None
+    float32_gradients: tuple[int, ...] = ()  # the inputs whose `grad_dtype` is that, and not their own
     entries: list[Entry] = field(default_factory=list)
     phase: str | None = None  # of a partitioned graph; in the joint graph each node has its own
     notes: dict[Fact, Any] = field(default_factory=dict)  # from one pass to a later one of the same stage

@@ -15,6 +15,7 @@ WHY_NOT_FP8 = "coda_why_not_fp8"  # on a GEMM, and whatever replaces it: the rea
 ONE_HOT = "coda_one_hot"  # `where(labels == columns, value, 0)`
 ROW_SUM_OF = "coda_row_sum_of"  # on a sum in closed form: the name of the matrix that it is the sum of
 ROUNDED_LOGITS = "coda_rounded_logits"  # a head whose result the backward pass will read in 16 bits
+SUMMED_BY_ENTRY = "coda_summed_by_entry"  # an `index_put` that adds at most one nonzero row to each entry
 LOGITS = "coda_logits"  # a head's stored result
 LIKELY_FALSE = "coda_likely_false"  # a `where` whose condition seldom holds, and the GEMM that decides it
 PRECISE = "coda_precise"  # a step that epilogues and Inductor both compute to float32's accuracy

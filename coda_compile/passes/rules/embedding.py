@@ -7,7 +7,7 @@ Most of a large vocabulary does not occur in a batch.
 import torch
 from torch.fx import Graph, Node
 
-from coda_compile.passes.graph import gemms, nodes
+from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.guards import holds
@@ -67,6 +67,7 @@ def _rewrite(table: Node, ids: Node, values: Node, context: Context) -> None:
     # The other occurrences add zero, so the narrow type rounds no more often than in eager.
     start = rest or emit.full([entries, width], 0, fake(end).dtype)
     result = emit(_PUT, start, [ids], emit.cast(sums, fake(end).dtype), True)
+    result.meta[tags.SUMMED_BY_ENTRY] = True
     context.rewrote(table, "embedding", "the gradient is summed only for the entries that occur")
     replace(end, result)
 

@@ -106,6 +106,27 @@ def in_one_buffer(model, call, x):
     return buffer
 
 
+def frozen_meanwhile(model, call, x):
+    call(x).backward()
+    loss = call(x)
+    model.weights[0].requires_grad_(False)
+    loss.backward()
+
+
+def hook_on_the_accumulator(model, call, x):
+    node = torch.autograd.graph.get_gradient_edge(model.weights[0]).node
+    node.register_prehook(lambda gradients: (gradients[0] * 0.5,))
+    twice(model, call, x)
+
+
+def watched_for_anomalies(model, call, x):
+    twice(model, call, x)
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan values"):
+        call(x * torch.nan).backward()
+    model.zero_grad()
+    x.grad = None
+
+
 def scaled(model, call, x):
     scaler = torch.amp.GradScaler(x.device.type, init_scale=4)
     twice(model, lambda x: scaler.scale(call(x)), x)
@@ -115,6 +136,7 @@ USES = {
     "tensor hook": with_a_hook("register_hook"),
     "hook after accumulation": with_a_hook("register_post_accumulate_grad_hook"),
     **{x.__name__: x for x in (asked_apart, retained, zeroed, in_one_buffer, scaled)},
+    **{x.__name__: x for x in (frozen_meanwhile, hook_on_the_accumulator, watched_for_anomalies)},
 }
 
 
@@ -135,3 +157,11 @@ def test_as_in_eager(name, taken):
             found.append([seen, x.grad, [w.grad for w in own.weights]])
     torch.testing.assert_close(*found)
     assert taken
+
+
+def test_a_narrow_table_is_not_rounded_once_for_each_token(taken, without_codegen):
+    model = Function(lambda table, w, ids: F.linear(table[ids], w), weight(8, 64), torch.eye(64)).bfloat16()
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu", **OPTIONS))
+    for _ in range(16):
+        compiled(torch.zeros(64, dtype=torch.int64)).backward(torch.ones(64, 64).bfloat16())
+    assert taken and (model.weights[0].grad[0] == 16 * 64).all()
