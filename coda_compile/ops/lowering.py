@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ALIGNMENT, ITEM_BYTES, aligned_strides, dtype_name, other_axis
@@ -49,6 +50,7 @@ class _Launch(ir.ExternKernel):
         loaded = f"coda_load({program.to_json()!r}, {target!r}, {band}, {str(self.get_device())!r})"
         # From torch 2.16, a wrapper whose text never names `async_compile` waits for no future.
         self.definition = f"{self.launcher_name} = {loaded}  # async_compile waits for it"
+        self.plain = f"coda_load({program.to_json()!r}, 'reference', {band}, {str(self.get_device())!r})"
         self.operands, self.description = operands, description
         self.written: list[Any] = []
         self.results: list[Any] = []
@@ -82,6 +84,15 @@ class _Launch(ir.ExternKernel):
     def should_allocate(self) -> bool:
         return False
 
+    def _launcher(self, wrapper: Any) -> str:
+        """No guard can keep a count that depends on data from being 0 or 1, which no kernel takes."""
+        counts = {size for x in self.operands for size in x.get_size() if free_unbacked_symbols(size)}
+        if not counts:
+            return self.launcher_name
+        wrapper.header.writeline(f"{self.launcher_name}_plain = {self.plain}")
+        are_enough = " and ".join(sorted(f"{wrapper.codegen_sizevar(size)} >= 2" for size in counts))
+        return f"({self.launcher_name} if {are_enough} else {self.launcher_name}_plain)"
+
     def codegen(self, wrapper: Any) -> None:
         defined = vars(wrapper).setdefault("coda_definitions", set())
         replay = [f"coda_replay({self.description!r})"] if self.description else []
@@ -94,7 +105,7 @@ class _Launch(ir.ExternKernel):
         for output in unread:
             wrapper.writeline(wrapper.make_buffer_allocation(output))
         arguments: list[Any] = [*self.inputs, *self.results]
-        wrapper.writeline(f"{self.launcher_name}({', '.join(x.codegen_reference() for x in arguments)})")
+        wrapper.writeline(f"{self._launcher(wrapper)}({', '.join(x.codegen_reference() for x in arguments)})")
         for output in unread:
             wrapper.writeline(wrapper.make_buffer_free(output))
 

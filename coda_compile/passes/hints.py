@@ -7,7 +7,15 @@ pattern may import this, and `lint-imports` checks that. Rules ask `graph/guards
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+_UNKNOWN_COUNT = 8192  # for a size that depends on data
 
 
 def hint(size: Any) -> int:
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+    if not isinstance(size, torch.SymInt):
+        return size
+    if size.node.hint is not None:
+        return size.node.hint
+    guessed = size.node.expr.subs(dict.fromkeys(free_unbacked_symbols(size), _UNKNOWN_COUNT))
+    return int(guessed.subs(size.node.shape_env.backed_var_to_val))

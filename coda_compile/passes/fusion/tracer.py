@@ -62,7 +62,7 @@ class Tracer:
 
     def trace(self, node: Node) -> Traced:
         """A user of traced nodes, as an op. Raises `Decline` if no epilogue can compute it."""
-        if not nodes.is_tensor(node) or nodes.is_data_dependent(node):
+        if not nodes.is_tensor(node) or node.meta.get("unbacked_bindings"):
             raise Decline(f"{nodes.op_name(node)} is not an epilogue primitive")
         if nodes.is_view(node):
             source = self.traced[arg(node, 0)]

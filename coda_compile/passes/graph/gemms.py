@@ -1,6 +1,7 @@
 """Which matrix products our kernels can take, and what surrounds one."""
 
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from coda_compile.ir.sizes import ALIGNMENT, dtype_name
 from coda_compile.ops.pin import pin
@@ -62,11 +63,15 @@ def check_operands(gemm: Node, a: Node, b: Node, context: Context, token_axis: i
         )
     if not fake(a).dtype == fake(b).dtype == value.dtype:
         raise Decline("the GEMM's operands have different types")
-    if nodes.is_data_dependent(a) or nodes.is_data_dependent(b):
+    # Under expert parallelism, the count of tokens is data. A launch with none or one runs in plain PyTorch.
+    rows, sides = shape(a)[token_axis], [*shape(a), *shape(b)]
+    is_counted = gemm.target is aten._grouped_mm.default and bool(free_unbacked_symbols(rows))
+    sides = [side for side in sides if not (is_counted and same(side, rows))]
+    if free_unbacked_symbols(sides):
         raise Decline("the GEMM's size depends on tensor values; pad it to a fixed size")
-    if not all(holds(side >= 2) for side in (*shape(a), *shape(b))):
+    if not all(holds(side >= 2) for side in sides):
         raise Decline("the GEMM has a side of length 0 or 1")
-    if not has_rows(rows := shape(a)[token_axis], options.min_rows):
+    if not is_counted and not has_rows(rows, options.min_rows):
         raise Decline(
             f"{cost.in_words(rows)} rows are fewer than coda.min_rows = {options.min_rows}; lower it to fuse"
         )

@@ -19,6 +19,8 @@ def check(gemm: Node, context: Context) -> None:
     experts.check(gemm, context)
     if grouped.is_weight_gradient(gemm):
         raise Decline("an expert's tokens start anywhere, and FP8 sums only over whole blocks of them")
+    if nodes.is_data_dependent(gemm):
+        raise Decline("the count of the experts' tokens depends on tensor values")
     _as_views(arg(gemm, 1))
 
 
