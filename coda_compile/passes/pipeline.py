@@ -84,7 +84,7 @@ PIPELINE = [
         any_graph=True,
     ),
     # Bring spellings to one form.
-    Pass(JOINT, complex_numbers.as_real_pairs, ends=[Fact.AS_TRACED]),
+    Pass(JOINT, complex_numbers.as_real_pairs, gives=[tags.IDIOM], ends=[Fact.AS_TRACED]),
     Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
     Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),

@@ -77,6 +77,8 @@ NORMS = {
     "layer by hand": lambda x, y, w, g, b: (c := x - x.mean(-1, True)) * inverse_rms(c) * g + b,
     "modulated": lambda x, y, w, g, b: F.layer_norm(x, (WIDTH,), eps=1e-3) * (g + first(y)) + first(y).cos(),
     "modulated rms": lambda x, y, w, g, b: x * inverse_rms(x) * g / (2 + first(y).sin()) + b,
+    "of a scaled stream": lambda x, y, w, g, b: (h := x * b[0]) * inverse_rms(h) * g,
+    "scaled after its statistic": lambda x, y, w, g, b: (x * b[0]) * inverse_rms(x) * g,
     "over rows": lambda x, y, w, g, b: x * inverse_rms(x, -2) * g,
     "of another value": lambda x, y, w, g, b: x * inverse_rms(y) * g,
     "another's mean": lambda x, y, w, g, b: (

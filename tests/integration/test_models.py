@@ -68,6 +68,11 @@ MODELS = {
     ),
     "Gemma2": (decoder("Gemma2"), PRE_NORM, {"q_proj": "cat", "up_proj": "tanh", "down_proj": "mean"}),
     "Gemma3": (decoder("Gemma3Text"), PRE_NORM, {"q_proj": "rsqrt", "up_proj": "tanh", "down_proj": "mean"}),
+    "Gemma4": (
+        decoder("Gemma4Text", hidden_size_per_layer_input=0, global_head_dim=32),
+        PRE_NORM,
+        {"q_proj": "cat", "up_proj": "tanh", "down_proj": "mean"},
+    ),
     "Phi3": (
         decoder("Phi3"),
         PRE_NORM | {"merged"},

@@ -93,3 +93,17 @@ def test_a_peft_models_names_are_those_of_named_modules():
     named = {x.module for x in (*report.fusions, *report.declined, *report.leftovers, *report.rewrites)}
     assert any("lora" in name or "base_layer" in name for name in named)
     assert named <= dict(model.named_modules()).keys()
+
+
+def test_a_complex_rope_is_named_in_both_passes_and_its_views_are_free():
+    def function(w, head, x, turns, labels):
+        pairs = torch.view_as_complex(F.linear(x, w).float().unflatten(-1, (4, -1, 2)))
+        q = torch.view_as_real(pairs * turns).flatten(3).type_as(x).transpose(1, 2)
+        y = F.scaled_dot_product_attention(q, q, q).transpose(1, 2).flatten(2)
+        return F.cross_entropy(F.linear(y, head).float().flatten(0, 1), labels)
+
+    weights = [torch.randn(rows, 128, dtype=torch.bfloat16, requires_grad=True) for rows in (128, 256)]
+    turns = torch.randn(4, 72, 4, 16, dtype=torch.complex64)
+    report = planned(function, *weights, torch.randn(4, 72, 128).bfloat16(), turns, torch.zeros(288).long())
+    assert ("RoPE",) in [x.idioms for x in report.leftovers if x.phase == "backward"]
+    assert not any("view_as_real" in x.ops for x in report.leftovers)

@@ -42,6 +42,13 @@ def factors(
     return parts if parts and worth_opening(parts) else [Factor(nodes.narrowest(node), "full")]
 
 
+def is_more_than_a_scaled_stream(parts: list[Factor]) -> bool:
+    """For `worth_opening`. An activation times one stored number stays whole, since that may be zero."""
+    matrices = [part for part in parts if part.kind != "scalar"]
+    is_stream = [part.kind for part in matrices] == ["full"] and not nodes.is_backward(matrices[0].value)
+    return not (is_stream and any(is_tensor(part.value) for part in parts if part.kind == "scalar"))
+
+
 def multiply(emit: Emitter, start: Node, parts: Sequence[Factor], power: int = 1) -> Node:
     """A float32 matrix times the product of these factors, to a power of 1 or -1."""
     for part in parts:

@@ -24,4 +24,4 @@ def label_idioms(graph: Graph, context: Context) -> None:
         name = by_number.get(node.meta.get("seq_nr")) if is_derivative else labels.get(node)
         # Whatever replaces a GEMM inherits its tags.
         if name and not nodes.is_op(node, *nodes.GEMMS, *nodes.VIEWS):
-            node.meta[tags.IDIOM] = name
+            node.meta.setdefault(tags.IDIOM, name)

@@ -80,7 +80,8 @@ def _is_free(node: Node) -> bool:
     if is_op(node, aten.cat):
         return all(is_op(part, *nodes.GEMMS) for part in arg(node, 0))
     unwritten = aten.empty, aten.empty_permuted, aten.empty_strided, aten.sym_size, aten.split
-    return is_op(node, *nodes.VIEWS, *nodes.CONSTANTS, *unwritten) or nodes.is_getitem(node)
+    views = *nodes.VIEWS, aten.view_as_real, aten.view_as_complex
+    return is_op(node, *views, *nodes.CONSTANTS, *unwritten) or nodes.is_getitem(node)
 
 
 def _is_compute_bound(node: Node) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from coda_compile.passes.graph import nodes
+from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
@@ -17,6 +17,7 @@ def as_real_pairs(graph: Graph, context: Context) -> None:
         is_from_pairs = any(is_op(_uncopied(factor), aten.view_as_complex) for factor in factors)
         if is_from_pairs and all(fake(factor).dtype == torch.complex64 for factor in factors):
             emit = Emitter(node)
+            emit.tags[tags.IDIOM] = "RoPE"  # the steps that the backward pass would be named after are gone
             (a, b), (c, d) = (_parts(emit, factor) for factor in factors)
             real = emit(aten.sub.Tensor, emit(aten.mul.Tensor, a, c), emit(aten.mul.Tensor, b, d))
             imaginary = emit(aten.add.Tensor, emit(aten.mul.Tensor, b, c), emit(aten.mul.Tensor, a, d))

@@ -74,3 +74,16 @@ def test_a_learned_scale_of_whole_rows_before_a_norm(name, is_fp8, device):
     report = check(model, *inputs, device=device, draws=4, **settings)
     assert "scale" in rules(report)
     assert any("learned scale" in entry.reason for entry in report.declined)
+
+
+@pytest.mark.parametrize(("factor", "is_learned"), [(0.7, False), (-2.0, False), (0.0, False), (0.7, True)])
+def test_a_stored_number_that_scales_the_stream(factor, is_learned):
+    """As Gemma 4 has after each layer."""
+
+    def function(learned, gain, down, up, x, constant):
+        h = (x + F.linear(x, down)) * (learned if is_learned else constant)
+        return F.gelu(F.rms_norm(h, (WIDTH,), gain, 1e-3) @ up) + h
+
+    weights = torch.tensor(factor), torch.ones(WIDTH), weight(WIDTH, WIDTH), weight(WIDTH, WIDTH)
+    inputs = lambda: torch.randn(ROWS, WIDTH), torch.full((1,), factor)
+    assert "adjoint" in rules(check(Function(function, *weights), *inputs, draws=4, min_rows=1))

@@ -48,7 +48,7 @@ def move_statistics(graph: Graph, context: Context) -> None:
     sensitive = sensitive_statistics(graph, context)
     for total in totals:
         with context.attempt(total):
-            parts = products.factors(arg(total, 0), by_sample=True)
+            parts = products.factors(arg(total, 0), products.is_more_than_a_scaled_stream, by_sample=True)
             for index, part in enumerate(parts):
                 others = parts[:index] + parts[index + 1 :]
                 if part.kind == "full" and part.power == 1 and (found := by_factors.get(_signature(others))):

@@ -114,7 +114,7 @@ def _norm_of(parts: list[Factor], projections: list[Projection]) -> ScaledNorm:
     norm = ScaledNorm(list(filter(_is_norm_scale, parts)), [], projections)
     for part in filterfalse(_is_norm_scale, parts):
         inner = (
-            products.factors(part.value, by_sample=True)
+            products.factors(part.value, products.is_more_than_a_scaled_stream, by_sample=True)
             if part.kind == "full"
             else [Factor(part.value, part.kind)]
         )
