@@ -53,19 +53,15 @@ def compile_graph(
     except Exception as error:
         if options.strict:
             raise
-        plan = failures.give_up(error, "the padding rule", "forward", report)  # type: ignore[func-returns-value]
+        failures.give_up(error, "the padding rule", "forward", report)
+        plan = None
     journal.publish(context.entries, report)
     if plan:
         # Packing has already dropped the rows that a GEMM would skip.
         own = options.without(["skip"] if plan.drops_rows else [])
         packed = Variants(plan.packed, lambda module, given: compile(module, given, own))
-        return _Runner(
-            plan,
-            packed,
-            Variants(graph, lambda module, given: compile(module, given, options)),
-            options,
-            report,
-        ).run
+        whole = Variants(graph, lambda module, given: compile(module, given, options))
+        return _Runner(plan, packed, whole, options, report).run
     compiled = compile(graph, inputs, options)
     return (lambda *given: compiled(*map(completed, given))) if permit else compiled
 
@@ -78,17 +74,18 @@ class _Runner:
     def __init__(
         self, plan: Plan, packed: Variants, whole: Variants, options: Options, report: Report | None
     ) -> None:
-        self._plan, self._whole, self._options, self._report = plan, whole, options, report
-        self._packed = packed
+        self._plan, self._packed, self._whole = plan, packed, whole
+        self._options, self._report = options, report
         # Inductor never stores the dense mask.
         is_built = plan.survey and (plan.has_large_masks or (plan.device.type == "cuda" and report is None))
         self._survey: Any = Variants(plan.survey, _by_inductor) if is_built else plan.survey  # type: ignore[arg-type]
+        self._takes_deferred = deferred.permit() is not None
         self._has_packed = self._is_given_up = False
         self._last: Any = None  # the layout of a survey that reads only sizes
 
     def run(self, *inputs: Any) -> Any:
         plan, permit = self._plan, deferred.permit()
-        for place, value in enumerate(inputs) if permit else ():
+        for place, value in enumerate(inputs) if self._takes_deferred else ():
             if (state := state_of(value)) and (place not in plan.given or state.slices):
                 completed(value)
         may_defer = permit and not permit.habit.reads_all and not saved_tensor_hooks(False)
@@ -110,10 +107,8 @@ class _Runner:
 
     def _may_be_captured(self) -> bool:
         """A CUDA graph allows no wait for the host, and is warmed up on a side stream."""
-        device = self._plan.device
-        return device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(
-            device
-        )
+        device, cuda = self._plan.device, torch.cuda
+        return device.type == "cuda" and cuda.current_stream(device) != cuda.default_stream(device)
 
     def _run_whole(self, inputs: Sequence[Any]) -> Any:
         return self._whole(*map(completed, inputs))
@@ -146,9 +141,8 @@ class _Runner:
         sights = answers[: 4 * plan.masks].reshape(plan.masks, 4, sizes.numel())
         is_read = answers[-1] != 0 if len(answers) % 4 else None
         own = own or self._new_layout(sizes, sights, is_read)
-        if not len(own.live) or not (
-            found := layout.further_inputs(own, sights, is_read, self._options.min_rows)
-        ):
+        found = layout.further_inputs(own, sights, is_read, self._options.min_rows) if len(own.live) else None
+        if not found:
             return None
         found = layout.to_device({name: found[name] for name in plan.extras}, plan.device)
         own.known[key] = found, tensors  # which keep their ids meanwhile
