@@ -39,9 +39,9 @@ def _start_from_gradient(total: Node, dtype: torch.dtype, *slot: int) -> bool:
             return False
         emit = Emitter(last)
         pairs = [
-            [emit.permute(x, [1, 0]) for x in gemm.args[::-1]] if turns else gemm.args
+            [emit.permute(arg(gemm, side), [1, 0]) for side in (1, 0)] if turns else gemm.args
             for gemm, turns in products
-        ]  # type: ignore[arg-type]
+        ]
         replace(total, emit(gradient_plus_products, *map(list, zip(*pairs)), list(like.shape), dtype, *slot))
         return True
     if dtype != like.dtype:
