@@ -1,6 +1,7 @@
 """`coda::flash_attention` and its gradient, on operands [B, S, H, D]. Keys and values may have fewer heads.
 
-With a table and a header, all B * S rows are one run of documents. Without, each of the B is causal.
+Values may be narrower than keys. With a table and a header, all B * S rows are one run of documents.
+Without, each of the B is causal.
 """
 
 from typing import Any
@@ -36,7 +37,7 @@ def _prepared(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[
 
 def _forward(query: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
     operands, settings = _prepared(query, *others)
-    result, totals, seed = kernel_for(query, settings).forward(operands, settings)
+    result, totals, seed = kernel_for(operands, settings).forward(operands, settings)
     return result.contiguous().view(*query.shape[:3], -1), totals, seed
 
 
@@ -46,7 +47,9 @@ def _backward(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[
     if documents := settings.documents:
         result, gradient = result.flatten(0, 1), gradient.flatten(0, 1)
     saved = _aligned(result), totals.contiguous(), seed, _aligned(gradient)
-    of_query, of_key, of_value, *of_sinks = kernel_for(query, settings).backward(operands, settings, *saved)
+    of_query, of_key, of_value, *of_sinks = kernel_for(operands, settings).backward(
+        operands, settings, *saved
+    )
     if documents:
         of_key, of_value = documents.rows_of(of_key, key), documents.rows_of(of_value, value)
     found = of_query.reshape(query.shape), of_key, of_value, *(of_sinks or [query.new_empty(0)])

@@ -21,6 +21,7 @@ from coda_compile.ops.documents import Documents
 
 # flash-attn-4 costs the host about 0.2 ms more in each pass than torch's kernel, and below this gains less.
 LEAST_PRODUCTS = 2e10
+_LATENT_SIZES = 192, 128  # of keys and values; flash-attn-4 has tiles for these
 _TWO_TILES = 256  # flash-attn-4 builds other kernels for shorter documents
 
 
@@ -57,14 +58,47 @@ def has_flash_4(device: torch.device) -> bool:
     return device.type == "cuda" and flash_4() is not None
 
 
-def kernel_for(query: Tensor, settings: Settings) -> Any:
+def flash_4_takes(heads: int, key_heads: int, key_size: int, value_size: int) -> bool:
+    """Without padding the values. Its backward pass takes groups only with keys and values of one size."""
+    return key_size == value_size or ((key_size, value_size) == _LATENT_SIZES and heads == key_heads)
+
+
+def kernel_for(operands: list[Tensor], settings: Settings) -> Any:
+    query, key, value = operands
+    kernel = _fastest(query, settings)
+    is_taken = kernel is Flash4 and flash_4_takes(query.shape[-2], *key.shape[-2:], value.shape[-1])
+    return kernel if is_taken or key.shape[-1] == value.shape[-1] else WithPaddedValues(kernel)
+
+
+def _fastest(query: Tensor, settings: Settings) -> Any:
     if not query.is_cuda or query.element_size() != 2:
-        return Plain
+        return Plain if settings.documents else PlainCausal
     sinks, documents, _, softcap, dropout = settings
     if documents is None or sinks is not None or softcap:
         return Flash4
     is_long = documents.pairs * query.shape[-2] * query.shape[-1] >= LEAST_PRODUCTS
     return Flash4 if is_long and not dropout and flash_4() else Torch
+
+
+class WithPaddedValues(NamedTuple):
+    """Values that are narrower than the keys, filled up with zeros."""
+
+    kernel: Any
+
+    def forward(self, operands: list[Tensor], settings: Settings) -> tuple[Any, ...]:
+        query, key, value = operands
+        result, *others = self.kernel.forward([query, key, _as_wide_as(key, value)], settings)
+        return result[..., : value.shape[-1]], *others
+
+    def backward(self, operands: list[Tensor], settings: Settings, *saved: Tensor) -> tuple[Any, ...]:
+        (query, key, value), (result, totals, seed, gradient) = operands, saved
+        saved = _as_wide_as(key, result), totals, seed, _as_wide_as(key, gradient)
+        found = self.kernel.backward([query, key, _as_wide_as(key, value)], settings, *saved)
+        return *found[:2], found[2][..., : value.shape[-1]], *found[3:]
+
+
+def _as_wide_as(key: Tensor, tensor: Tensor) -> Tensor:
+    return torch.constant_pad_nd(tensor, (0, key.shape[-1] - tensor.shape[-1])).contiguous()
 
 
 class Flash4:
@@ -182,3 +216,26 @@ class Plain:
         if (sinks := settings.sinks) is not None:
             found.append(-((sinks.float()[:, None] - totals).exp() * means).sum(1).to(sinks.dtype))
         return tuple(found)
+
+
+class PlainCausal:
+    """Each batch entry is a document."""
+
+    @staticmethod
+    def _as_documents(operands: list[Tensor], settings: Settings) -> tuple[list[Tensor], Settings]:
+        batch, length = operands[0].shape[:2]
+        starts = torch.arange(batch + 1) * length
+        documents = Documents(starts, starts, None, length, None, 0, batch * length**2)
+        return [x.flatten(0, 1) for x in operands], settings._replace(documents=documents)
+
+    @classmethod
+    def forward(cls, operands: list[Tensor], settings: Settings) -> tuple[Any, ...]:
+        result, totals, seed = Plain.forward(*cls._as_documents(operands, settings))
+        return result, totals.unflatten(1, operands[0].shape[:2]).transpose(0, 1).contiguous(), seed
+
+    @classmethod
+    def backward(cls, operands: list[Tensor], settings: Settings, *saved: Tensor) -> tuple[Any, ...]:
+        result, totals, seed, gradient = saved
+        saved = result, totals.transpose(0, 1).flatten(1), seed, gradient.flatten(0, 1)
+        found = Plain.backward(*cls._as_documents(operands, settings), *saved)
+        return *(x.reshape(own.shape) for x, own in zip(found, operands)), *found[3:]

@@ -37,11 +37,14 @@ def dense(q, k, v, left, right):
     return (weights.to(q.dtype) @ next(operands).repeat_interleave(2, 1)).transpose(1, 2)
 
 
-@pytest.mark.parametrize("window", [(-1, 0), (-1, -1), (40, 7)])
-def test_documents_of_which_some_rows_are_no_keys(window, device):
+@pytest.mark.parametrize(
+    ("window", "size"), [((-1, 0), 64), ((-1, -1), 64), ((40, 7), 64), ((-1, 0), 40)], ids=str
+)
+def test_documents_of_which_some_rows_are_no_keys(window, size, device):
     table, header = documents.write(QUERY_STARTS, KEY_STARTS, KEY_ROWS, *window)
     table = torch.from_numpy(table).int().to(device)
-    *operands, seed = (torch.randn(1, 1024, heads, 64, device=device).bfloat16() for heads in (4, 2, 2, 4))
+    shapes = (4, 64), (2, 64), (2, size), (4, size)
+    *operands, seed = (torch.randn(1, 1024, *shape, device=device).bfloat16() for shape in shapes)
 
     def run(attend, dtype):
         given = [x.to(dtype).requires_grad_() for x in operands]
@@ -100,3 +103,16 @@ def test_causal_attention_takes_flash_attn_4(case):
     with torch._inductor.config.patch({"triton.cudagraphs": case == "CUDA graphs"}):
         report = check(Function(function, weight(512, 64)), torch.randn(2, 300, 64), device="cuda", draws=3)
     assert ("flash" in rules(report)) == ("cuDNN" not in case)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_values_that_are_narrower_than_the_keys(is_padded, device, without_codegen):
+    def function(w, x, real):
+        q, k, v = (y.transpose(1, 2) for y in F.linear(x, w).unflatten(2, (2, -1)).split([192, 192, 128], 3))
+        mask = real[:, None, None] & torch.ones(300, 300, dtype=torch.bool, device=x.device).tril()
+        y = F.scaled_dot_product_attention(q, k, v, mask if is_padded else None, is_causal=not is_padded)
+        return y.transpose(1, 2).flatten(2) * real[..., None]
+
+    real = torch.arange(300) < torch.tensor([[300], [170]])
+    report = check(Function(function, weight(1024, 64)), torch.randn(2, 300, 64), real, device=device)
+    assert "flash" in rules(report) or (device == "cuda" and not is_padded and not flash_kernels.version())
