@@ -34,6 +34,7 @@ _FLOPS_THAT_HIDE_A_CUT, _SHORT_BLOCKS_PER_PIECE = 4e11, 6
 _PRODUCTS_THAT_HIDE_FLASH_4 = 4e10
 # The rest are not fitted. They follow from bytes moved, and from losing under 1% with nothing to skip.
 _LEAST_ROWS_PER_COPIED_DEPTH = 4
+_FLOPS_PER_BYTE = 230
 _LEAST_BUSY_SHARE = 0.9
 _LEAST_ACCUMULATED_BYTES, _FEW_ELEMENTS = 2**23, 2**19
 _FLOPS_PER_SCANNED_ELEMENT = 50_000
@@ -124,6 +125,11 @@ class CostModel:
     def copies_weight(self, rows: int, depth: int) -> bool:
         """Whether three copies of a weight cost less than the passes over its result that they save."""
         return self.allows_extra_passes or rows >= _LEAST_ROWS_PER_COPIED_DEPTH * depth
+
+    @_at_this_size
+    def makes_room(self, depth: int, columns: int, extra_columns: int) -> bool:
+        """Whether multiplying by extra columns of zeros costs less than writing and reading the others."""
+        return self.allows_extra_passes or 2 * depth * extra_columns <= 4 * columns * _FLOPS_PER_BYTE
 
     @_at_this_size
     def affords_statistic(self, extra_columns: int, width: int) -> bool:

@@ -17,6 +17,8 @@ from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.place import address
 from coda_compile.kernels.sm90.tiling import BOX_ROWS, exchange_bytes
 
+_WIDE_HEAD = 128
+
 
 class MemoryPass(Kernel):
     def __init__(self, program: Program) -> None:
@@ -29,7 +31,15 @@ class MemoryPass(Kernel):
             "grid": [self.row_tiles(arguments) * sum(self.column_tiles(arguments)), 1, 1],
             "block": [32 * self.tiling.warps, 1, 1],
             "smem": self.shared_bytes,
+            # Or the assembler spills, to make room for more blocks than shared memory holds.
+            **({"min_blocks_per_mp": 1} if self._rotates_wide_heads else {}),
         }
+
+    @property
+    def _rotates_wide_heads(self) -> bool:
+        ops = [op for section in self.program.sections for op in section.ops]
+        is_light = not exchange_bytes(self.program.sections) and all(op.name != "group_sum" for op in ops)
+        return is_light and any(op.period > _WIDE_HEAD for op in ops)
 
     def run(self, arguments: Arguments, epilogues: Sequence[Epilogue]) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())

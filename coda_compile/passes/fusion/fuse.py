@@ -14,6 +14,7 @@ from coda_compile.passes.fusion import (
     memory_passes,
     speculation,
     weight_gradients,
+    widening,
 )
 from coda_compile.passes.fusion.gemm_groups import GemmSum
 from coda_compile.passes.fusion.plan import Plan
@@ -47,6 +48,7 @@ class _Fuser:
         self._skips = Skips.of(context)
 
     def run(self) -> None:
+        widening.make_room_for_shared_columns(self._graph, self._context)
         # Weight gradients go last, so that other epilogues can first adopt their operands.
         self._fuse_gemms(over_tokens=False)
         weight_gradients.turn_into_siblings(self._graph, self._context)

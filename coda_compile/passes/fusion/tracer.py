@@ -125,6 +125,8 @@ class Tracer:
         if nodes.is_tensor(node):
             if is_op(node, aten.expand) or nodes.is_widening(node):
                 return self.value(arg(node, 0), own, user)
+            if nodes.is_float_arithmetic(node, aten.neg) and _is_a_table(own):  # one table serves both signs
+                return self.ops("neg", self.value(arg(node, 0), own, user))
             if (before := frames.before_view(node, own)) and operands.lines_up(before, user):
                 return self.value(arg(node, 0), before, user)
             if self._grouped_gemm and frames.is_matrix(own) and (found := interleaved.pairs_read_by(node)):
@@ -235,6 +237,10 @@ def compared_index(node: Node, frame: Frame) -> Node | None:
             if nodes.is_counting(columns) and same(nodes.numel(columns), frame.columns):
                 return index
     return None
+
+
+def _is_a_table(frame: Frame) -> bool:
+    return bool(frame.along("row") and frame.along("column")) and not frame.is_whole
 
 
 def _steps(frame: Frame, index: int, taken: range) -> Iterator[int]:
