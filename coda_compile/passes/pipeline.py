@@ -25,13 +25,15 @@ from coda_compile.passes.rules import (
     biases,
     choices,
     complex_numbers,
+    copies,
     embedding,
+    filled,
     merged,
     mutation,
     recompute,
     rounding,
 )
-from coda_compile.passes.rules.attention import causal, flash, masks, written_out
+from coda_compile.passes.rules.attention import causal, flash, joined_queries, masks, pair_order, written_out
 from coda_compile.passes.rules.experts import (
     bias_gradients,
     gates,
@@ -67,10 +69,12 @@ PIPELINE = [
     Pass(DYNAMO, ddp.warn_of_cuts, any_graph=True),
     Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
     Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
+    Pass(DYNAMO, filled.as_concatenations, any_graph=True),
     Pass(DYNAMO, written_out.fuse_attention, ("attention",), gives=[Fact.MASKS], any_graph=True),
     Pass(DYNAMO, causal.drop_causal_masks, ("causal",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, masks.choose_kernels, ("masks",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, flash.take_flash_4, ("flash",), [Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, joined_queries.join_by_token, any_graph=True),
     Pass(DYNAMO, masks.drop_unread_masks, needs=[Fact.MASKS], any_graph=True),
     # Remember what eager does.
     Pass(JOINT, phases.tag_custom_backward, gives=[Fact.PHASES]),
@@ -86,6 +90,8 @@ PIPELINE = [
     # Bring spellings to one form.
     Pass(JOINT, complex_numbers.as_real_pairs, gives=[tags.IDIOM], ends=[Fact.AS_TRACED]),
     Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
+    Pass(JOINT, copies.skip_inner_copies, needs=[Fact.TIDY]),
+    Pass(JOINT, pair_order.keep_pairs_adjacent, ("pairs",), needs=[Fact.TIDY]),
     Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, labels.label_idioms, (), [Fact.PLAIN_GEMMS, Fact.IDIOMS_WHOLE], [tags.IDIOM], any_graph=True),
