@@ -12,6 +12,7 @@ from coda_compile.passes.analysis import writes
 from coda_compile.passes.graph import dynamo_graphs, nodes
 from coda_compile.passes.graph.context import Decline
 from coda_compile.passes.graph.dynamo_graphs import body_of, example
+from coda_compile.passes.rules import filled
 from coda_compile.torch_internals import (
     CHECKPOINT_CONTEXTS,
     FakeTensor,
@@ -84,6 +85,7 @@ def flatten(module: GraphModule) -> GraphModule:
 
     inline(module.graph, None)
     copy_input_sources(module.graph, graph)
+    filled.as_concatenations(graph)
     _separate_writes(graph)
     for node in list(graph.nodes):
         _drop_form(node)
