@@ -41,6 +41,7 @@ def compile_each(
     settings: Mapping[str, Any],
     compile: Callable[[Part], Any],
     report: Report | None = None,
+    cuts_every_block: bool = False,
 ) -> Any:
     def with_hooks(**more: Any) -> dict[str, Any]:
         return {**settings, **hooks.hooks(options, TARGETS[options.target], settings, report, **more)}
@@ -55,7 +56,8 @@ def compile_each(
             # What is known of a mask or a pattern takes the whole graph.
             with_hooks()[Stage.DYNAMO.value](graph.graph)
             graph.recompile()
-            kinds = pieces.split(graph, label, CostModel(TARGETS[options.target], options.min_rows))
+            cost = CostModel(TARGETS[options.target], 0 if cuts_every_block else options.min_rows)
+            kinds = pieces.split(graph, label, cost)
     if not kinds:
         return compile(
             Part(graph, inputs, with_hooks() | ({} if kinds is None else {Stage.DYNAMO.value: None}))
@@ -67,7 +69,7 @@ def compile_each(
         # A backward graph is compiled later, and then reads from this context which buffers it may overwrite.
         with tracing(copy.copy(TracingContext.get())), progress.showing(f"part {number} of {len(kinds)}"):
             compiled |= dict.fromkeys(alike, compile(Part(piece.as_module(), examples, patches, alike)))
-        if len(alike) > 1:
+        if len(alike) > 1 and not cuts_every_block:
             detail = f"{len(alike)} blocks share one compiled graph"
             journal.publish([Rewrite("forward", *place_of(piece.calls[-1]), "repeats", detail)], report)
     return _chained(graph, compiled)

@@ -43,14 +43,21 @@ def explain(fn: Callable[..., Any], options: Mapping[str, Any] | None = None) ->
 
 
 def explain_without_running(
-    fn: Callable[..., Any], options: Mapping[str, Any] | None = None, counts_saved: bool = False
+    fn: Callable[..., Any],
+    options: Mapping[str, Any] | None = None,
+    counts_saved: bool = False,
+    cuts_every_block: bool = False,
 ) -> Callable[..., Report]:
     """Activations are left uninitialised, so that a model of any size can be planned."""
-    return _explainer(fn, options, computes=False, counts_saved=counts_saved)
+    return _explainer(fn, options, False, counts_saved, cuts_every_block)
 
 
 def _explainer(
-    fn: Callable[..., Any], options: Mapping[str, Any] | None, computes: bool, counts_saved: bool
+    fn: Callable[..., Any],
+    options: Mapping[str, Any] | None,
+    computes: bool,
+    counts_saved: bool,
+    cuts_every_block: bool = False,
 ) -> Callable[..., Report]:
     backend.parse_options(options)
 
@@ -70,7 +77,9 @@ def _explainer(
 
                 def plan_one(graph: GraphModule, inputs: Sequence[Any], own: Options) -> Any:
                     planner = _Planner(report, settings, _compiler(undo, computes), counts_saved)
-                    planned = parts.compile_each(graph, inputs, own, settings, planner, report)
+                    planned = parts.compile_each(
+                        graph, inputs, own, settings, planner, report, cuts_every_block
+                    )
                     saved = planner.saved()
 
                     def call(*arguments: Any) -> Any:
@@ -79,10 +88,13 @@ def _explainer(
 
                     return call
 
-                return running.compile_graph(graph, inputs, ours, settings, plan_one, report)
+                compiled = running.compile_graph(graph, inputs, ours, settings, plan_one, report)
+                return compiled if computes else dry_runs.undisturbed(compiled)
 
             undo.enter_context(_planning())
             undo.enter_context(compiling_with(lambda arguments: arguments | {"backend": plan}))
+            if not computes:
+                undo.enter_context(dry_runs.WithoutLargeWork())
             result = torch.compile(in_a_new_frame(fn), backend=plan)(*args, **kwargs)
         report.graph_breaks += graph_breaks.as_entries(graph_break_reasons[earlier_breaks:], any(routers))
         graph_breaks.blame_for_logits(report, result)

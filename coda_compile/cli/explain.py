@@ -1,5 +1,6 @@
 """`explain MODEL`: the plan for an H100, from any machine, without a model's weights."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,10 +22,13 @@ def run(
 ) -> None:
     chosen = workloads.checked_options({"coda.target": "reference"} | dict(options))
     work = workloads.named(model, batch, sequence)
+    gc.set_threshold(100_000)  # a full collection walks through torch and transformers
     tensors = filter(torch.is_tensor, tree_leaves((work.args, work.kwargs)))
     device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
-        report = explain_without_running(work.model, chosen, counts_saved=True)(*work.args, **work.kwargs)
+        # Cuts change no fusion, and with one after every block, each kind is planned once.
+        explain = explain_without_running(work.model, chosen, counts_saved=True, cuts_every_block=True)
+        report = explain(*work.args, **work.kwargs)
     print(report)
     if html:
         try:

@@ -42,25 +42,11 @@ def _from_factory(reference: str) -> Workload:
 def _from_transformers(name: str, batch: int, sequence: int, device: str | None) -> Workload:
     if not importlib.util.find_spec("transformers"):
         raise UsageError("a Hugging Face model needs transformers: pip install transformers")
-    import transformers
+    from coda_compile.cli import stock_models
 
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, use_cache=False)
-        with torch.device(device or "meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"cannot build a causal language model from {name}: {str(error).splitlines()[0]}"
-        ) from error
-    if not device:
-        # Memory that is never touched costs nothing.
-        model.to_empty(device="cpu").tie_weights()
-    model.train().loss_type = "ForCausalLM"
+    model = stock_models.build(name, device)
     model.register_forward_hook(lambda module, inputs, output: output.loss)
-    sequence = min(sequence, getattr(config, "max_position_embeddings", sequence))
-    vocabulary = model.get_input_embeddings().num_embeddings
-    tokens = torch.randint(vocabulary, (batch, sequence), device=device or "cpu")
-    return Workload(model, (), {"input_ids": tokens, "labels": tokens})
+    return Workload(model, (), stock_models.random_batch(model, batch, sequence))
 
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
