@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from coda_compile.ops.wide_product import wide_product
 from coda_compile.passes import cost
 from coda_compile.torch_internals import OpOverload, PlainAOTInput, PlainAOTOutput, inductor_prims
 
@@ -28,7 +29,8 @@ VIEWS = (*RESHAPES, aten.alias, aten.permute, aten.expand, aten.slice, aten.sele
 JOINS = (aten.cat, aten.slice_scatter, aten.select_scatter)
 REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.var_mean, aten.var)
 CONSTANTS = (aten.full, aten.scalar_tensor)
-GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
+WIDE_PRODUCT = wide_product.overloadpacket
+GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._grouped_mm, WIDE_PRODUCT)
 # Inductor makes these inside their users' loops, so they may never be in memory.
 GENERATED = (*CONSTANTS, prims.iota, inductor_prims.random.overloadpacket, aten.constant_pad_nd)
 COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
