@@ -40,6 +40,7 @@ from coda_compile.passes.rules.experts import (
     interleaved,
     permutations,
     recomputed,
+    routers,
     routing_weights,
     unsorted,
 )
@@ -95,6 +96,7 @@ PIPELINE = [
     Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, labels.label_idioms, (), [Fact.PLAIN_GEMMS, Fact.IDIOMS_WHOLE], [tags.IDIOM], any_graph=True),
+    Pass(JOINT, routers.multiply_in_parts, ("experts",), needs=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, permutations.gather_instead, ("experts",), needs=[Fact.TIDY]),
     Pass(JOINT, unsorted.sort_weighted_gradients, ("experts",), needs=[Fact.TIDY]),
     Pass(JOINT, routing_weights.move_routing_weights, ("experts",), needs=[Fact.IDIOMS_WHOLE]),
