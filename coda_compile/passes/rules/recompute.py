@@ -95,4 +95,6 @@ class _Steering:
 
 def _needs_memory(user: Node) -> bool:
     """Whether a backward op, such as attention's, reads its operand from memory with no GEMM to supply it."""
-    return is_backward(user) and not (nodes.is_light(user) or is_op(user, aten.mm, *nodes.REDUCTIONS))
+    return is_backward(user) and not (
+        nodes.is_light(user) or is_op(user, aten.mm, nodes.WIDE_PRODUCT, *nodes.REDUCTIONS)
+    )
