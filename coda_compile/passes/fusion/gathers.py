@@ -82,6 +82,13 @@ def as_gather(tokens: Node, side: Side) -> Gather | None:
     if not lookup or is_shared or (nodes.static(shape(tokens)[1]) or 1) % grain:
         return None
     table, copies = _without_repeats(lookup[0])
+    wide = nodes.strip(table, lambda x: is_op(x, *nodes.RESHAPES) and nodes.is_transparent(x))
+    if (
+        nodes.is_widening(wide)
+        and fake(arg(wide, 0)).dtype == fake(tokens).dtype
+        and nodes.is_plain(arg(wide, 0))
+    ):
+        table = arg(wide, 0)  # or it would be copied by two casts
     is_readable = fake(table).is_contiguous() and same(fake(table).storage_offset() % grain, 0)
     return Gather(side, table, copies, lookup[1], mask, fake(tokens).dtype) if is_readable else None
 
