@@ -44,6 +44,19 @@ def attended(merged):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).reshape(*merged.shape[:-1], WIDTH)
 
 
+def paired(x, w, start):
+    """Attention after a RoPE that reads pairs and writes halves. Queries have it from column 16 on."""
+    operands = []
+    for y, at in ((F.linear(x, w), 16), (x @ w, start)):
+        y = y.reshape(-1, 1, *y.shape[-2:])
+        even, odd = y[..., at : at + 16 : 2], y[..., at + 1 : at + 16 : 2]
+        buffer = y.new_empty(y.shape)
+        buffer[..., at : at + 16] = torch.cat((even - odd / 2, odd + even / 2), -1)
+        buffer[..., 16 - at : 32 - at] = y[..., 16 - at : 32 - at]
+        operands.append(buffer)
+    return F.scaled_dot_product_attention(*operands, operands[1], is_causal=True).reshape(x.shape)
+
+
 def entropy(logits, labels, **settings):
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **settings)
 
@@ -134,6 +147,8 @@ GEMMS = {
     "head by head": lambda x, y, w, g, b: torch.mul(
         *F.linear(x, torch.cat((w, w.T)), torch.cat((g, b))).unflatten(-1, (2, -1)).chunk(2, -1)
     ).flatten(-2),
+    "paired": lambda x, y, w, g, b: paired(x, w, 16),
+    "paired elsewhere": lambda x, y, w, g, b: paired(x, w, 0),
     "attended": lambda x, y, w, g, b: attended(
         F.linear(x, torch.cat((w, w.T, w.flip(0))), torch.cat((g, b, -g)))
     ),
