@@ -65,6 +65,7 @@ def random_batch(model: Any, batch: int, sequence: int) -> Batch:
 
 def _main_input(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     config, name = model.config, model.main_input_name
+    sizes: tuple[int, ...]
     if name == "input_ids":
         return tokens
     if name == "input_features" and hasattr(config, "num_mel_bins"):
@@ -89,7 +90,7 @@ def _image_sizes(vision: Any) -> tuple[int, ...]:
 def _images(model: Any, count: int) -> Iterator[Batch]:
     """The forms that processors give them: patches with their grids, whole, or several for each sample."""
     vision, takes = getattr(model.config, "vision_config", None), inspect.signature(model.forward).parameters
-    if "image_grid_thw" in takes and hasattr(vision, "patch_size"):
+    if "image_grid_thw" in takes and vision and hasattr(vision, "patch_size"):
         patch = (
             getattr(vision, "in_channels", 3)
             * getattr(vision, "temporal_patch_size", 1)
@@ -110,7 +111,9 @@ def _images(model: Any, count: int) -> Iterator[Batch]:
 def _with_images(model: Any, tokens: torch.Tensor) -> Batch:
     """Each sample starts with one image. The model itself tells how many tokens that takes."""
     config, takes = model.config, inspect.signature(model.forward).parameters
-    marks = {x: getattr(config, f"{x}_token_id", None) for x in ("image", "video", "audio", "vision_start")}
+    marks: dict[str, Any] = {
+        x: getattr(config, f"{x}_token_id", None) for x in ("image", "video", "audio", "vision_start")
+    }
     for mark in filter(None, marks.values()):
         tokens[tokens == mark] = 0
     for images in _images(model, len(tokens)) if marks["image"] is not None else ():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from coda_compile.ops.documents import Documents
-from coda_compile.ops.flash_kernels import Settings, kernel_for
+from coda_compile.ops.flash_kernels import Settings, kernel_for_all
 from coda_compile.ops.library import define, library
 
 _OPERANDS = (
@@ -37,7 +37,7 @@ def _prepared(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[
 
 def _forward(query: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
     operands, settings = _prepared(query, *others)
-    result, totals, seed = kernel_for(operands, settings).forward(operands, settings)
+    result, totals, seed = kernel_for_all(operands, settings).forward(operands, settings)
     return result.contiguous().view(*query.shape[:3], -1), totals, seed
 
 
@@ -47,7 +47,7 @@ def _backward(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[
     if documents := settings.documents:
         result, gradient = result.flatten(0, 1), gradient.flatten(0, 1)
     saved = _aligned(result), totals.contiguous(), seed, _aligned(gradient)
-    of_query, of_key, of_value, *of_sinks = kernel_for(operands, settings).backward(
+    of_query, of_key, of_value, *of_sinks = kernel_for_all(operands, settings).backward(
         operands, settings, *saved
     )
     if documents:

@@ -63,14 +63,16 @@ def flash_4_takes(heads: int, key_heads: int, key_size: int, value_size: int) ->
     return key_size == value_size or ((key_size, value_size) == _LATENT_SIZES and heads == key_heads)
 
 
-def kernel_for(operands: list[Tensor], settings: Settings) -> Any:
+def kernel_for_all(operands: list[Tensor], settings: Settings) -> Any:
     query, key, value = operands
-    kernel = _fastest(query, settings)
-    is_taken = kernel is Flash4 and flash_4_takes(query.shape[-2], *key.shape[-2:], value.shape[-1])
+    kernel = kernel_for(query, settings)
+    is_taken = kernel is Flash4 and flash_4_takes(
+        query.shape[-2], key.shape[-2], key.shape[-1], value.shape[-1]
+    )
     return kernel if is_taken or key.shape[-1] == value.shape[-1] else WithPaddedValues(kernel)
 
 
-def _fastest(query: Tensor, settings: Settings) -> Any:
+def kernel_for(query: Tensor, settings: Settings) -> Any:
     if not query.is_cuda or query.element_size() != 2:
         return Plain if settings.documents else PlainCausal
     sinks, documents, _, softcap, dropout = settings

@@ -17,7 +17,7 @@ HALVES = {f"{x}_{y}": n for x in ("encoder", "decoder") for y, n in (("layers", 
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
 CONFIGS = {
     "t5": {"d_model": 128, "d_ff": 256, "num_layers": 1, "num_heads": 2, "vocab_size": 512, **MARKS},
-    "whisper": {"d_model": 128, "vocab_size": 512, **HALVES, **MARKS},
+    "whisper": {"d_model": 128, "encoder_layerdrop": 1e-9, "vocab_size": 512, **HALVES, **MARKS},
     "llava": {
         "text_config": TEXT,
         "vision_config": VISION,
