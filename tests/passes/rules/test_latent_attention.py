@@ -53,10 +53,14 @@ def test_padded_batches_of_changing_lengths(device, without_codegen):
     assert fusions(report, "forward", "cat", module="kv_b_proj")
 
 
-def test_checkpointing(without_codegen):
-    model = stock("interleaved")
+def test_checkpointed_experts_at_changing_lengths(without_codegen):
+    # With every expert chosen, no rounding can change the routing.
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 96}
+    model = stock("interleaved", first_k_dense_replace=0, n_group=1, topk_group=1, **experts)
     model.gradient_checkpointing_enable()
-    report = check(Loss(model), tokens(2, 136), min_rows=1)
+    lengths = iter([136, 150, 171])
+    report = check(Loss(model), lambda: tokens(2, next(lengths)), draws=3, min_rows=1)
+    assert any("router" in rewrite.detail for rewrite in report.rewrites)
     for phase in ("forward", "backward"):
         assert fusions(report, phase, "cat", module="kv_b_proj")
         assert fusions(report, phase, "cat", "sub", module="q_proj")
@@ -142,3 +146,21 @@ def test_no_kernel_spills_at_real_sizes():
     rotating = {x.program for x in (*report.fusions, *report.leftovers) if x.program and "cat" in x.ops}
     assert len(rotating) == 3
     assert not any(binary.inspect(program).spilled_bytes for program in rotating)
+
+
+@pytest.mark.parametrize("between", ["nothing", "a read", "a write to the source", "autograd is off"])
+def test_what_happens_between_the_writes_to_a_buffer(between, without_codegen):
+    def function(w, x):
+        y = F.linear(x, w).tanh() * 2
+        first, buffer = y[:, :16] * 3, y.new_zeros(y.shape)
+        buffer[:, :16] = first
+        early = buffer.sum(1, True) if between == "a read" else 0
+        if between == "a write to the source":
+            first.add_(1)
+        with torch.set_grad_enabled(between != "autograd is off"):
+            buffer[:, 16:] = y[:1, 16:]
+        return buffer + early
+
+    model, inputs = Function(function, weight(32, 32)), [torch.randn(12, 32)]
+    actual = results(model, torch.compile(model, backend="coda", options=in_float32()), inputs)
+    torch.testing.assert_close(actual, results(model, model, inputs), rtol=1e-4, atol=1e-4)
