@@ -14,6 +14,7 @@ from coda_compile.passes.inductor import (
     combines,
     disguise,
     grouped_layouts,
+    input_tags,
     repeatable,
     short_sums,
 )
@@ -168,6 +169,7 @@ PIPELINE = [
     Pass(PARTITION, choices.leave_unrounded, gives=[tags.PRECISE], any_graph=True),
     Pass(PARTITION, choices.save_choices, needs=[Fact.POLICIES], any_graph=True, is_vital=True),
     Pass(PARTITION, attention_layouts.mark_dropouts, any_graph=True, is_vital=True),
+    Pass(PARTITION, input_tags.forget_recomputed_inputs, any_graph=True, is_vital=True),
     Pass(FUSION, preactivations.spell_out_reads, needs=[Fact.UNFUSED], any_graph=True),
     Pass(
         FUSION, leftovers.note_smallest_activation, ("fuse",), [Fact.UNFUSED], [Fact.SMALLEST], any_graph=True
