@@ -17,6 +17,7 @@ from torch._C import DisableTorchFunctionSubclass as plain_tensors
 from torch._C import _current_autograd_node as current_autograd_node
 from torch._C import _get_sm_carveout_experimental as sm_carveout
 from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C import _swap_tensor_impl as swap_contents
 from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
@@ -200,6 +201,17 @@ def has_gradient_hooks(leaf: torch.Tensor, accumulator: Any) -> bool:
         return (
             bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or len(probe.hooks_dict_ref()) > 1
         )
+
+
+def view_without_memory(tensor: torch.Tensor, subclass: type[torch.Tensor], message: str) -> torch.Tensor:
+    """To autograd it is a view. Operators go to the subclass, and asking for its address raises `message`."""
+    view = tensor.as_subclass(subclass)
+    empty = torch.Tensor._make_wrapper_subclass(
+        subclass, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=view.device
+    )
+    torch._C._set_storage_data_ptr_access_error_msg(empty.untyped_storage()._cdata, message)
+    view.data = empty
+    return view
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -47,15 +47,18 @@ class _Launch(ir.ExternKernel):
     ) -> None:
         super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
         self.launcher_name = f"{program.name}_{band}"
-        loaded = f"coda_load({program.to_json()!r}, {target!r}, {band}, {str(self.get_device())!r})"
+        self._settings = program.to_json(), band, str(self.get_device())
         # From torch 2.16, a wrapper whose text never names `async_compile` waits for no future.
-        self.definition = f"{self.launcher_name} = {loaded}  # async_compile waits for it"
-        self.plain = f"coda_load({program.to_json()!r}, 'reference', {band}, {str(self.get_device())!r})"
+        self.definition = f"{self.launcher_name} = {self._loaded(target)}  # async_compile waits for it"
         self.operands, self.description = operands, description
         self.written: list[Any] = []
         self.results: list[Any] = []
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
+
+    def _loaded(self, target: str) -> str:
+        text, band, device = self._settings
+        return f"coda_load({text!r}, {target!r}, {band}, {device!r})"
 
     def allocate(self, layout: Any) -> Any:
         self.written.append(_Output(layout, self))
@@ -89,7 +92,7 @@ class _Launch(ir.ExternKernel):
         counts = {size for x in self.operands for size in x.get_size() if free_unbacked_symbols(size)}
         if not counts:
             return self.launcher_name
-        wrapper.header.writeline(f"{self.launcher_name}_plain = {self.plain}")
+        wrapper.header.writeline(f"{self.launcher_name}_plain = {self._loaded('reference')}")
         are_enough = " and ".join(sorted(f"{wrapper.codegen_sizevar(size)} >= 2" for size in counts))
         return f"({self.launcher_name} if {are_enough} else {self.launcher_name}_plain)"
 

@@ -1,8 +1,11 @@
 """Hidden states whose dead rows are computed only if something asks for them.
 
 A prepared model's layers, and its body, return their results to code that no graph shows. They return a
-`Deferred`, whose dead rows hold NaN. The next graph reads only its live rows, and so may a lookup. Any other
-use first fills in the rest, for which the layers run again on all rows.
+`Deferred`. The next graph reads only its live rows, and so may a lookup. Any other use first fills in the
+rest, for which the layers run again on all rows.
+
+A `Deferred` has no memory, so nothing can read it unnoticed. Its values are in a plain twin, and the two
+swap contents when it must look or become plain.
 """
 
 from __future__ import annotations
@@ -18,14 +21,22 @@ import torch
 from torch import Tensor
 
 from coda_compile.packing.layout import Layout
-from coda_compile.packing.rerun import Habit, Rerun, WithDeadRows
-from coda_compile.torch_internals import TracingContext, plain_tensors, tree_leaves
+from coda_compile.packing.rerun import Call, Habit, Rerun, WithDeadRows
+from coda_compile.torch_internals import (
+    TracingContext,
+    plain_tensors,
+    swap_contents,
+    tree_leaves,
+    tree_map,
+    view_without_memory,
+)
 
-_STATE = "_coda_deferred"
+_STATE, _TWIN = "_coda_deferred", "_coda_twin"
+_LACKS_ROWS = 'a hidden state lacks its padded rows; clone it first, or add "padding" to coda.disable'
 _READ_NO_VALUES = frozenset(
     "shape dtype device layout ndim requires_grad is_leaf is_cuda is_cpu is_meta is_sparse is_nested size dim"  # noqa: SIM905
     " numel stride storage_offset is_contiguous __len__ is_floating_point is_complex element_size get_device"
-    " _base __hash__ grad grad_fn register_hook retain_grad".split()
+    " _base __hash__ grad grad_fn".split()
 )
 _MAY_RETURN_ITSELF = {"to", "contiguous"}
 _thread = threading.local()
@@ -49,7 +60,7 @@ def permitting(given: Permit | None, inputs: Any = ()) -> Iterator[None]:
     earlier = permit(), getattr(_thread, "disguised", ())
     _thread.permit, _thread.disguised = given, [x for x in tree_leaves(inputs) if type(x) is Deferred]
     for tensor in _thread.disguised:
-        tensor.__class__ = Tensor
+        _become(tensor, Tensor)
     try:
         yield
     finally:
@@ -59,7 +70,13 @@ def permitting(given: Permit | None, inputs: Any = ()) -> Iterator[None]:
 
 def end_disguises() -> None:
     for tensor in getattr(_thread, "disguised", ()):
-        tensor.__class__ = Deferred if state_of(tensor) else Tensor
+        _become(tensor, Deferred if hasattr(tensor, _TWIN) else Tensor)
+
+
+def _become(tensor: Tensor, kind: type[Tensor]) -> None:
+    if type(tensor) is not kind:
+        swap_contents(tensor, twin := getattr(tensor, _TWIN))
+        tensor.__class__, twin.__class__ = kind, Tensor if kind is Deferred else _Unfilled
 
 
 @dataclasses.dataclass
@@ -71,10 +88,16 @@ class Gaps:
     rerun: Rerun | None  # until they are filled
     output: int
 
+    def fill(self) -> None:
+        if self.rerun and not self.layout.is_whole:
+            self.rerun.fill(self.output, self.data, self.layout)
+        self.rerun = None
+
 
 @dataclasses.dataclass
 class State:
     gaps: Gaps
+    data: Tensor
     slices: tuple[Any, ...] = ()  # that lead to this view
 
 
@@ -84,34 +107,59 @@ def state_of(value: Any) -> State | None:
 
 
 def defer(
-    outputs: dict[int, Tensor], layout: Layout, run_whole: Any, inputs: Sequence[Any], habit: Habit
+    outputs: dict[int, Tensor], layout: Layout, call: Call, inputs: Sequence[Any], habit: Habit
 ) -> dict[int, Tensor]:
-    """From a graph's packed outputs, by their places. `run_whole(*inputs)` would give all of their rows."""
-    with plain_tensors():
-        places = [place for place, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
-        kept = [(own.gaps.rerun, own.gaps.output) if (own := state_of(x)) else x for x in inputs]
-        rerun, read = Rerun(run_whole, kept, places, habit, layout.device.type), (inputs[x] for x in places)
-        made = dict(zip(outputs, WithDeadRows.apply(layout, rerun, list(outputs), *outputs.values(), *read)))
-    return {place: _as_deferred(x, State(Gaps(x.data, layout, rerun, place))) for place, x in made.items()}
+    """From a graph's packed outputs, by their places."""
+    earlier = {
+        place: (own.gaps.rerun, own.gaps.output) for place, x in enumerate(inputs) if (own := state_of(x))
+    }
+    rerun = Rerun(call, inputs, earlier, habit, layout.device)
+    read = (inputs[place] for place in rerun.differentiable)
+    made = WithDeadRows.apply(layout, rerun, list(outputs), *outputs.values(), *read)
+    return {place: _as_deferred(x, Gaps(x.data, layout, rerun, place)) for place, x in zip(outputs, made)}
 
 
-def _as_deferred(tensor: Tensor, state: State) -> Tensor:
-    setattr(tensor, _STATE, state)
+def _as_deferred(twin: Tensor, gaps: Gaps, slices: tuple[Any, ...] = ()) -> Tensor:
+    tensor, state = view_without_memory(twin, _Unfilled, _LACKS_ROWS), State(gaps, twin.data, slices)
+    setattr(twin, _STATE, state)
+    # Dynamo would not trace a class that has its own `__torch_dispatch__`. The dispatcher asks the object.
+    vars(tensor).update({_STATE: state, _TWIN: twin, "__torch_dispatch__": _Unfilled.__torch_dispatch__})
     tensor.__class__ = Deferred
     return tensor
+
+
+def plain(value: Any) -> Any:
+    """For a reader of live rows alone."""
+    return getattr(value, _TWIN) if type(value) is Deferred else value
 
 
 def completed(value: Any) -> Any:
     """The same object, which from now on is a plain tensor with all of its rows."""
     if state := getattr(value, _STATE, None):
-        gaps = state.gaps
-        if gaps.rerun and not gaps.layout.is_whole:
-            whole = gaps.rerun.outputs[gaps.output].detach()
-            gaps.data.copy_(torch.where(gaps.layout.is_live[..., None], gaps.data, whole))
-        gaps.rerun = None
-        delattr(value, _STATE)
-        value.__class__ = Tensor
+        state.gaps.fill()
+        if hasattr(value, _TWIN):
+            _become(value, Tensor)
+            for name in (_STATE, _TWIN, "__torch_dispatch__"):
+                delattr(value, name)
     return value
+
+
+def complete_all(values: Any) -> None:
+    for value in tree_leaves(values):
+        completed(value)
+
+
+class _Unfilled(Tensor):
+    """Serves the readers that pass `__torch_function__` by, such as TorchScript and `torch.vmap`."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def filled(value: Any) -> Any:
+            if state := getattr(value, _STATE, None):
+                state.gaps.fill()
+            return state.data if state else value
+
+        return function(*tree_map(filled, args), **tree_map(filled, kwargs or {}))
 
 
 class Deferred(Tensor):
@@ -134,22 +182,24 @@ def _is_our_graph() -> bool:
     return permit() is not None
 
 
-@torch.compiler.disable(reason='a hidden state lacks its padded rows; add "padding" to coda.disable')  # type: ignore[misc]
+@torch.compiler.disable(reason=_LACKS_ROWS)  # type: ignore[misc]
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
     name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
-    with plain_tensors():
-        if name in _READ_NO_VALUES or TracingContext.try_get():
+    if name in _READ_NO_VALUES or TracingContext.try_get():
+        with plain_tensors():
             return function(*args, **kwargs)
-        state = state_of(args[0]) if args else None
-        if state and name in _MAY_RETURN_ITSELF and function(*args, **kwargs) is args[0]:
+    if args and (state := state_of(args[0])):
+        twin, rest = plain(args[0]), args[1:]
+        if name == "register_hook":
+            return function(twin, *rest, **kwargs)
+        if name in _MAY_RETURN_ITSELF and function(twin, *rest, **kwargs) is twin:
             return args[0]
-        if state and name == "detach":
-            return _as_deferred(function(*args), state)
-        if state and name == "__getitem__" and (found := _looked_up(args[0], state, args[1])) is not None:
+        if name == "detach":
+            return _as_deferred(twin.detach(), state.gaps, state.slices)
+        if name == "__getitem__" and (found := _looked_up(twin, state, *rest)) is not None:
             return found
-    for value in tree_leaves((args, kwargs)):
-        completed(value)
+    complete_all((args, kwargs))
     return function(*args, **kwargs)
 
 
@@ -162,7 +212,7 @@ def _looked_up(tensor: Tensor, state: State, index: Any) -> Tensor | None:
     if not is_known or sum(x.dim() if _is_mask(x) else 1 for x in parts) > 2:
         return None
     if all(isinstance(x, slice) for x in parts):
-        return _as_deferred(tensor[index], State(state.gaps, (*state.slices, parts)))
+        return _as_deferred(tensor[index], state.gaps, (*state.slices, parts))
     # Only then is the result a copy, and not a view.
     if not any(torch.is_tensor(x) and x.dim() for x in parts):
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import numpy
@@ -63,7 +64,7 @@ def _filled(rows: ndarray, count: int) -> ndarray:
 
 
 def further_inputs(
-    layout: Layout, sights: ndarray, is_read: ndarray | None, least: int
+    layout: Layout, sights: ndarray, is_read: ndarray | None, least: int, names: Collection[str]
 ) -> dict[str, Any] | None:
     """For the packed graph, by name. None if the layout lacks a row, or a mask makes no documents."""
     found: dict[str, Any] = {"live_units": layout.count // ROW_UNIT}
@@ -80,10 +81,11 @@ def further_inputs(
     found |= {"read_units": count // ROW_UNIT, "read_picks": layout.places().take(rows)}
     found["read_batches"], found["read_positions"] = layout.coordinates(rows)
     found["read_is_real"] = numpy.arange(count, dtype=int32) < len(read)
-    # Spread out, so that the gradients of unread rows, which are zeros, do not all meet in one row.
-    slots = numpy.resize(numpy.arange(count, dtype=int32), len(is_read))
-    slots[read] = numpy.arange(len(read), dtype=int32)
-    found["slots"] = slots.reshape(layout.batch, layout.length)
+    if "slots" in names:
+        # Spread out, so that the gradients of unread rows, which are zeros, do not all meet in one row.
+        slots = numpy.resize(numpy.arange(count, dtype=int32), len(is_read))
+        slots[read] = numpy.arange(len(read), dtype=int32)
+        found["slots"] = slots.reshape(layout.batch, layout.length)
     return found if found["read_picks"].min() >= 0 else None
 
 

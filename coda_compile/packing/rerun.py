@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from coda_compile.packing.layout import Layout
 from coda_compile.report import journal
 from coda_compile.torch_internals import keeps_graph, version_of
 
 _ONLY_LIVE = "_coda_only_live"  # on a gradient: the layout whose dead rows are zeros in it, at which version
+_CHANGED = (
+    "the padded rows of a hidden state are read after the weights or inputs have changed. "
+    'Read them earlier, or add "padding" to coda.disable.'
+)
 
 
 @dataclasses.dataclass
@@ -25,12 +30,17 @@ class Habit:
     reads_all: bool = False
 
 
-@functools.cache
-def _optimizer_steps() -> list[int]:
-    """A fused optimizer changes no version counter."""
-    count = [0]
-    register_optimizer_step_post_hook(lambda *unused: count.append(count.pop() + 1))
-    return count
+class Call(NamedTuple):
+    """Of a graph for packed rows, and the graph that would have given all rows."""
+
+    packed: Callable[..., Any]
+    given: Sequence[Any]
+    random_state: Tensor
+    whole: Callable[..., Any]
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 class Rerun:
@@ -40,43 +50,76 @@ class Rerun:
     """
 
     def __init__(
-        self,
-        run: Callable[..., Any],
-        inputs: Sequence[Any],
-        differentiable: list[int],
-        habit: Habit,
-        device: str,
+        self, call: Call, inputs: Sequence[Any], earlier: dict[int, Any], habit: Habit, device: torch.device
     ) -> None:
-        self._run, self._habit, self._inputs, self.differentiable = run, habit, inputs, differentiable
-        self._versions = self._current_versions()
-        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        def kept(values: Sequence[Any]) -> list[Any]:
+            return [earlier.get(place, x) for place, x in enumerate(values)]
+
+        self.differentiable = [place for place, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
+        self._call, self._inputs = call._replace(given=kept(call.given)), kept(inputs)
+        self._habit, self._device, self._versions = habit, device, self._current_versions()
+        self._autocast = (
+            device.type,
+            torch.get_autocast_dtype(device.type),
+            torch.is_autocast_enabled(device.type),
+        )
 
     def _current_versions(self) -> list[Any]:
-        tensors = (x for x in self._inputs if isinstance(x, Tensor))
-        return [*_optimizer_steps(), *((version_of(x), x.untyped_storage().size()) for x in tensors)]
+        return [(version_of(x), x.untyped_storage().size()) for x in self._inputs if isinstance(x, Tensor)]
+
+    def fill(self, place: int, data: Tensor, layout: Layout) -> None:
+        """Writes the dead rows of one output."""
+
+        def check_and_write() -> None:
+            # A fused optimizer and a write to `.data` change no version, but they change the live rows.
+            then, now = data[layout.is_live].float(), self._replayed[place][0, : len(layout.live)].float()
+            if (then - now).norm() > 4 * torch.finfo(
+                data.dtype
+            ).eps * then.norm():  # atomics may reorder sums
+                raise RuntimeError(_CHANGED)
+            data.copy_(torch.where(layout.is_live[..., None], data, self._outputs[place].detach()))
+
+        self._apart(check_and_write)
+
+    def _apart(self, work: Callable[[], Any]) -> Any:
+        """A new thread has none of the reader's modes, transforms and hooks, and is on the default stream."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            result = thread.submit(contextvars.copy_context().run, work).result()
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).wait_stream(torch.cuda.default_stream(self._device))
+        return result
 
     @functools.cached_property
-    def outputs(self) -> Sequence[Tensor]:
+    def _replayed(self) -> Sequence[Tensor]:
+        """The packed call once more, with the same dropout."""
         if self._versions != self._current_versions():
-            raise RuntimeError(
-                "the padded rows of a hidden state are read after the weights or inputs have changed. "
-                'Read them earlier, or add "padding" to coda.disable.'
-            )
+            raise RuntimeError(_CHANGED)
+        given = [x[0]._replayed[x[1]] if isinstance(x, tuple) else x for x in self._call.given]
+        generator = generator_of(self._device)
+        current = generator.get_state()
+        generator.set_state(self._call.random_state)
+        try:
+            with torch.no_grad(), torch.autocast(*self._autocast):
+                return self._call.packed(*given)
+        finally:
+            generator.set_state(current)
+
+    @functools.cached_property
+    def _outputs(self) -> Sequence[Tensor]:
         if not self._habit.reads_all:
             journal.log.info("%s", "padded rows of a hidden state are read, so from now on they are computed")
         self._habit.reads_all = True
-        given = [x[0].outputs[x[1]].detach() if isinstance(x, tuple) else x for x in self._inputs]
-        # The reader's own hooks, such as a checkpoint's, must not count what this saves.
-        own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(*self._autocast), own_hooks:
-            for place in self.differentiable:
-                given[place] = given[place].detach().requires_grad_()
-            self._leaves = [given[place] for place in self.differentiable]
-            return self._run(*given)
+        given = [x[0]._outputs[x[1]].detach() if isinstance(x, tuple) else x for x in self._inputs]
+        for place in self.differentiable:
+            given[place] = given[place].detach().requires_grad_()
+        self._leaves = [given[place] for place in self.differentiable]
+        with torch.autocast(*self._autocast):
+            return self._call.whole(*given)
 
     def gradients(self, of_outputs: dict[int, Tensor]) -> Sequence[Tensor | None]:
         """Of the differentiable inputs."""
-        outputs, seeds = [self.outputs[place] for place in of_outputs], list(of_outputs.values())
+        whole = self._apart(lambda: self._outputs)
+        outputs, seeds = [whole[place] for place in of_outputs], list(of_outputs.values())
         return torch.autograd.grad(
             outputs, self._leaves, seeds, retain_graph=keeps_graph(), allow_unused=True
         )
@@ -105,10 +148,7 @@ class LiveRows(torch.autograd.Function):
 
 
 class WithDeadRows(torch.autograd.Function):
-    """Takes a graph's packed outputs, and its differentiable inputs, which a dead row's gradient reaches.
-
-    Dead rows hold NaN, so that code which reads their memory behind torch's back cannot go unnoticed.
-    """
+    """Takes a graph's packed outputs, and its differentiable inputs, which a dead row's gradient reaches."""
 
     @staticmethod
     def forward(ctx: Any, layout: Layout, rerun: Rerun, places: list[int], *tensors: Tensor) -> Any:

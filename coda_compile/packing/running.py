@@ -13,7 +13,7 @@ from coda_compile.options import Options
 from coda_compile.packing import deferred, layout
 from coda_compile.packing.deferred import completed, state_of
 from coda_compile.packing.layout import Layout
-from coda_compile.packing.rerun import LiveRows
+from coda_compile.packing.rerun import Call, LiveRows, generator_of
 from coda_compile.packing.variants import Variants
 from coda_compile.passes import hooks
 from coda_compile.passes.graph.context import Context
@@ -26,7 +26,6 @@ from coda_compile.torch_internals import (
     InductorError,
     compile_fx,
     inductor_config,
-    plain_tensors,
     saved_tensor_hooks,
     version_of,
 )
@@ -85,15 +84,16 @@ class _Runner:
 
     def run(self, *inputs: Any) -> Any:
         plan, permit = self._plan, deferred.permit()
-        for place, value in enumerate(inputs) if self._takes_deferred else ():
-            if (state := state_of(value)) and (place not in plan.given or state.slices):
-                completed(value)
+        if self._takes_deferred:
+            inputs = tuple(map(deferred.plain, inputs))
+            for place, value in enumerate(inputs):
+                if (state := state_of(value)) and (place not in plan.given or state.slices):
+                    completed(value)
         may_defer = permit and not permit.habit.reads_all and not saved_tensor_hooks(False)
         if self._is_given_up or self._may_be_captured() or (plan.returned and plan.masks and not may_defer):
             return self._run_whole(inputs)
         try:
-            with plain_tensors():
-                found = self._lay_out(inputs)
+            found = self._lay_out(inputs)
         except InductorError as error:
             return self._give_up(error, inputs)
         if not found and any(map(state_of, inputs)):
@@ -141,7 +141,9 @@ class _Runner:
         sights = answers[: 4 * plan.masks].reshape(plan.masks, 4, sizes.numel())
         is_read = answers[-1] != 0 if len(answers) % 4 else None
         own = own or self._new_layout(sizes, sights, is_read)
-        found = layout.further_inputs(own, sights, is_read, self._options.min_rows) if len(own.live) else None
+        found = len(own.live) and layout.further_inputs(
+            own, sights, is_read, self._options.min_rows, plan.extras
+        )
         if not found:
             return None
         found = layout.to_device({name: found[name] for name in plan.extras}, plan.device)
@@ -167,12 +169,13 @@ class _Runner:
             compiled = self._packed.compiled_for(given)
         except Exception as error:
             return self._give_up(error, inputs)
-        outputs = compiled(*given)
         if not plan.returned:
-            return outputs
+            return compiled(*given)
+        call = Call(compiled, given, generator_of(plan.device).get_state(), self._whole)
+        outputs = compiled(*given)
         packed = {place: outputs[place] for place in plan.returned}
         if (permit := deferred.permit()) and (plan.masks or any(map(state_of, inputs))):
-            whole = deferred.defer(packed, own, self._whole, inputs, permit.habit)
+            whole = deferred.defer(packed, own, call, inputs, permit.habit)
         else:
             whole = {
                 place: x[0, : len(own.live)].view(own.batch, own.length, -1) for place, x in packed.items()
@@ -181,7 +184,6 @@ class _Runner:
 
 
 def _packed(value: Tensor, own: Layout) -> Tensor:
-    with plain_tensors():
-        if own.is_whole and own.count == len(own.live):
-            return value.contiguous().view(1, own.count, -1)
-        return LiveRows.apply(value, own)
+    if own.is_whole and own.count == len(own.live):
+        return value.contiguous().view(1, own.count, -1)
+    return LiveRows.apply(value, own)

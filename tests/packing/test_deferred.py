@@ -86,7 +86,17 @@ def hooked_late(model, batch):
     return loss
 
 
+def written_past_torch_function(model, batch):
+    states = hidden(model, batch)
+    with torch._C.DisableTorchFunctionSubclass():  # as in TorchScript
+        states[:, 1:].mul_(3)
+    return states.sin().mean()
+
+
 READERS = {
+    "vmap": lambda model, batch: torch.vmap(torch.sin)(hidden(model, batch)).mean(),
+    "as_tensor": lambda model, batch: torch.as_tensor(hidden(model, batch), dtype=torch.float64).sin().mean(),
+    "a write past __torch_function__": written_past_torch_function,
     "a hook after the lookup": hooked_late,
     "a custom function": lambda model, batch: Doubled.apply(hidden(model, batch)).sin().mean(),
     "a checkpoint": lambda model, batch: checkpoint(
@@ -100,21 +110,38 @@ def test_readers_that_autograd_must_follow(name, models):
     agree(models, READERS[name], [(3, 40)])
 
 
-def test_a_reader_behind_torchs_back_gets_nan_for_a_dead_row(models):
-    batch = padded(tokens(3, 40))
-    expected, actual = (torch.vmap(torch.sin)(hidden(model, batch)) for model in models)
-    expected = expected.masked_fill(batch["attention_mask"][..., None] == 0, torch.nan)
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+def test_an_extension_that_asks_for_the_address_is_told_why_not(models):
+    states = hidden(models[1], padded(tokens(3, 40)))
+    with pytest.raises(RuntimeError, match="lacks its padded rows"), torch._C.DisableTorchFunctionSubclass():
+        states.data_ptr()
 
 
-def test_dead_rows_cannot_be_read_after_a_step(models):
+def step_by_hand(model):
+    for weight in model.parameters():
+        weight.data -= 1e-3 * (weight.grad if weight.grad is not None else 0)
+
+
+@pytest.mark.parametrize(
+    "step", [lambda model: torch.optim.SGD(model.parameters(), fused=True).step(), step_by_hand]
+)
+def test_dead_rows_cannot_be_read_after_a_step(models, step):
     model, batch = models[1], padded(tokens(3, 40))
     states, is_token = hidden(model, batch), batch["attention_mask"].bool()
     states[is_token].sum().backward()
-    torch.optim.SGD(model.parameters(), fused=True).step()
+    step(model)
     assert states.detach()[is_token].isfinite().all()
     with pytest.raises(RuntimeError, match="after the weights or inputs have changed"):
         states.sum()
+
+
+def test_dead_rows_can_be_read_after_a_backward_pass_with_dropout():
+    model = randomized(causal_model("GPT2", attn_implementation="sdpa", resid_pdrop=0.3, attn_pdrop=0.0))
+    model, batch = coda_compile.prepare(model.train(), in_float32()), padded(tokens(3, 40))
+    states = model.transformer(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)[0]
+    live = states[batch["attention_mask"].bool()]
+    live.sum().backward()
+    assert type(states) is Deferred and states.isfinite().all()
+    assert torch.equal(states[batch["attention_mask"].bool()], live)
 
 
 @pytest.mark.parametrize("models", ["checkpointed"], indirect=True)

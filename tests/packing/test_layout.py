@@ -39,7 +39,7 @@ def test_random_masks():
         sights = numpy.stack([*ends, mask.sum(2), mask.any(1)]).reshape(1, 4, -1).astype(numpy.int32)
         live = numpy.flatnonzero(sights[0, 3] | (draw.random(BATCH * LENGTH) < draw.choice([0, 0.2, 1])))
         own = layout.Layout(BATCH, LENGTH, live, layout.row_count(len(live), 0), torch.device("cpu"))
-        if not len(live) or not (found := layout.further_inputs(own, sights, None, 0)):
+        if not len(live) or not (found := layout.further_inputs(own, sights, None, 0, ())):
             continue
         shown = shown_by(Documents.read(torch.from_numpy(found["table_0"]), found["header_0"]), own.count)
         expected = numpy.zeros_like(shown[: len(live)])

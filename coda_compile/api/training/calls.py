@@ -138,8 +138,8 @@ def _has_cache(arguments: Any) -> bool:
 def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     output = _run(module, inner, args, kwargs)
     # FSDP is about to free the weights from which a deferred row would be computed.
-    for value in tree_leaves(output) if fsdp_unit(module) else ():
-        deferred.completed(value)
+    if fsdp_unit(module):
+        deferred.complete_all(output)
     return output
 
 
@@ -208,8 +208,7 @@ def _runs_eagerly(module: nn.Module, role: Role, args: Any, kwargs: Any) -> bool
 
 
 def _call_layer(compiled: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    for value in tree_leaves((args, kwargs)):
-        deferred.completed(value)
+    deferred.complete_all((args, kwargs))
     with _compiling(), deferred.permitting(None):
         return compiled(layer, *args, **kwargs)
 
