@@ -73,6 +73,13 @@ class Section:
         periods = [op.period for op in self.ops] + [part.period for part in parts if part.traits.is_grouped]
         return math.lcm(*filter(None, periods))
 
+    def adding_to_result(self) -> Section:
+        """Its one output, plus a last input of the same kind and type."""
+        (output,), count = self.outputs, len(self.ops)
+        ops = *self.ops, Op("load", (), (len(self.inputs),)), Op("add", (output.value, count))
+        inputs = *self.inputs, Input(output.kind, output.dtype)
+        return Section(self.accumulators, inputs, ops, (Output(output.kind, count + 1, output.dtype),))
+
     @property
     def matrix_inputs(self) -> list[Input]:
         return [operand for operand in self.inputs if operand.traits.is_matrix]

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coda_compile.ir.program import Program
+from coda_compile.kernels.target import TARGETS
 from coda_compile.ops.library import define
 from coda_compile.report import journal
 from coda_compile.report.entries import Declined
@@ -19,7 +21,10 @@ from coda_compile.torch_internals import (
     current_autograd_node,
     fallback_handler,
     has_gradient_hooks,
+    ir,
     is_compiled_function,
+    lowerings,
+    make_fallback,
     register_lowering,
     will_accumulate,
 )
@@ -103,54 +108,93 @@ def _tell(cause: str) -> None:
     journal.publish([Declined("backward", "", "the whole graph", f"{cause}, so autograd adds to it")], None)
 
 
-def _products(
-    lefts: list[Tensor], rights: list[Tensor], sizes: Sequence[int], dtype: torch.dtype, slot: int, slots: int
+def is_held(slot: int) -> bool:
+    """Whether `gradient_so_far` gave a `.grad` for this output, in the backward graph that is running."""
+    ledger = getattr(current_autograd_node(), _LEDGER, None)
+    return bool(ledger and ledger.edges and ledger.edges[slot][0] in ledger.taken)
+
+
+def _start(
+    sizes: Sequence[int], dtype: torch.dtype, device: torch.device, slot: int, slots: int, is_read: bool
 ) -> Tensor:
-    """The products are runs of its rows, one below the other."""
-    held = _take(slot, slots, sizes, dtype)
-    total = lefts[0].new_empty(sizes, dtype=dtype) if held is None else held
-    matrix = total if len(sizes) == 2 else total.flatten(0, -2)
-    runs = [matrix] if len(lefts) == 1 else matrix.split([x.shape[0] for x in lefts])
-    for left, right, rows in zip(lefts, rights, runs):
-        wider: Any = {} if dtype == left.dtype else {"out_dtype": dtype}
-        if not left.is_cuda:
-            with torch.autocast("cpu", enabled=False):
-                rows.copy_(left.float() @ right.float() + (0 if held is None else rows))
-        elif held is None:  # autocast leaves a call with `out` alone
-            torch.mm(left, right, out=rows, **wider)
-        else:
-            torch.addmm(rows, left, right, out=rows, **wider)
-    return total
+    if (held := _take(slot, slots, sizes, dtype)) is not None:
+        return held
+    return (torch.zeros if is_read else torch.empty)(sizes, dtype=dtype, device=device)
 
 
-def _start(sizes: Sequence[int], dtype: torch.dtype, device: torch.device, slot: int, slots: int) -> Tensor:
-    held = _take(slot, slots, sizes, dtype)
-    return torch.zeros(sizes, dtype=dtype, device=device) if held is None else held
+def _add_into(total: Tensor, addend: Tensor) -> None:
+    total.add_(addend)
 
 
-gradient_plus_products = define(
-    "gradient_plus_products(Tensor[] lefts, Tensor[] rights, SymInt[] sizes, ScalarType dtype,"
-    " int slot, int slots) -> Tensor",
-    _products,
-    lambda lefts, rights, sizes, dtype, *unused: lefts[0].new_empty(sizes, dtype=dtype),
-    [torch.Tag.flexible_layout],
-)
+def _add_product(rows: Tensor, left: Tensor, right: Tensor, slot: int) -> None:
+    wider: Any = {} if rows.dtype == left.dtype else {"out_dtype": rows.dtype}
+    if not left.is_cuda:
+        with torch.autocast("cpu", enabled=False):
+            rows.copy_(left.float() @ right.float() + (rows if is_held(slot) else 0))
+    elif is_held(slot):  # autocast leaves a call with `out` alone
+        torch.addmm(rows, left, right, out=rows, **wider)
+    else:
+        torch.mm(left, right, out=rows, **wider)
+
+
+def _add_launch(
+    operands: list[Tensor],
+    program: str,
+    adding: str,
+    target: str,
+    band: int,
+    text: str,
+    rows: Tensor,
+    slot: int,
+) -> None:
+    chosen, given = (adding, with_rows(operands, adding, rows)) if is_held(slot) else (program, operands)
+    TARGETS[target].launcher(Program.from_json(chosen), band)(*given, rows)
+
+
+def with_rows(operands: Sequence[Any], adding: str, rows: Any) -> list[Any]:
+    """The operands of a program whose last input is its result so far."""
+    program = Program.from_json(adding)
+    place = program.group(range(len(operands) + 1)).sections[0].inputs[-1]
+    return [*operands[:place], rows, *operands[place:]]
+
+
+# With no `.grad` to start from, it is zeros if it `is_read`, and otherwise for a GEMM to fill.
 gradient_so_far = define(
-    "gradient_so_far(SymInt[] sizes, ScalarType dtype, Device device, int slot, int slots) -> Tensor",
+    "gradient_so_far(SymInt[] sizes, ScalarType dtype, Device device, int slot, int slots, bool is_read)"
+    " -> Tensor",
     _start,
     lambda sizes, dtype, device, *unused: torch.empty(sizes, dtype=dtype, device=device),
 )
+add_into = define("add_into(Tensor(a!) total, Tensor addend) -> ()", _add_into, lambda *unused: None)
+add_product = define(
+    "add_product(Tensor(a!) rows, Tensor left, Tensor right, int slot) -> ()",
+    _add_product,
+    lambda *unused: None,
+    [torch.Tag.flexible_layout],
+)
+# `adding` is `program` with one more input, which its one result is added to.
+add_launch = define(
+    "add_launch(Tensor[] operands, str program, str adding, str target, int band, str description,"
+    " Tensor(a!) rows, int slot) -> ()",
+    _add_launch,
+    lambda *unused: None,
+)
 
 
-def _keep_buffer(operator: Any) -> None:
+@register_lowering(gradient_so_far, type_promotion_kind=None)
+def _keep_buffer(*arguments: Any) -> Any:
     """Its result may be a `.grad`, which Inductor must not take for its own once it has read it."""
-
-    @register_lowering(operator, type_promotion_kind=None)
-    def lower(*arguments: Any) -> Any:
-        result = fallback_handler(operator, add_to_fallback_set=False)(*arguments)
-        V.graph.never_reuse_buffers.add(result.get_name())
-        return result
+    result = fallback_handler(gradient_so_far, add_to_fallback_set=False)(*arguments)
+    V.graph.never_reuse_buffers.add(result.get_name())
+    return result
 
 
-_keep_buffer(gradient_plus_products)
-_keep_buffer(gradient_so_far)
+@register_lowering(add_into, type_promotion_kind=None)
+def _lower_sum(total: Any, addend: Any) -> None:
+    """Inductor's own `add_` writes to a new buffer, unless the tensor is one of the graph's inputs."""
+    cast = lowerings[torch.ops.prims.convert_element_type.default]
+    wide = lowerings[torch.ops.aten.add.Tensor](cast(total, torch.float32), cast(addend, torch.float32))
+    ir.MutationLayoutSHOULDREMOVE.realize_into(cast(wide, total.get_dtype()), total, unsafe_alias=True)
+
+
+make_fallback(add_product, warn=False)

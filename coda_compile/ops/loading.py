@@ -12,6 +12,7 @@ from coda_compile.ir.program import Program
 from coda_compile.ir.target import KernelError, Target
 from coda_compile.kernels.target import TARGETS
 from coda_compile.notices import warn_once
+from coda_compile.ops.accumulation import add_launch
 from coda_compile.ops.launch import rerun, run
 from coda_compile.report import failures
 from coda_compile.torch_internals import LambdaFuture, get_compile_threads
@@ -21,10 +22,11 @@ _raises = contextvars.ContextVar("coda_raises_kernel_errors", default=False)
 
 def start_builds(graph: Graph) -> list[tuple[Any, Target, Program]]:
     """Of every kernel that the graph launches, side by side."""
-    launches: list[Any] = [
-        node for op in (run, rerun) for node in graph.find_nodes(op="call_function", target=op)
-    ]
-    found = [(node, TARGETS[node.args[2]], Program.from_json(node.args[1])) for node in launches]
+    found = []
+    for op, count in ((run, 1), (rerun, 1), (add_launch, 2)):
+        for node in graph.find_nodes(op="call_function", target=op):
+            _, *texts, target = node.args[: 2 + count]
+            found += [(node, TARGETS[target], Program.from_json(text)) for text in texts]
     for _, target, program in found:
         target.launcher(program, 1)
     return found
@@ -33,7 +35,7 @@ def start_builds(graph: Graph) -> list[tuple[Any, Target, Program]]:
 def wait_for_kernels(graph: Graph) -> None:
     """Raises `KernelError` unless every kernel that the graph launches can be built and loaded."""
     for node, target, program in start_builds(graph):
-        target.check(program, node.meta["val"][0].device)
+        target.check(program, node.args[0][0].meta["val"].device)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ALIGNMENT, ITEM_BYTES, aligned_strides, dtype_name, other_axis
 from coda_compile.kernels.target import TARGETS
+from coda_compile.ops.accumulation import add_launch, with_rows
 from coda_compile.ops.launch import rerun, run
 from coda_compile.ops.sequencing import donated_buffers
 from coda_compile.torch_internals import V, ir, register_lowering
@@ -20,6 +21,7 @@ from coda_compile.torch_internals import V, ir, register_lowering
 _IMPORTS = (
     "from coda_compile.report.journal import replay as coda_replay",
     "from coda_compile.ops.loading import load as coda_load",
+    "from coda_compile.ops.accumulation import is_held as coda_is_held",
 )
 
 
@@ -42,23 +44,15 @@ class _Output(ir.InputsKernel):
 
 
 class _Launch(ir.ExternKernel):
-    def __init__(
-        self, operands: list[Any], program: Program, target: str, band: int, description: str
-    ) -> None:
+    def __init__(self, operands: list[Any], text: str, target: str, band: int, description: str) -> None:
         super().__init__(None, ir.NoneLayout(device=operands[0].get_device()), self.unwrap_storage(operands))
-        self.launcher_name = f"{program.name}_{band}"
-        self._settings = program.to_json(), band, str(self.get_device())
-        # From torch 2.16, a wrapper whose text never names `async_compile` waits for no future.
-        self.definition = f"{self.launcher_name} = {self._loaded(target)}  # async_compile waits for it"
-        self.operands, self.description = operands, description
+        self.operands, self.text, self.target, self.band = operands, text, target, band
+        self.description = description
+        self.adding: tuple[str, int] | None = None  # what runs instead if this slot has a gradient so far
         self.written: list[Any] = []
         self.results: list[Any] = []
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
-
-    def _loaded(self, target: str) -> str:
-        text, band, device = self._settings
-        return f"coda_load({text!r}, {target!r}, {band}, {device!r})"
 
     def allocate(self, layout: Any) -> Any:
         self.written.append(_Output(layout, self))
@@ -87,30 +81,44 @@ class _Launch(ir.ExternKernel):
     def should_allocate(self) -> bool:
         return False
 
-    def _launcher(self, wrapper: Any) -> str:
-        """No guard can keep a count that depends on data from being 0 or 1, which no kernel takes."""
-        counts = {size for x in self.operands for size in x.get_size() if free_unbacked_symbols(size)}
-        if not counts:
-            return self.launcher_name
-        wrapper.header.writeline(f"{self.launcher_name}_plain = {self._loaded('reference')}")
-        are_enough = " and ".join(sorted(f"{wrapper.codegen_sizevar(size)} >= 2" for size in counts))
-        return f"({self.launcher_name} if {are_enough} else {self.launcher_name}_plain)"
+    def _call(self, wrapper: Any, text: str, operands: Sequence[Any]) -> str:
+        def launcher(target: str) -> str:
+            name = f"{Program.from_json(text).name}_{self.band}{'_plain' * (target != self.target)}"
+            loaded = f"coda_load({text!r}, {target!r}, {self.band}, {str(self.get_device())!r})"
+            # From torch 2.16, a wrapper whose text never names `async_compile` waits for no future.
+            _define(wrapper, f"{name} = {loaded}  # async_compile waits for it")
+            return name
+
+        callee = launcher(self.target)
+        # No guard can keep a count that depends on data from being 0 or 1, which no kernel takes.
+        if counts := {size for x in self.operands for size in x.get_size() if free_unbacked_symbols(size)}:
+            are_enough = " and ".join(sorted(f"{wrapper.codegen_sizevar(size)} >= 2" for size in counts))
+            callee = f"({callee} if {are_enough} else {launcher('reference')})"
+        return f"{callee}({', '.join(x.codegen_reference() for x in (*operands, *self.results))})"
 
     def codegen(self, wrapper: Any) -> None:
-        defined = vars(wrapper).setdefault("coda_definitions", set())
-        replay = [f"coda_replay({self.description!r})"] if self.description else []
-        for line in (*_IMPORTS, self.definition, *replay):
-            if line not in defined:
-                defined.add(line)
-                wrapper.header.writeline(line)
+        for line in _IMPORTS:
+            _define(wrapper, line)
+        call = self._call(wrapper, self.text, self.inputs)
+        if self.adding:
+            text, slot = self.adding
+            adding = self._call(wrapper, text, with_rows(self.inputs, text, *self.results))
+            call = f"{adding} if coda_is_held({slot}) else {call}"
+        if self.description:
+            _define(wrapper, f"coda_replay({self.description!r})")
         # Inductor allocates no result that nothing reads, but the kernel still writes it.
         unread = [x for x in self.written if isinstance(x, _Output) and x.name in V.graph.removed_buffers]
         for output in unread:
             wrapper.writeline(wrapper.make_buffer_allocation(output))
-        arguments: list[Any] = [*self.inputs, *self.results]
-        wrapper.writeline(f"{self._launcher(wrapper)}({', '.join(x.codegen_reference() for x in arguments)})")
+        wrapper.writeline(call)
         for output in unread:
             wrapper.writeline(wrapper.make_buffer_free(output))
+
+
+def _define(wrapper: Any, line: str) -> None:
+    if line not in (defined := vars(wrapper).setdefault("coda_definitions", set())):
+        defined.add(line)
+        wrapper.header.writeline(line)
 
 
 def _expression(size: Any) -> Any:
@@ -184,11 +192,29 @@ def _lower_rerun(operands: list[Any], text: str, target: str, band: int, previou
     return [launch.overwrite(output) for output in previous]
 
 
+@register_lowering(add_launch, type_promotion_kind=None)
+def _lower_adding(
+    operands: list[Any],
+    text: str,
+    adding: str,
+    target: str,
+    band: int,
+    description: str,
+    rows: Any,
+    slot: int,
+) -> None:
+    TARGETS[target].launcher(Program.from_json(adding), band)
+    rows = ir.ExternKernel.realize_input(rows)
+    launch = _launch(operands, text, target, band, description)
+    launch.adding = adding, slot
+    launch.overwrite(rows)
+
+
 def _launch(operands: list[Any], text: str, target: str, band: int, description: str) -> _Launch:
     program = Program.from_json(text)
     TARGETS[target].launcher(program, band)  # the build then runs while Inductor works
     realized = [_realize(operand, x.contiguous_axis) for operand, x in zip(operands, program.operands)]
-    return _Launch(realized, program, target, band, description)
+    return _Launch(realized, text, target, band, description)
 
 
 def _layout_of(fake: Tensor) -> tuple[list[Any], list[Any]]:

@@ -24,6 +24,7 @@ from coda_compile.report.entries import Declined
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import (
     InductorError,
+    as_dynamos_graph,
     compile_fx,
     inductor_config,
     saved_tensor_hooks,
@@ -58,6 +59,7 @@ def compile_graph(
     if plan:
         # Packing has already dropped the rows that a GEMM would skip.
         own = options.without(["skip"] if plan.drops_rows else [])
+        as_dynamos_graph(plan.packed, graph, graph.graph.find_nodes(op="placeholder"))
         packed = Variants(plan.packed, lambda module, given: compile(module, given, own))
         whole = Variants(graph, lambda module, given: compile(module, given, options))
         return _Runner(plan, packed, whole, options, report).run

@@ -15,7 +15,7 @@ from coda_compile.ir.target import Target
 from coda_compile.ops import flash_kernels, loading
 from coda_compile.options import Options
 from coda_compile.passes import dumps, pipeline
-from coda_compile.passes.graph import gemms, nodes
+from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Boundary, Context
 from coda_compile.passes.inductor import budget
 from coda_compile.passes.patterns import registry
@@ -160,6 +160,7 @@ class Partitioner(CustomPartitionerFn):
         forward, backward = budget.partition_within_budget(
             gm, lambda joint: partition(joint, joint_inputs, **kwargs), kwargs["num_fwd_outputs"], weights
         )
+        backward.graph.output_node().meta[tags.WEIGHTS] = frozenset(weights)
         fuser = getattr(inductor_config, FUSE)
         is_compiled = isinstance(fuser, Hook) and not (
             fuser.report or (fuser.is_blocked and fuser.is_blocked())

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from coda_compile.ops.accumulation import gradient_plus_products
+from coda_compile.ops.accumulation import gradient_so_far
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.facts import Fact
@@ -97,7 +97,7 @@ def _misfits(graph: Graph, before: dict[Node, Any]) -> Iterable[str]:
                 continue
             is_promoted = nodes.is_op(node, nodes.aten.cat) and nodes.fake(y).dtype == nodes.fake(node).dtype
             # Autograd casts a gradient to the type that its weight asks for.
-            is_gradient = y.target is gradient_plus_products
+            is_gradient = y.target is gradient_so_far
             is_typed = nodes.fake(x).dtype == nodes.fake(y).dtype or is_promoted or is_gradient
             if not is_typed or not nodes.same_shape(nodes.shape(x), nodes.shape(y)):
                 yield f"gives {node.name} {nodes.fake(y)} in place of {nodes.fake(x)}"

@@ -260,6 +260,11 @@ def expert_wgrad(gathers="", case=plain):
     ).gathering(gathers)
 
 
+def adding(program):
+    """As the accumulate rule makes it of a wgrad."""
+    return dataclasses.replace(program, sections=(program.sections[0].adding_to_result(),))
+
+
 def fp8_by_expert(gathers=""):
     return by_expert(with_fp8_outputs(with_fp8_operands(program_of(swiglu)), "rows"), gathers)
 

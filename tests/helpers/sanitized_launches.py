@@ -7,6 +7,7 @@ import torch
 from epilogues import (
     CASES,
     EXPERT_CASES,
+    adding,
     alternate_columns,
     by_expert,
     expert_wgrad,
@@ -51,6 +52,7 @@ def programs():
     found.append(variants(by_expert(program_of(plain), "left"))[0])
     found.append(variants(alternate_columns())[0])
     found += [variants(expert_wgrad(side))[0] for side in ("", "left", "weight")]
+    found += [variants(adding(x))[0] for x in (expert_wgrad("weight"), fp8_programs()["skipping-wgrad"])]
     found += [variants(fp8_by_expert(side))[0] for side in ("", "left")]
     return list(dict.fromkeys(found))
 

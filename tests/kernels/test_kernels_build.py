@@ -4,7 +4,18 @@ import dataclasses
 
 import pytest
 import torch
-from epilogues import CASES, norm_backward, problem_for, program_of, qk_norm_rope, skipping, transposed
+from epilogues import (
+    CASES,
+    adding,
+    expert_wgrad,
+    fp8_programs,
+    norm_backward,
+    problem_for,
+    program_of,
+    qk_norm_rope,
+    skipping,
+    transposed,
+)
 from language_models import Loss, tokens
 
 from benchmarks.workloads.models import WORKLOADS, build_model
@@ -37,6 +48,18 @@ def test_a_gemm_that_skips_does_not_spill(case, skips):
     built = binary.inspect(with_default_tiling(skipping(program_of(case), skips)))
     assert "vote.sync.ballot" in built.ptx
     assert built.spilled_bytes == 0
+
+
+@pytest.mark.parametrize("program", [expert_wgrad("weight"), fp8_programs()["wgrad"]], ids=["experts", "fp8"])
+def test_a_wgrad_that_adds_to_float32_does_not_spill(program):
+    section = program.sections[0]
+    wide = dataclasses.replace(section, outputs=(dataclasses.replace(section.outputs[0], dtype="float32"),))
+    assert (
+        binary.inspect(
+            with_default_tiling(adding(dataclasses.replace(program, sections=(wide,))))
+        ).spilled_bytes
+        == 0
+    )
 
 
 def test_a_pass_uses_tma_alone():

@@ -4,15 +4,28 @@ import dataclasses
 import random
 
 import pytest
-from epilogues import by_expert, with_fp8_operands, with_fp8_outputs
-from kernel_runs import compare, routed_operands
+from epilogues import (
+    adding,
+    by_expert,
+    expert_wgrad,
+    fp8_programs,
+    plain,
+    program_of,
+    skipping,
+    with_fp8_operands,
+    with_fp8_outputs,
+)
+from kernel_runs import assert_nearly_equal, compare, routed_operands, skipping_operands
 
 from coda_compile.ir import fp8
 from coda_compile.ir.gemm import Side, Tokens
 from coda_compile.ir.kinds import SAMPLE_KINDS
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.sections import Input, Op, Output, Section
+from coda_compile.kernels import reference
 from coda_compile.kernels.sm90 import tiling
+from coda_compile.kernels.sm90.launcher import Launcher
+from coda_compile.kernels.tensors import allocate_outputs
 
 pytestmark = pytest.mark.gpu
 SIDES = [Side("k-major"), Side("mn-major")]
@@ -133,3 +146,29 @@ def test_a_random_wgrad_by_expert(seed):
         tokens=Tokens("grouped", "depth"),
     ).gathering(["", "left", "weight"][seed % 3])
     compare(program, problem, pick.randint(1, 9), routed_operands(program, problem, counts))
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_a_random_wgrad_that_adds_in_place(seed):
+    pick, kind = random.Random(seed), ("experts", "fp8", "skipping")[seed % 3]
+    program = {
+        "experts": expert_wgrad(pick.choice(["", "left", "weight"])),
+        "fp8": fp8_programs()["skipping-wgrad"],
+        "skipping": skipping(program_of(plain), "depth"),
+    }[kind]
+    outputs = (dataclasses.replace(program.outputs[0], dtype=pick.choice(["bfloat16", "float32"])),)
+    program = dataclasses.replace(
+        program, sections=(dataclasses.replace(program.sections[0], outputs=outputs),)
+    )
+    counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 40))] + [9]
+    program, experts = adding(program), (len(counts) - 1) * (kind == "experts")
+    sizes = (experts or 9) * 8 * pick.randint(1, 50), (8 * pick.randint(1, 160),), (sum(counts),)
+    problem = Problem(*sizes, is_fp8=kind == "fp8", experts=experts, is_wgrad=bool(experts))
+    program = dataclasses.replace(program, tiling=pick.choice(tiling.candidates(program.sections, problem)))
+    operands = (
+        routed_operands(program, problem, counts) if experts else skipping_operands(program, problem, 0.7)
+    )
+    (expected,), total = allocate_outputs(program, operands), program.group(operands).sections[0].inputs[-1]
+    reference.run(program, [*operands, expected])
+    Launcher(program, pick.randint(1, 9)).launch(*operands, total)
+    assert_nearly_equal(total.float(), expected.float(), f"{program.tiling} at {problem}", kind == "fp8")

@@ -26,6 +26,9 @@ HIDDEN = "coda_hidden"  # it has another target while Inductor's joint patterns 
 ORIGINAL_GRAPH = "coda_original_graph"  # under a memory budget: the graph as it was before the rules
 READ_BY_EAGER = "coda_read_by_eager"  # the inputs and outputs that the backward pass read before the rules
 
+# On a backward graph's output node.
+WEIGHTS = "coda_weights"  # the positions of the gradients that are of parameters
+
 # For the report alone.
 REASON = "coda_reason"  # why no epilogue took a node
 IDIOM = "coda_idiom"  # the user's word for the arithmetic that a node is a part of, such as "RMSNorm"

@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Errors, Function, QuickMatmuls, options_for, recording, rules, weight
+from agreement import (
+    BF16_ROUNDING,
+    Errors,
+    Function,
+    QuickMatmuls,
+    cast,
+    options_for,
+    recording,
+    rules,
+    weight,
+)
+from experts import WIDTH, SortedTokens, empty_is_nan, routing
 from language_models import Loss, causal_model, padded, tokens
 
 from coda_compile.ops import accumulation
@@ -58,6 +69,64 @@ def test_micro_batches_of_a_tied_model(layers, autocast, taken, device, request)
     with QuickMatmuls():
         errors.add(actual, gradients(model, model, autocast), gradients(wide, wide, False))
     errors.assert_close_enough()
+
+
+def with_a_head(reduction, operator):
+    def loss(body, head, x, labels):
+        return F.cross_entropy(F.linear(F.linear(x, body).sin(), head).float(), labels, reduction=reduction)
+
+    inputs = [torch.randn(150, 128), torch.randint(256, (150,))]
+    return Function(loss, weight(128, 128), weight(256, 128)), inputs, {"low_memory_loss": True}, operator
+
+
+def swiglu(gate, up, down, x):
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down).float().square().mean()
+
+
+# The model, its inputs, options, and the operator that adds to a gradient.
+OWN_KERNELS = {
+    "experts": lambda: (SortedTokens(), [torch.randn(150, WIDTH), routing("even", 150)], {}, "add_launch"),
+    "dense": lambda: (
+        Function(swiglu, weight(256, 128), weight(256, 128), weight(128, 256)),
+        [torch.randn(150, 128)],
+        {},
+        "add_launch",
+    ),
+    "fp8": lambda: (*OWN_KERNELS["dense"]()[:2], {"precision": "fp8"}, "add_launch"),
+    "chunks of rows": lambda: with_a_head("mean", "add_into"),
+    "chunks of the vocabulary": lambda: with_a_head("none", "add_launch"),
+}
+
+
+@pytest.mark.parametrize(("name", "autocast"), [*((x, False) for x in OWN_KERNELS), ("experts", True)])
+def test_our_own_wgrads_add_in_their_epilogues(name, autocast, taken, device, monkeypatch):
+    model, inputs, options, operator = OWN_KERNELS[name]()
+    dtype, graphs, finish = torch.float32 if autocast else torch.bfloat16, [], accumulation._Ledger.__call__
+
+    def without_copies(ledger, gradients, unused):
+        assert all(gradients[place].data_ptr() == held.data_ptr() for place, held in ledger.taken.items())
+        return finish(ledger, gradients, unused)
+
+    monkeypatch.setattr(accumulation._Ledger, "__call__", without_copies)
+    settings = options_for(device, **options) | {
+        "post_grad_custom_post_pass": lambda x: graphs.append(str(x))
+    }
+    model, inputs = model.to(device, dtype), cast(inputs, device, dtype)
+    compiled = torch.compile(model, backend="coda", options=settings)
+
+    def gradients(*scales):
+        model.zero_grad()
+        for scale in scales:
+            with torch.autocast(device, torch.bfloat16, autocast):
+                output = compiled(inputs[0] * scale, *inputs[1:])
+            output.float().square().mean().backward()
+        return [x.grad.float() for x in model.parameters() if x.grad is not None and x.dim() > 1]
+
+    with empty_is_nan():
+        together, apart = gradients(1, 0.7), (gradients(1), gradients(0.7))
+    assert f"coda.{operator}" in graphs[-1] and len(taken) == len(together)
+    for total, first, second in zip(together, *apart):
+        assert (total - first - second).norm() <= BF16_ROUNDING * total.norm()
 
 
 def twice(model, call, x):
