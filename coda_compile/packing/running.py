@@ -16,6 +16,7 @@ from coda_compile.packing.layout import Layout
 from coda_compile.packing.rerun import Call, LiveRows, generator_of
 from coda_compile.packing.variants import Variants
 from coda_compile.passes import hooks
+from coda_compile.passes.graph import tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.padding import planning
 from coda_compile.passes.padding.planning import Plan
@@ -60,6 +61,7 @@ def compile_graph(
         # Packing has already dropped the rows that a GEMM would skip.
         own = options.without(["skip"] if plan.drops_rows else [])
         as_dynamos_graph(plan.packed, graph, graph.graph.find_nodes(op="placeholder"))
+        plan.packed.meta |= {tags.FOLLOWS_A_WAIT: True} if plan.survey else {}
         packed = Variants(plan.packed, lambda module, given: compile(module, given, own))
         whole = Variants(graph, lambda module, given: compile(module, given, options))
         return _Runner(plan, packed, whole, options, report).run

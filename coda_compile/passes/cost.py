@@ -30,6 +30,8 @@ _SHORT_SUM_TERMS, _SHORT_SUM_ELEMENTS = 2048, 2**22  # for each result, and in a
 # Each piece of a cut graph costs the host a fifth of a millisecond or more. A block's kernels hide that
 # only if they take about 2 ms: GPT-2's, with 2.3e11 FLOPs forward, lose 5%.
 _FLOPS_THAT_HIDE_A_CUT, _SHORT_BLOCKS_PER_PIECE = 4e11, 6
+# After a wait the host has no lead to spend. Packed blocks of 4.6e11 FLOPs lose 17% when each is a piece.
+_LONGER_AFTER_A_WAIT = 4
 # flash-attn-4 costs the host more than cuDNN does. GPT-2, with 1.3e10, gains nothing from it.
 _PRODUCTS_THAT_HIDE_FLASH_4 = 4e10
 # The rest are not fitted. They follow from bytes moved, and from losing under 1% with nothing to skip.
@@ -110,9 +112,10 @@ class CostModel:
         return self.min_rows == 0
 
     @_at_this_size
-    def blocks_per_piece(self, flops: Sequence[int]) -> int:
+    def blocks_per_piece(self, flops: Sequence[int], follows_a_wait: bool) -> int:
         """How many blocks lie between two cuts of a graph, given each one's forward GEMM work."""
-        is_hidden = self.min_rows == 0 or statistics.median(flops) >= _FLOPS_THAT_HIDE_A_CUT
+        least = _FLOPS_THAT_HIDE_A_CUT * (_LONGER_AFTER_A_WAIT if follows_a_wait else 1)
+        is_hidden = self.min_rows == 0 or statistics.median(flops) >= least
         return 1 if is_hidden else _SHORT_BLOCKS_PER_PIECE
 
     @_at_this_size
@@ -188,9 +191,9 @@ class CostModel:
         """Over cuDNN, for causal attention with so many queries times keys times their width."""
         return self.allows_extra_passes or products >= _PRODUCTS_THAT_HIDE_FLASH_4
 
-    def accumulates_in_place(self, size: int) -> bool:
-        """Whether a gradient of so many bytes saves the GPU more time than asking for it costs the host."""
-        return self.allows_extra_passes or size >= _LEAST_ACCUMULATED_BYTES
+    def accumulates_in_place(self, size: int, spares_a_cast: bool) -> bool:
+        """Whether a gradient of so many bytes saves more time than asking for it costs the host."""
+        return self.allows_extra_passes or size * (1 + spares_a_cast) >= _LEAST_ACCUMULATED_BYTES
 
     def runs_weight_gradients(self) -> bool:
         """They have no epilogue, and cuBLAS can split their long sums."""

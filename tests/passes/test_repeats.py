@@ -152,3 +152,12 @@ def test_what_a_cut_would_change_does_not_cross_one(name, without_codegen):
     for call in (model, torch.compile(model, backend="coda", options=in_float32())):
         found.append((results(model, call, [x, own := b.clone()]), own))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_packed_blocks_must_be_longer_to_be_cut(monkeypatch):
+    model, batch = stock().bfloat16(), padded(tokens(4, 128))
+    rows = int(batch["attention_mask"].sum())
+    block = 2 * rows * sum(x.numel() for x in model.model.model.layers[0].parameters())
+    monkeypatch.setattr("coda_compile.passes.cost._FLOPS_THAT_HIDE_A_CUT", block / 2)
+    assert not shared(planned(model, batch))
+    assert shared(planned(model, batch, disable=["padding"])) == [DEPTH - 1]

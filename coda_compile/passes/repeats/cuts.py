@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from coda_compile.passes.analysis import streams, writes
 from coda_compile.passes.cost import CostModel
-from coda_compile.passes.graph import dynamo_graphs, nodes
+from coda_compile.passes.graph import dynamo_graphs, nodes, tags
 from coda_compile.passes.graph.dynamo_graphs import body_of, example
 from coda_compile.torch_internals import (
     FakeTensor,
@@ -137,7 +137,7 @@ def _ends_that_pay(graph: Graph, cost: CostModel) -> list[Node]:
     for node in graph.nodes:
         flops[-1] += _gemm_flops(node)
         flops += [0] * (node in ends)
-    return ends[:: cost.blocks_per_piece(flops)]
+    return ends[:: cost.blocks_per_piece(flops, tags.FOLLOWS_A_WAIT in graph.owning_module.meta)]
 
 
 def _gemm_flops(node: Node) -> Any:

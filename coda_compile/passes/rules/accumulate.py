@@ -4,6 +4,7 @@ That is cuBLAS, one of our launches, a table's lookup, or the last of Inductor's
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import torch
@@ -45,20 +46,19 @@ def add_into_gradients(graph: Graph, context: Context) -> None:
     # A CUDA graph would replay its first choice of a buffer.
     if inductor_config.triton.cudagraphs or inductor_config.cpp_wrapper:
         return
-    for slot in sorted(graph.output_node().meta.get(tags.WEIGHTS, ())):
-        outputs = arg(graph.output_node(), 0)
-        output = outputs[slot] if slot < len(outputs) else None
-        is_matrix = nodes.is_tensor(output) and len(shape(output)) >= 2 and all(map(static, shape(output)))
-        if not is_matrix or outputs.count(output) > 1:
+    end = graph.output_node()
+    for slot, output in enumerate(outputs := list(arg(end, 0))):
+        is_weight = slot in end.meta.get(tags.WEIGHTS, ()) and nodes.is_tensor(output)
+        sizes = [static(size) or 0 for size in shape(output)] if is_weight else []
+        if len(sizes) < 2 or not all(sizes) or outputs.count(output) > 1:
             continue
-        if context.cost.accumulates_in_place(cost.byte_count(output)):
-            dtype = torch.float32 if slot in context.float32_gradients else fake(output).dtype
-            gradient = _Gradient(list(map(static, shape(output))), dtype, slot, len(outputs))  # type: ignore[arg-type]
+        dtype = torch.float32 if slot in context.float32_gradients else fake(output).dtype
+        if context.cost.accumulates_in_place(math.prod(sizes) * dtype.itemsize, dtype == torch.float32):
+            gradient = _Gradient(sizes, dtype, slot, len(outputs))
             if (nodes.is_plain(output) and _start_from(gradient, output, context)) or _add_last(
                 gradient, output
             ):
-                total = arg(graph.output_node(), 0)[slot]
-                context.rewrote(total, "accumulate", "the gradient is added into .grad in place")
+                context.rewrote(arg(end, 0)[slot], "accumulate", "the gradient is added into .grad in place")
 
 
 def _start_from(gradient: _Gradient, total: Node, context: Context) -> bool:

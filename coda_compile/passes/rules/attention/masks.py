@@ -107,7 +107,6 @@ def skipping_hidden_blocks(
     for position, name in enumerate(OPERANDS):
         if _is_dynamic_broadcast(arguments[name]):
             operands[position] = emit("contiguous", operands[position])
-    scale = call.scale
     if sinks:
-        return emit(attention_with_sinks, sinks, *operands, *masking[:3], scale), layout
-    return emit(operator.getitem, emit(masked_attention, *operands, *masking[:3], scale), 0), layout
+        return emit(attention_with_sinks, sinks, *operands, *masking[:3], call.scale), layout
+    return emit(operator.getitem, emit(masked_attention, *operands, *masking[:3], call.scale), 0), layout
