@@ -82,6 +82,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "where": Primitive(lambda condition, x, y: x.where(condition, y)),
     "to_float": Primitive(lambda x: x.float()),
     "precise_tanh": Primitive(lambda x: x.tanh()),
+    # nearest(x): the nearest whole number, and of two, the even one.
+    "nearest": Primitive(lambda x: x.round()),
     # round(x; dtype): x as it reads back from memory.
     "round": Primitive(_round),
     # pair(x, y): the float32 whose bits are those of x and then y in bfloat16. It is only ever stored.

@@ -173,10 +173,19 @@ def many_maps(m, n, k):
     return function, linear(m, n, k)
 
 
+def rounded_band(m, n, k):
+    def function(x, w, scores):
+        # These are exact, so no rounding decides which whole number is nearest, and many are halves.
+        steps = scores.float() * 16
+        return (x @ w).float().tril(1) + steps.round().clamp(-8, 7) + steps.ceil() - steps.trunc()
+
+    return function, (*linear(m, n, k), draw(m, n))
+
+
 CASES = (
     *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
     *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
-    *(modulation, aligned_modulation, entropy, best_column),
+    *(modulation, aligned_modulation, entropy, best_column, rounded_band),
 )
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import Node
 
 from coda_compile.ir.primitives import PRIMITIVES
 from coda_compile.ir.sizes import dtype_name
+from coda_compile.passes.analysis import positions
 from coda_compile.passes.fusion.op_table import Ops
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Decline
@@ -21,6 +22,20 @@ _LIFT = 2.0**64
 
 def _primitive(name: str) -> Rule:
     return lambda ops, *args: ops(name, *args)
+
+
+def _add(ops: Ops, x: int, y: int) -> int:
+    """`x + (round(x) - x)` is whole in eager. With a fused multiply-add it is not, and a clamp would see."""
+    for value, other in ((x, y), (y, x)):
+        step = ops.table[_unrounded(ops, other)]
+        is_undone = step.name == "sub" and step.args[1] == value
+        if is_undone and ops.table[_unrounded(ops, step.args[0])].name in ("nearest", "floor"):
+            return step.args[0]
+    return ops("add", x, y)
+
+
+def _unrounded(ops: Ops, x: int) -> int:
+    return ops.table[x].args[0] if ops.table[x].name == "round" else x
 
 
 def _divide(ops: Ops, x: int, y: int) -> int:
@@ -62,10 +77,14 @@ def _sign(ops: Ops, x: int) -> int:
 
 _COMPARISONS = [name for name, primitive in PRIMITIVES.items() if primitive.compares]
 _ARITHMETIC: dict[str, Rule] = {name: _primitive(name) for name, x in PRIMITIVES.items() if x.is_aten} | {
+    "add": _add,
     "div": _divide,
     "pow": _power,
     "sigmoid": _sigmoid,
     "sign": _sign,
+    "round": _primitive("nearest"),
+    "ceil": lambda ops, x: ops("neg", ops("floor", ops("neg", x))),
+    "trunc": lambda ops, x: ops("mul", _sign(ops, x), ops("floor", ops("abs", x))),
     "clamp_min": _primitive("maximum"),
     "clamp_max": _primitive("minimum"),
     "relu": lambda ops, x: ops("maximum", x, ops.constant(0)),
@@ -90,8 +109,8 @@ def translate(ops: Ops, node: Node, value_of: Callable[[Any], int]) -> int:
     name, dtype = nodes.op_name(node), fake(node).dtype
     if not is_known(node):
         raise Decline(f"{name} is not an epilogue primitive")
-    if dtype not in (*nodes.FLOATS, torch.bool):
-        raise Decline(f"{name} gives {dtype_name(dtype)}, and epilogues compute in float32")
+    if dtype not in (*nodes.FLOATS, torch.bool) and not positions.fits_float32(node):
+        _refuse(node, f"{name} gives {dtype_name(dtype)}, and epilogues compute in float32")
 
     def number(argument: Any) -> int:
         return ops("to_float", value_of(argument)) if _is_bool(argument) else value_of(argument)
@@ -129,6 +148,22 @@ def _check_arithmetic(node: Node, name: str) -> None:
         raise Decline(f"{name} has the argument {next(iter(node.kwargs))}")
     if (fake(node).dtype == torch.bool) != (name in _COMPARISONS):
         raise Decline(f"{name} does arithmetic on booleans")
-    for operand in nodes.tensor_inputs(node) if name in _COMPARISONS else ():
-        if fake(operand).dtype not in (*nodes.FLOATS, torch.bool):
-            raise Decline(f"{name} compares {dtype_name(fake(operand).dtype)} values")
+    if name in _COMPARISONS and not _compares_in_float32(node):
+        _refuse(node, f"{name} compares values that float32 may not hold; cast them to float32 if it does")
+
+
+def _refuse(node: Node, reason: str) -> NoReturn:
+    """An operand that an epilogue cannot compute is loaded instead, so the report needs the reason on it."""
+    node.meta.setdefault(tags.REASON, reason)
+    raise Decline(reason)
+
+
+def _compares_in_float32(node: Node) -> bool:
+    """An integer that float32 rounds stays on its side of all those that float32 holds."""
+    dtypes = [fake(x).dtype for x in nodes.tensor_arguments(node)]
+    others = set(dtypes) - {*nodes.FLOATS, torch.bool}
+    if any(dtype.is_floating_point or dtype.is_complex for dtype in others):
+        return False
+    # Otherwise an operand is first cast to a narrow type, in which it may wrap or be rounded.
+    is_uncast = set(dtypes) <= set(nodes.INDICES) or dtypes == dtypes[:1] * 2
+    return not others or (is_uncast and any(map(positions.fits_float32, node.args)))
