@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from coda_compile.ops.pin import pin
 from coda_compile.passes import cost
+from coda_compile.passes.analysis import positions
 from coda_compile.passes.graph import gemms, nodes, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_backward, is_op
@@ -30,7 +31,7 @@ class _Steering:
         self._sources: dict[Node, frozenset[Node]] = {}
         for node in graph.nodes:
             if self._is_activation(node):
-                inputs = [self._sources[x] for x in node.all_input_nodes if x in self._sources]
+                inputs = [self._sources[x] for x in node.all_input_nodes if self._sources.get(x)]
                 self._sources[node] = frozenset(
                     [node] if self._is_kept(node, inputs) else frozenset().union(*inputs)
                 )
@@ -41,6 +42,8 @@ class _Steering:
     def _is_kept(self, node: Node, inputs: list[frozenset[Node]]) -> bool:
         if nodes.is_view(node) and inputs:
             return False
+        if not inputs and not saving.is_decided(node) and positions.is_positional(node):
+            return any(map(_needs_memory, nodes.consumers(node)))
         if not inputs or not nodes.is_pointwise(node) or node in self._results or saving.is_decided(node):
             return True
         if node.target is pin:
