@@ -11,11 +11,12 @@ from torch import Tensor
 from coda_compile import backend
 from coda_compile.api import explaining
 from coda_compile.kernels.sm90.machine import why_no_hopper
-from coda_compile.passes.rules.mutation import COPIED
-from coda_compile.passes.rules.rounding import STORED_WHOLE
 from coda_compile.report.entries import Fusion
+from coda_compile.report.report import Report
+from coda_compile.torch_internals import tree_leaves
 
 Example = Callable[[int, int, int], Sequence[Any]]
+Weights = Tensor | Sequence[Tensor]
 _is_plain = contextvars.ContextVar("coda_plain_epilogues", default=False)
 
 
@@ -31,46 +32,48 @@ class GemmEpilogue:
         self.function, self.example = function, example
         self._compiled: dict[Any, Callable[..., Any]] = {}
 
-    def unfused(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Any:
+    def unfused(self, a: Tensor, b: Weights, /, *operands: Any, **named: Any) -> Any:
         """The same result from plain PyTorch."""
-        return self.function(
-            *[(a @ weight).float() for weight in ([b] if isinstance(b, Tensor) else b)], *operands
-        )
-
-    def __call__(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_plain.get():
-            return self.unfused(a, b, *operands)
         weights = [b] if isinstance(b, Tensor) else b
+        return self.function(*[(a @ weight).float() for weight in weights], *operands, **named)
+
+    def __call__(self, a: Tensor, b: Weights, /, *operands: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_plain.get():
+            return self.unfused(a, b, *operands, **named)
+        weights = [b] if isinstance(b, Tensor) else b
+        leaves = tree_leaves((a, b, operands, named))
         # Only the rows may become dynamic, so each size of weight has a compile of its own.
         kind = tuple(
             (x.dtype, x.device, x.dim(), x.requires_grad) if isinstance(x, Tensor) else x
-            for x in (a, *weights, *operands, *(weight.shape for weight in weights))
+            for x in (*leaves, *named, *(weight.shape for weight in weights))
         )
         if kind not in self._compiled:
-            self.plan(a, b, *operands)
+            self.plan(a, b, *operands, **named)
             own = explaining.in_a_new_frame(self.unfused)
             self._compiled[kind] = torch.compile(
                 own, backend=backend.compile_graph, options=_options(a), fullgraph=True
             )
-        return self._compiled[kind](a, b, *operands)
+        return self._compiled[kind](a, b, *operands, **named)
 
-    def plan(self, a: Tensor, b: Tensor | Sequence[Tensor], *operands: Any) -> Fusion:
+    def plan(self, a: Tensor, b: Weights, /, *operands: Any, **named: Any) -> Fusion:
         """The forward launch for these arguments. Raises `EpilogueError` if it would not be the only one."""
-        report = explaining.explain_without_running(self.unfused, _options(a))(a, b, *operands)
+        explain = explaining.explain_without_running(self.unfused, _options(a))
+        report, name = explain(a, b, *operands, **named), self.function.__name__
+        if _obstacles(report):
+            # What is made only for the backward pass, such as a maximum's ties, is not the function's work.
+            with torch.no_grad():
+                if obstacles := _obstacles(explain(a, b, *operands, **named)):
+                    raise EpilogueError(f"{name} cannot {obstacles[0]}")
         launches = [fusion for fusion in report.fusions if fusion.phase == "forward"]
-        name = self.function.__name__
-        for declined in report.declined:
-            # A maximum's gradient compares with the stored value, which the one launch can write.
-            if declined.phase == "forward" and declined.reason != STORED_WHOLE:
-                raise EpilogueError(f"{name} cannot be fused: {declined.reason}")
-        for leftover in report.leftovers:
-            if leftover.phase == "forward" and leftover.reason != COPIED:
-                raise EpilogueError(
-                    f"{name} cannot fuse {leftover.stopped_at} at {leftover.source}: {leftover.reason}"
-                )
         if len(launches) != 1:
             raise EpilogueError(f"{name} needs {len(launches)} launches; an epilogue follows one GEMM")
         return launches[0]
+
+
+def _obstacles(report: Report) -> list[str]:
+    return [f"be fused: {x.reason}" for x in report.declined if x.phase == "forward"] + [
+        f"fuse {x.stopped_at} at {x.source}: {x.reason}" for x in report.leftovers if x.phase == "forward"
+    ]
 
 
 def with_plain_epilogues(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,6 +102,7 @@ def gemm_epilogue(*, example: Example) -> Callable[[Callable[..., Any]], GemmEpi
 def gemm_epilogue(function: Callable[..., Any] | None = None, /, *, example: Example | None = None) -> Any:
     """Turn `f(accumulator, *operands)` into one kernel on `(a, b, *operands)`.
 
-    The accumulator is `a @ b` in float32. `example(m, n, k)` makes arguments for the `check` command.
+    The accumulator is `a @ b` in float32. `example(m, n, k)` makes arguments for the `check` command,
+    of which the last may be a dict of those that go by keyword.
     """
     return GemmEpilogue(function, example) if function else functools.partial(GemmEpilogue, example=example)

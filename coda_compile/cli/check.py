@@ -1,5 +1,6 @@
 """`check file.py:name`: an epilogue's accuracy, its registers and, on an H100, its speed."""
 
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -37,14 +38,15 @@ def measure(epilogue: GemmEpilogue, size: Sequence[int] | None = None) -> dict[s
     device = "cpu" if why_no_hopper() else "cuda"
     size = size or (_CPU_SIZE if device == "cpu" else _GPU_SIZE)
     with torch.device(device):
-        arguments = epilogue.example(*size)
-    wide = tree_map(lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x, arguments)
-    program = epilogue.plan(*arguments).program
-    exact = tree_leaves(epilogue.unfused(*wide))
+        arguments = list(epilogue.example(*size))
+    named = arguments.pop() if isinstance(arguments[-1], dict) else {}
+    wide, wide_named = tree_map(_widened, (arguments, named))
+    program = epilogue.plan(*arguments, **named).program
+    exact = tree_leaves(epilogue.unfused(*wide, **wide_named))
     ours, eager = (
         [
             ((x.float() - y.float()).norm() / y.float().norm()).item()
-            for x, y in zip(tree_leaves(call(*arguments)), exact)
+            for x, y in zip(tree_leaves(call(*arguments, **named)), exact)
         ]
         for call in (epilogue, epilogue.unfused)
     )
@@ -59,8 +61,13 @@ def measure(epilogue: GemmEpilogue, size: Sequence[int] | None = None) -> dict[s
         "spilled_bytes": built and built.spilled_bytes,
     }
     for key, call in {"ms": epilogue, "inductor_ms": torch.compile(epilogue.unfused)}.items():
-        findings[key] = sustained_ms(lambda call=call: call(*arguments), 0.3) if device == "cuda" else None  # type: ignore[misc]
+        step = functools.partial(call, *arguments, **named)
+        findings[key] = sustained_ms(step, 0.3) if device == "cuda" else None
     return findings
+
+
+def _widened(argument: Any) -> Any:
+    return argument.float() if torch.is_tensor(argument) and argument.is_floating_point() else argument
 
 
 def _built(program: Program) -> binary.Binary | None:

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from agreement import Function, assert_close_enough, fusions, options_for, recording, results
+import torch.nn.functional as F
+from agreement import Function, assert_close_enough, fusions, options_for, planned, recording, results, weight
+from agreement import check as check_model
 
 import coda_compile
 from coda_compile.api.epilogues import GemmEpilogue
 from coda_compile.cli import check
-from examples import paper_kernels
+from examples import paper_kernels, siglip
 
 pytestmark = pytest.mark.quick
 
@@ -75,12 +77,132 @@ def test_check_times_it_beside_inductor():
     assert min(findings["ms"], findings["inductor_ms"]) > 0
 
 
-def test_a_rows_maximum_has_a_gradient(device, without_codegen):
-    peak = coda_compile.gemm_epilogue(lambda acc: acc.amax(1))
-    # Small integers have exact products, so that each run has the same ties.
-    w, a = torch.randint(-2, 3, (2, 64, 64), device=device).bfloat16()
-    model = Function(lambda w, a: peak(a, w), w)
+def on_whole_numbers(function, device, *operands):
+    """Small integers have exact products, so that each run has the same ties. Returns the report."""
+    epilogue = coda_compile.gemm_epilogue(function)
+    a, w = (torch.randint(-1, 2, sizes, device=device).bfloat16() for sizes in ((200, 64), (64, 136)))
+    model, inputs = Function(None, w, *(x.to(device) for x in operands)), [a.requires_grad_()]
     with recording() as report:
-        actual = results(model, model, [a.requires_grad_()])
-    torch.testing.assert_close(actual, results(model, lambda a: peak.unfused(a, model.weights[0]), [a]))
-    assert fusions(report, "forward", "amax")
+        actual, eager = (
+            results(model, lambda a, call=call: call(a, *model.weights), inputs)
+            for call in (epilogue, epilogue.unfused)
+        )
+    assert actual.keys() == eager.keys()
+    for name, wanted in eager.items():
+        assert (actual[name] - wanted).float().norm() <= 2**-8 * wanted.float().norm(), name
+    return report
+
+
+def straight_through(x):
+    return x + (x.round() - x).detach()
+
+
+def gaps(acc):
+    rows, columns = (torch.arange(size, device=acc.device) for size in acc.shape)
+    return rows[:, None] - columns
+
+
+# Each has a step that the launch must take over.
+IDEAS = {
+    "maximum": ("amax", lambda acc, step: acc.amax(1)),
+    "maximum of a map": ("amax", lambda acc, step: (acc * step).clamp(max=3).relu().log1p().amax(1)),
+    "clamp": ("clamp_max", lambda acc, step: acc.clamp(-3, 2) + acc.clamp(-step, step)),
+    "round": ("round", lambda acc, step: (acc * step).round() * acc),
+    "floor": ("floor", lambda acc, step: (acc * step).floor() * acc + (acc / 4).ceil() - (acc / 4).trunc()),
+    "fake quantisation": ("round", lambda acc, step: straight_through(acc * step).clamp(0, 3) / step),
+    "band": ("where", lambda acc, step: acc.masked_fill(gaps(acc).abs() > 5, 0)),
+    "distance": ("sub", lambda acc, step: acc - step * gaps(acc).abs()),
+    "triangle": ("where", lambda acc, step: acc.triu(2).sum(1)),
+    "diagonal": ("mul", lambda acc, step: acc * (2 * torch.eye(*acc.shape, device=acc.device) - 1)),
+}
+
+
+@pytest.mark.parametrize("name", IDEAS)
+def test_an_idea_is_one_launch_with_eagers_gradients(name, device, without_codegen):
+    step, function = IDEAS[name]
+    report = on_whole_numbers(function, device, torch.randint(1, 5, (136,)) / 8)
+    launch = fusions(report, "forward", step)[-1]
+    assert all(x.kind != "tile" for section in launch.program.sections for x in section.inputs)
+
+
+def test_a_straight_through_rounding_is_whole():
+    """A fused multiply-add would leave a trace of the product, on either side of a clamp's bound."""
+    epilogue = coda_compile.gemm_epilogue(lambda acc, step: straight_through(acc * step))
+    (section,) = epilogue.plan(*torch.randn(2, 64, 64), torch.rand(64)).program.sections
+    assert section.ops[section.outputs[0].value].name == "nearest"
+
+
+def test_indices_are_made_again_in_both_passes_at_any_size(device, without_codegen):
+    def banded(first, second, x):
+        return (x @ first).tril(3).tanh() @ second
+
+    model, sizes = Function(banded, weight(64, 96), weight(96, 64)), iter((40, 72, 136))
+    report = check_model(model, lambda: torch.randn(next(sizes), 64), device=device, draws=3)
+    for phase in ("forward", "backward"):
+        launches = fusions(report, phase, "where")
+        assert len(launches) == 2
+        assert all("row" in x.formula and "column" in x.formula for x in launches)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda acc, ids: acc * (gaps(acc) + 2**25 == 2**25), "float32 may not hold"),
+        (lambda acc, ids: acc * (ids[:, None] - ids).abs(), "gives int64"),
+        (lambda acc, ids: acc * (ids[:, None] == ids), "float32 may not hold"),
+    ],
+)
+def test_integers_that_float32_may_round_are_refused(function, reason):
+    with pytest.raises(coda_compile.EpilogueError, match=reason):
+        coda_compile.gemm_epilogue(function)(*torch.randn(2, 64, 64), torch.arange(64))
+
+
+def test_any_integer_may_be_compared_with_an_index(without_codegen):
+    def shortened(acc, lengths):
+        return acc * (torch.arange(64) < lengths)
+
+    a, b = torch.randn(2, 64, 64)
+    lengths = torch.tensor([0, 7, 64, 2**24 + 1, -(2**40), 2**62, 63, -1]).repeat(8)[:, None]
+    torch.testing.assert_close(
+        coda_compile.gemm_epilogue(shortened)(a, b, lengths), shortened(a @ b, lengths)
+    )
+
+
+def test_operands_by_keyword(without_codegen):
+    @coda_compile.gemm_epilogue
+    def affine(acc, a=1.0, *, b=0.0):
+        return acc * a + b
+
+    x, w, vector = *torch.randn(2, 64, 64), torch.randn(64)
+    for named in ({"a": vector}, {"b": vector}, {"b": vector, "a": 3.0}, {}):
+        torch.testing.assert_close(affine(x, w, **named), affine.function(x @ w, **named))
+    assert fusions(planned(lambda x, w: affine(x, w, b=vector), x.bfloat16(), w.bfloat16()), "forward", "add")
+
+
+def siglip_model(loss):
+    def paired(log_scale, bias, texts, images):
+        return loss(texts, images, log_scale.float(), bias.float())
+
+    texts = F.normalize(torch.randn(200, 64), dim=1)
+    images = F.normalize(texts + 0.1 * torch.randn(200, 64), dim=1)
+    model = Function(paired, torch.tensor(2.25), torch.tensor(-6.0))
+    return model, texts.requires_grad_(), images.requires_grad_()
+
+
+def test_siglip_is_fused_from_plain_pytorch(device, without_codegen):
+    report = check_model(*siglip_model(siglip.plain_loss), device=device)
+    assert fusions(report, "forward", "log1p", "sum")
+    assert not [x for x in report.leftovers if x.phase == "forward"]
+
+
+def test_siglip_as_an_epilogue(device, without_codegen):
+    def run(loss, dtype):
+        torch.manual_seed(0)
+        model, *inputs = siglip_model(loss)
+        return results(model.to(device), model, [x.bfloat16().to(device, dtype) for x in inputs])
+
+    siglip.pair_losses._compiled.clear()
+    with recording() as report:
+        actual = run(siglip.EpilogueLoss.apply, torch.bfloat16)
+    assert_close_enough(actual, *(run(siglip.plain_loss, x) for x in (torch.bfloat16, torch.float32)))
+    assert fusions(report, "forward", "sigmoid", "log1p", "sum")
