@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from coda_compile.api.epilogues import with_plain_epilogues
-from coda_compile.passes.patterns.proofs.numeric import PatternError
+from coda_compile.passes.patterns.proofs.numeric import PatternError, compare
 from coda_compile.passes.patterns.proofs.proof import prove
-from coda_compile.passes.patterns.recording import Unrecordable, on_tensors, record
+from coda_compile.passes.patterns.recording import Unrecordable, as_recorded, on_tensors, record
 from coda_compile.passes.patterns.registry import Pattern, registered
 
 
@@ -42,11 +42,25 @@ def register_pattern(
     if any(node.op == "placeholder" for node in outlines[0].output_node().all_input_nodes):
         raise PatternError("search must compute each of its results")
     with _as_pattern_error():
-        evidence = prove(on_tensors(search, examples), on_tensors(replace, examples), tensors)
+        sides = on_tensors(search, examples), on_tensors(replace, examples)
+        evidence = prove(*sides, tensors)
+        for role, side in zip(("search", "replace"), sides):
+            _check_recording(role, side, tensors)
     if len(tensors) < len(examples):
         evidence += " for the examples' numbers, and tested for others"
     registered.append(Pattern(name, evidence, search, replace, outlines))
     return registered[-1]
+
+
+def _check_recording(role: str, side: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
+    try:
+        with torch.random.fork_rng([]):
+            compare(side, as_recorded(side), tensors)
+    except PatternError as error:
+        raise PatternError(
+            f"{role} does more than its calls to torch show, as a custom autograd.Function, no_grad or "
+            "autocast does; use detach and casts, or make it a torch.library.custom_op"
+        ) from error
 
 
 @contextlib.contextmanager

@@ -1,130 +1,154 @@
-"""Finding a pattern's calls in Dynamo's graph."""
+"""Finding a pattern's calls in Dynamo's graph, as they are or with a few differences."""
 
-import inspect
+from __future__ import annotations
+
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.passes.patterns import spelling
+from coda_compile.passes.patterns.proofs.sides import tensors_in
+from coda_compile.passes.patterns.recording import results_of
 
-Binding = dict[Node, Any]  # from a pattern's nodes to the graph's, or to numbers
-_SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "negative": "neg"}
-_COMMUTATIVE = ("add", "mul")
-
-
-def results_of(side: Graph) -> list[Node]:
-    return list(nodes.arg(side.output_node(), 0))
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+_NEAREST = 64  # nodes among which the other results of a near miss are sought
 
 
+@dataclass(frozen=True)
+class Match:
+    binding: dict[Node, Any]  # from a pattern's nodes to the graph's, or to numbers
+    differences: tuple[tuple[Node, Node], ...] = ()  # the pattern's node, and what the graph has there
+    edits: int = 0  # how many of those are more than other arguments
+
+    @property
+    def calls(self) -> list[Node]:
+        return sorted({x for own, x in self.binding.items() if own.op != "placeholder"})
+
+    def binds(self, own: Node, other: Any) -> Match:
+        return replace(self, binding=self.binding | {own: other})
+
+    def differs(self, own: Node, other: Node, edits: int) -> Match:
+        return Match(self.binding, (*self.differences, (own, other)), self.edits + edits)
+
+
+@dataclass(frozen=True)
 class Matcher:
-    """Unless it is `exact`, any two literals are equal."""
+    """Unless it is `exact`, literals are not compared, since they may follow from the sizes.
 
-    def __init__(self, exact: bool) -> None:
-        self._exact = exact
-        # How many calls agreed on the best way that failed, and the two that then differed.
-        self.furthest: tuple[int, Node, Any] | None = None
+    With a number of `edits`, calls may differ in their arguments, and so many be changed, added or left out.
+    """
 
-    def match(self, side: Graph, last: Node, known: Binding) -> Binding | None:
-        """`last` stands for the result that the pattern makes last."""
-        final, *others = sorted(results_of(side), reverse=True)
-        bindings = (
-            x
-            for binding in self._bindings(final, last, known)
-            for x in self._with(others, last.graph, binding)
-        )
-        return next(bindings, None)
+    exact: bool
+    edits: int | None = None
 
-    def _with(self, results: Sequence[Node], graph: Graph, binding: Binding) -> Iterator[Binding]:
+    def matches(self, side: Graph, last: Node, known: dict[Node, Any]) -> Iterator[Match]:
+        """`last` stands for the result that the pattern makes last. `known` may hold inputs and results."""
+        results = sorted(results_of(side), reverse=True)
+        start = Match({own: x for own, x in known.items() if own not in results})
+        for match in self._node(results[0], last, start):
+            yield from self._other_results(results[1:], [last], known, match)
+
+    def _other_results(
+        self, results: Sequence[Node], taken: list[Node], known: dict[Node, Any], match: Match
+    ) -> Iterator[Match]:
         if not results:
-            yield binding
+            yield match
             return
-        for candidate in [binding[results[0]]] if results[0] in binding else graph.nodes:
-            for more in self._bindings(results[0], candidate, binding):
-                yield from self._with(results[1:], graph, more)
+        nearby = itertools.islice(_nearest_first(taken[0]), None if self.edits is None else _NEAREST)
+        found = match.binding.get(results[0], known.get(results[0]))
+        for candidate in [found] if found else nearby:
+            for more in self._node(results[0], candidate, match) if candidate not in taken else ():
+                yield from self._other_results(results[1:], [*taken, candidate], known, more)
 
-    def _bindings(self, own: Any, other: Any, binding: Binding) -> Iterator[Binding]:
-        """Each way to extend a binding so that a part of the pattern matches a part of the graph."""
-        if isinstance(own, Node):
-            yield from self._node_bindings(own, other, binding)
-        elif isinstance(own, slice) and isinstance(other, slice):
-            yield from self._bindings(
-                (own.start, own.stop, own.step), (other.start, other.stop, other.step), binding
-            )
-        elif isinstance(own, (tuple, list)):
-            if isinstance(other, (tuple, list)) and len(own) == len(other):
-                for first in self._bindings(own[0], other[0], binding) if own else ():
-                    yield from self._bindings(own[1:], other[1:], first)
-                yield from () if own else [binding]
-        else:
-            value = example(other) if isinstance(other, Node) else other
-            if not isinstance(value, torch.Tensor) and (not self._exact or _is_same_literal(own, value)):
-                yield binding
-
-    def _node_bindings(self, own: Node, other: Any, binding: Binding) -> Iterator[Binding]:
-        if own in binding:
-            yield from [binding] if binding[own] == other else ()
+    def _node(self, own: Node, other: Node, match: Match) -> Iterator[Match]:
+        may_edit = self.edits is not None and match.edits < self.edits
+        if own in match.binding:
+            if match.binding[own] is other:
+                yield match
+            elif may_edit:
+                yield match.differs(own, other, 1)
         elif own.op == "placeholder":
-            is_tensor = isinstance(other, Node) and torch.is_tensor(example(other))
-            fits = is_tensor if torch.is_tensor(example(own)) else type(other) in (int, float)
-            yield from [binding | {own: other}] if fits else ()
-        elif isinstance(other, Node) and other.op in ("call_function", "call_method") and not other._erased:
-            yield from self._call_bindings(own, other, binding)
-        else:
-            self._note(own, other, binding)
+            yield from [match.binds(own, other)] if torch.is_tensor(example(other)) else ()
+        elif spelling.name_of(own) == spelling.name_of(other):
+            yield from self._call(own, other, match.binds(own, other))
+        elif may_edit:
+            yield from self._edited(own, other, match.differs(own, other, 1))
 
-    def _call_bindings(self, own: Node, other: Node, binding: Binding) -> Iterator[Binding]:
-        (name, args, kwargs), (other_name, other_args, other_kwargs) = _spelling(own), _spelling(other)
-        is_found = False
-        if name == other_name and kwargs.keys() == other_kwargs.keys():
-            keywords, binding = (
-                [[given[key] for key in kwargs] for given in (kwargs, other_kwargs)],
-                binding | {own: other},
-            )
-            for order in (args, args[::-1]) if name in _COMMUTATIVE and not kwargs else (args,):
-                for more in self._bindings((order, keywords[0]), (other_args, keywords[1]), binding):
-                    is_found = True
-                    yield more
-        if not is_found:
-            self._note(own, other, binding)
+    def _call(self, own: Node, other: Node, match: Match) -> Iterator[Match]:
+        theirs = spelling.arguments_of(other)
+        for ours in spelling.orders_of(own):
+            pairs = [(x, theirs.get(place)) for place, x in ours.items() if _is_operand(x)]
+            has_operands = all(_is_operand(x) for _, x in pairs)
+            if has_operands and (agreed := self._numbers(ours, theirs, match)):
+                yield from self._pairs(pairs, agreed)
+            elif self.edits is not None and len(pairs) <= len(operands := _operands(other)):
+                pairs = pairs if has_operands else list(zip(_operands(own), operands))
+                yield from self._pairs(pairs, match.differs(own, other, 0))
 
-    def _note(self, own: Node, other: Any, binding: Binding) -> None:
-        agreed = sum(node.op != "placeholder" for node in binding)
-        # Of two that tie, an operand's difference was noted first, and is the cause of its user's.
-        if agreed > (self.furthest[0] if self.furthest else 0):
-            self.furthest = agreed, own, other
+    def _numbers(self, ours: dict[Any, Any], theirs: dict[Any, Any], match: Match) -> Match | None:
+        if self.exact and ours.keys() != theirs.keys():
+            return None
+        for place, own in ours.items():
+            other = theirs.get(place)
+            if isinstance(own, Node) and not _is_operand(own):
+                is_number = type(value_of(other)) in (int, float, *_SYMBOLIC)
+                if not is_number or not _is_same_literal(match.binding.get(own, other), other):
+                    return None
+                match = match.binds(own, other)
+            elif self.exact and not isinstance(own, Node) and not _is_same_literal(own, other):
+                return None
+        return match
+
+    def _edited(self, own: Node, other: Node, match: Match) -> Iterator[Match]:
+        """The graph has another call here, one more, or one less."""
+        ours, theirs = _operands(own), _operands(other)
+        if theirs and len(ours) <= len(theirs):
+            yield from self._pairs(list(zip(ours, theirs)), match.binds(own, other))
+        if len(theirs) == 1:
+            yield from self._node(own, theirs[0], match)
+        if len(ours) == 1:
+            yield from self._node(ours[0], other, match)
+
+    def _pairs(self, pairs: Sequence[tuple[Node, Any]], match: Match) -> Iterator[Match]:
+        if not pairs:
+            yield match
+            return
+        for more in self._node(*pairs[0], match):
+            yield from self._pairs(pairs[1:], more)
 
 
-def _spelling(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-    """The same for `x * y`, `x.mul(y)` and `torch.mul(x, y)`, and with or without default arguments."""
-    args, kwargs = node.args, dict(node.kwargs)
-    packet = getattr(node.target, "overloadpacket", node.target)
-    if qualified := getattr(packet, "_qualified_op_name", None):
-        return qualified.removeprefix("aten::"), args, kwargs
-    name = nodes.op_name(node)
-    if name.startswith("__r") and name not in ("__repr__", "__rshift__"):
-        return _SYNONYMS.get(name[3:-2], name[3:-2]), args[::-1], kwargs
-    # A function written in Python passes all its arguments on to the recorder, and Dynamo keeps the caller's.
-    function = getattr(torch.Tensor, name, None) if node.op == "call_method" else node.target
-    function = F.rms_norm if function is torch.rms_norm else function  # Dynamo traces into that one
-    if inspect.isfunction(function) and not name.startswith("__"):
-        signature = inspect.signature(function)
-        bound = signature.bind(*args, **kwargs).arguments
-        defaults = {key: parameter.default for key, parameter in signature.parameters.items()}
-        args = tuple(value for key, value in bound.items() if defaults[key] is inspect.Parameter.empty)
-        kwargs = {key: bound.get(key, x) for key, x in defaults.items() if x is not inspect.Parameter.empty}
-    is_torch = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(
-        ("torch", "_operator")
-    )
-    name = name.removeprefix("__").removesuffix("__")
-    return _SYNONYMS.get(name, name) if is_torch else f"{name} {id(node.target)}", args, kwargs
+def value_of(argument: Any) -> Any:
+    return example(argument) if isinstance(argument, Node) else argument
+
+
+def _nearest_first(node: Node) -> Iterator[Node]:
+    def walk(step: Node, direction: str) -> Iterator[Node]:
+        while (step := getattr(step, direction)).op != "root":
+            yield step
+
+    for pair in itertools.zip_longest(walk(node, "prev"), walk(node, "next")):
+        yield from filter(None, pair)
+
+
+def _is_operand(argument: Any) -> bool:
+    """Whether it is a tensor, or a tuple of them."""
+    return isinstance(argument, Node) and bool(tensors_in(example(argument)))
+
+
+def _operands(call: Node) -> list[Node]:
+    return list(filter(_is_operand, spelling.arguments_of(call).values()))
 
 
 def _is_same_literal(own: Any, other: Any) -> bool:
-    is_symbolic = any(isinstance(x, (torch.SymInt, torch.SymFloat)) for x in (own, other))
-    if is_symbolic and all(isinstance(x, (int, float, torch.SymInt, torch.SymFloat)) for x in (own, other)):
-        return nodes.same(own, other)
-    return not is_symbolic and bool(own == other)
+    if _is_operand(other):
+        return False
+    values = value_of(own), value_of(other)
+    if not any(isinstance(x, _SYMBOLIC) for x in values):
+        return bool(values[0] == values[1])
+    return all(isinstance(x, (int, float, *_SYMBOLIC)) for x in values) and nodes.same(*values)

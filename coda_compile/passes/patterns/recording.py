@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Interpreter, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from coda_compile.torch_internals import tree_leaves
+from coda_compile.torch_internals import tree_leaves, version_of
 
 
 class Unrecordable(ValueError):
@@ -43,14 +43,16 @@ class _Recorder(TorchFunctionMode):
         return self._nodes[id(value)] if isinstance(value, (Tensor, _Number)) else value
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        versions = list(map(version_of, given))
         result = function(*args, **(kwargs or {}))
+        if versions != list(map(version_of, given)):
+            raise Unrecordable(f"changes a tensor in place with {function.__name__}")
         if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-            if function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__", "__setitem__"):
-                raise Unrecordable(f"reads or writes a tensor's values with {function.__name__}")
+            if function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__", "data_ptr"):
+                raise Unrecordable(f"reads a tensor's values with {function.__name__}")
             return result
         name = function.__name__
-        if name.endswith("_") and not name.endswith("__"):
-            raise Unrecordable(f"changes a tensor in place with {name}")
         args, kwargs = map_aggregate((args, kwargs or {}), self.node_of)
         if name == "__get__":
             node = self.graph.call_function(getattr, (args[0], function.__self__.__name__))
@@ -84,6 +86,26 @@ def record(function: Callable[..., Any], inputs: Sequence[Any]) -> Graph:
         raise Unrecordable("must return a tensor, or a tuple of tensors")
     recorder.graph.output(tuple(map(recorder.node_of, results)))
     return recorder.graph
+
+
+def as_recorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What a model gets of a function: its calls to torch, without a custom backward or a `no_grad`."""
+
+    def call(*tensors: Tensor) -> Any:
+        return Interpreter(torch.nn.Module(), graph=record(function, tensors)).run(*tensors)
+
+    return call
+
+
+def numbers_in(side: Graph) -> set[float]:
+    """Those that are written into its calls."""
+    found: list[Any] = []
+    map_aggregate([(node.args, node.kwargs) for node in side.nodes], found.append)
+    return {x for x in found if type(x) in (int, float)}
+
+
+def results_of(side: Graph) -> list[Node]:
+    return list(side.output_node().args[0])  # type: ignore[arg-type]
 
 
 def on_tensors(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph
 
-from coda_compile.passes.patterns.proofs.proof import Evidence, doubt_at
-from coda_compile.passes.patterns.recording import on_tensors
+from coda_compile.passes.patterns.proofs.doubts import doubt_at
+from coda_compile.passes.patterns.proofs.proof import Evidence
 
 registered: list[Pattern] = []
 
@@ -24,12 +24,13 @@ class Pattern:
     outlines: tuple[Graph, Graph] = field(repr=False)  # of both sides, at the examples' sizes
     _doubts: dict[str, str | None] = field(default_factory=dict, repr=False)
 
-    def doubt_about(self, arguments: Sequence[Any]) -> str | None:
+    def doubt_about(self, arguments: Sequence[Any], recorded: Sequence[Graph]) -> str | None:
         """Sides that are equal on the examples may differ at another rank, size or number."""
         key = repr([(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in arguments])
+        # Another compile may name other sizes alike, and take another branch.
+        key += " ".join(map(str, recorded))
         if key not in self._doubts:
-            search, replace = (on_tensors(side, arguments) for side in (self.search, self.replace))
-            self._doubts[key] = doubt_at(search, replace, [x for x in arguments if isinstance(x, Tensor)])
+            self._doubts[key] = doubt_at((self.search, self.replace), arguments, recorded)
         return self._doubts[key]
 
     def remove(self) -> None:

@@ -1,162 +1,112 @@
 """Users' patterns, applied to Dynamo's graph, so that autograd differentiates the replacement."""
 
-from collections import Counter
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
-from torch.fx.node import map_aggregate
+from torch.fx import Graph, Node
 
-from coda_compile.passes.analysis import writes
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
-from coda_compile.passes.graph.dynamo_graphs import example, is_transformed, with_blocks
-from coda_compile.passes.graph.frames import inverse
-from coda_compile.passes.patterns import registry
-from coda_compile.passes.patterns.matching import Matcher, results_of
-from coda_compile.passes.patterns.recording import on_tensors, record
+from coda_compile.passes.graph.dynamo_graphs import example, in_order, is_transformed, with_blocks
+from coda_compile.passes.patterns import near_misses, registry
+from coda_compile.passes.patterns.matching import Match, Matcher, value_of
+from coda_compile.passes.patterns.recording import on_tensors, record, results_of
 from coda_compile.passes.patterns.registry import Pattern
-from coda_compile.torch_internals import real_tensors
+from coda_compile.passes.patterns.sites import Site
+from coda_compile.torch_internals import FakeTensor, autocast_calls, real_tensors
 
-_CONTIGUOUS: dict[str, Any] = {"memory_format": torch.contiguous_format}
-_IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow", "iand", "ior")
+_MOST_TRIES = 8  # of the ways in which one call can end a match
 
 
 def apply_patterns(graph: Graph, context: Context) -> None:
+    taken: set[Node] = set()  # by a match, whether it was replaced or not
     for pattern in registry.registered:
-        outline = pattern.outlines[0]
-        for node in [node for block, _ in with_blocks(graph) for node in block.nodes]:
-            # Numbers may follow from the sizes, so the outline is matched without them.
-            binding = (matcher := Matcher(exact=False)).match(outline, node, {})
-            with context.attempt(node):
-                if not binding:
-                    _decline_near_miss(pattern, matcher)
-                elif is_transformed(graph):
-                    raise Decline(
-                        f"the pattern {pattern.name} does not apply under forward mode or torch.func"
-                    )
-                else:
-                    _replace(
-                        pattern, node, [binding[x] for x in outline.find_nodes(op="placeholder")], context
-                    )
+        declined = {}
+        for node in _calls(graph):
+            found = () if node._erased else Matcher(exact=False).matches(pattern.outlines[0], node, {})
+            for match in itertools.islice(found, _MOST_TRIES):
+                taken.update(match.calls)
+                try:
+                    with _autocasts_at(graph, node):
+                        taken.update(_replace(pattern, match, node, graph, context))
+                    break
+                except Decline as decline:
+                    declined.setdefault(node, f"the pattern {pattern.name} {decline}")
+        for node in (x for x in declined if not x._erased):
+            context.declined(node, declined[node])
+    for pattern in registry.registered if context.is_watched else ():
+        near_misses.report_near_misses(pattern, _calls(graph), set(taken), context)
 
 
-def _decline_near_miss(pattern: Pattern, matcher: Matcher) -> None:
-    """If at least half of its calls agree."""
-    calls = sum(node.op.startswith("call") for node in pattern.outlines[0].nodes)
-    if matcher.furthest and 2 * matcher.furthest[0] >= calls:
-        _, own, other = matcher.furthest
-        difference = f"it has {_shown(own)} where the model has {_shown(other)}"
-        raise Decline(f"the pattern {pattern.name} nearly matches: {difference}")
+def _calls(graph: Graph) -> list[Node]:
+    return [node for block, _ in with_blocks(graph) for node in block.nodes if node.op.startswith("call")]
 
 
-def _shown(value: Any) -> str:
-    def short(x: Any) -> str:
-        return "..." if isinstance(x, Node) else repr(x)
+@contextlib.contextmanager
+def _autocasts_at(graph: Graph, call: Node) -> Iterator[None]:
+    """Those that the graph itself has entered."""
+    entered: list[Any] = []
+    for node, _ in itertools.takewhile(lambda x: x[0] is not call, in_order(graph)):
+        if node.target in autocast_calls:
+            entered = [*entered, node.args] if node.target is autocast_calls[0] else entered[:-1]
+    with contextlib.ExitStack() as stack:
+        for arguments in entered:
+            stack.enter_context(torch.autocast(*arguments))
+        yield
 
-    if not isinstance(value, Node):
-        return repr(value)
-    arguments = [*map(short, value.args), *(f"{name}={short(x)}" for name, x in value.kwargs.items())]
-    return f"{nodes.op_name(value)}({', '.join(arguments)})" if value.op.startswith("call") else "an input"
 
-
-def _replace(pattern: Pattern, last: Node, arguments: list[Any], context: Context) -> None:
-    inputs, given = [x for x in arguments if isinstance(x, Node)], map_arg(arguments, example)
-    examples = list(map(example, inputs))
-    try:
-        with examples[0].fake_mode, torch.no_grad():
-            search, replacement = (
-                record(on_tensors(side, given), examples) for side in (pattern.search, pattern.replace)
-            )
-    except (RuntimeError, ValueError, IndexError):
-        return  # the pattern is not about tensors of these shapes
-    known = dict(zip(search.find_nodes(op="placeholder"), inputs))
-    if not (binding := (matcher := Matcher(exact=True)).match(search, last, known)):
-        return _decline_near_miss(pattern, matcher)
-    calls, roots = (
-        sorted({x for own, x in binding.items() if own not in known}),
-        [binding[x] for x in results_of(search)],
-    )
-    for old, new in zip(*(map(example, results_of(side)) for side in (search, replacement))):
-        if old.dtype != new.dtype or not nodes.same_shape(old.shape, new.shape):
-            raise Decline(f"the sides of the pattern {pattern.name} differ in shape or type for these inputs")
-    _check_nothing_changes(pattern, calls, inputs)
-    if _shared_results(search) or len(set(roots)) < len(roots):
-        raise Decline(
-            f"the pattern {pattern.name} gives a view of an input or a result, and a replacement would not"
-        )
-    # The replacement makes all its results at once.
-    place = min([calls[-1], *(x for root in roots for x in root.users if x not in calls)])
-    if not all(x < place for x in inputs):
-        raise Decline(f"a result of the pattern {pattern.name} is used before one of its inputs is made")
+def _replace(pattern: Pattern, outlined: Match, last: Node, graph: Graph, context: Context) -> list[Node]:
+    """Returns the new nodes. A `Decline` ends a sentence about the pattern."""
+    if is_transformed(graph):
+        raise Decline("does not apply under forward mode or torch.func")
+    outline = pattern.outlines[0]
+    arguments = [outlined.binding[x] for x in outline.find_nodes(op="placeholder")]
+    inputs, given = [x for x in arguments if torch.is_tensor(value_of(x))], list(map(value_of, arguments))
+    roots = [outlined.binding[x] for x in results_of(outline)]
+    search, replacement = sides = _recorded(pattern, given)
+    known = dict(zip(search.find_nodes(op="placeholder"), inputs)) | dict(zip(results_of(search), roots))
+    match = _exact_match(search, last, known)
+    roots = [match.binding[x] for x in results_of(search)]
+    if not all(map(_is_alike, roots, results_of(replacement))):
+        raise Decline("has sides that differ in shape or type for these inputs")
+    site = Site(match.calls, inputs, roots)
+    site.check()
     with real_tensors():
-        if doubt := pattern.doubt_about(given):
-            raise Decline(f"the pattern {pattern.name} {doubt}")
+        if doubt := pattern.doubt_about(given, sides):
+            raise Decline(doubt)
+    added = site.replace(replacement)
     context.rewrote(last, pattern.name, f"a registered pattern, {pattern.evidence}")
-    shared = _shared_results(replacement)
-    for root, own, result in zip(roots, results_of(replacement), _insert(replacement, inputs, place, last)):
-        if own in shared or not nodes.same_shape(example(own).stride(), example(root).stride()):
-            result = _copied_like(result, root, place)
-        result.meta["example_value"] = example(root)
-        root.replace_all_uses_with(result, lambda user: user not in calls or not user < place)
-    for node in reversed(calls):
-        if not node.users:
-            node.graph.erase_node(node)
-    last.graph.owning_module.recompile()
+    return added
 
 
-def _check_nothing_changes(pattern: Pattern, calls: list[Node], inputs: list[Node]) -> None:
-    step, between = calls[0], []
-    while step is not calls[-1]:
-        if _changes_state(step := step.next):
-            raise Decline(f"{step.name} changes state in the middle of the pattern {pattern.name}")
-        between += [] if step in calls else [step]
-    if writer := writes.first_write(between, [*inputs, *calls]):
-        raise Decline(f"{writer.name} may change a tensor in the middle of the pattern {pattern.name}")
+def _recorded(pattern: Pattern, arguments: list[Any]) -> list[Graph]:
+    """Both sides, at the model's sizes."""
+    tensors: list[Any] = list(filter(torch.is_tensor, arguments))
+    if not all(isinstance(x, FakeTensor) for x in tensors):
+        raise Decline("does not apply to tensor subclasses")
+    try:
+        with tensors[0].fake_mode, torch.no_grad():
+            return [record(on_tensors(x, arguments), tensors) for x in (pattern.search, pattern.replace)]
+    except Exception as error:
+        raise Decline(f"raises {error!r} for the model's inputs") from error
 
 
-def _shared_results(side: Graph) -> list[Node]:
-    """Those whose memory is also an input's, or another result's."""
-    everything = [*side.find_nodes(op="placeholder"), *results_of(side)]
-    counts = Counter(memory for node in everything for memory in writes.storages(example(node)))
-    return [x for x in results_of(side) if any(counts[memory] > 1 for memory in writes.storages(example(x)))]
+def _exact_match(search: Graph, last: Node, known: dict[Node, Node]) -> Match:
+    for match in Matcher(exact=True).matches(search, last, known):
+        # `2` equals `2.0`, and `[0, 1]` equals `(0, 1)`, but their results may differ.
+        if all(_is_alike(own, x) for own, x in match.binding.items() if torch.is_tensor(example(own))):
+            return match
+    missed = near_misses.closest(x for x in Matcher(True, 0).matches(search, last, known) if x.differences)
+    raise Decline(near_misses.in_words(missed) if missed else "makes other calls for the model's inputs")
 
 
-def _copied_like(result: Node, root: Node, place: Node) -> Node:
-    """Later code may view a result or change it in place. Inductor drops a copy that is not needed."""
-    order = nodes.memory_order(example(root))
-    steps = [("permute", (order,), {}), ("clone", (), _CONTIGUOUS), ("permute", (inverse(order),), {})]
-    with root.graph.inserting_before(place):
-        for name, args, kwargs in steps:
-            value = getattr(example(result), name)(*args, **kwargs)
-            result = root.graph.call_method(name, (result, *args), kwargs)
-            result.meta = root.meta | {"example_value": value}
-    return result
-
-
-def _changes_state(node: Node) -> bool:
-    name = nodes.op_name(node)
-    is_in_place = (
-        name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace")
+def _is_alike(first: Node, second: Node) -> bool:
+    x, y = example(first), example(second)
+    return (
+        torch.is_tensor(y)
+        and (x.dtype, x.device) == (y.dtype, y.device)
+        and nodes.same_shape(x.shape, y.shape)
     )
-    return node.op.startswith("call") and bool(is_in_place or "out" in node.kwargs or example(node) is None)
-
-
-def _insert(replacement: Graph, inputs: list[Node], before: Node, like: Node) -> list[Node]:
-    graph, copies = before.graph, dict(zip(replacement.find_nodes(op="placeholder"), inputs))
-
-    def translated(value: Any) -> Any:
-        if not isinstance(value, torch.SymInt):
-            return copies[value] if isinstance(value, Node) else value
-        for source in inputs:
-            for dim, size in enumerate(example(source).shape):
-                if nodes.same(size, value):
-                    return graph.call_method("size", (source, dim))
-        raise Decline("the replacement needs a changing size that none of its inputs has")
-
-    with graph.inserting_before(before):
-        for node in (node for node in replacement.nodes if node.op.startswith("call")):
-            args, kwargs = map_aggregate((node.args, node.kwargs), translated)
-            copies[node] = graph.create_node(node.op, node.target, args, kwargs)
-            copies[node].meta = like.meta | node.meta
-    return [copies[x] for x in results_of(replacement)]

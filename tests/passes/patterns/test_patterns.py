@@ -140,7 +140,7 @@ def test_a_write_in_the_middle_of_a_match(name):
     coda_compile.register_pattern(lambda x: x.neg().neg(), lambda x: x * 1, [torch.randn(3, 5)], name="twice")
     report = check(*projected(use, 20))
     assert "twice" not in rules(report)
-    assert any("in the middle of the pattern twice" in declined.reason for declined in report.declined)
+    assert any("in its middle" in declined.reason for declined in report.declined)
 
 
 def test_a_removed_pattern_no_longer_applies_or_keys_the_cache():

@@ -14,6 +14,7 @@ from coda_compile.torch_internals import TorchDispatchMode, tree_map
 _SCALES = (1.0, 1.0, 0.01, 30.0)
 # An opaque operator may compute in float32, where we cannot see it.
 _TOLERANCE, _OPAQUE_TOLERANCE = 1e-9, 1e-5
+_COARSEST_TOLERANCE = 1 / 32
 _ROUNDINGS = 4  # the tolerance in a narrower type, in its epsilons
 _MOST_PRINTED = 64
 
@@ -53,8 +54,8 @@ def compare(left: Callable[..., Any], right: Callable[..., Any], examples: Seque
     else:
         tolerance = _OPAQUE_TOLERANCE if any(side.is_opaque for side in sides) else _TOLERANCE
     generator = torch.Generator().manual_seed(0)
-    points = [(scale, examples) for scale in _SCALES] + [(1.0, x) for x in varied_integers(sides, examples)]
-    for scale, like in points:
+    points = [(scale, examples) for scale in (*_SCALES, *_scales_of_numbers(sides, dtype))]
+    for scale, like in points + [(1.0, x) for x in varied_integers(sides, examples)]:
         point = [_draw(x, scale, generator, dtype == torch.float64) for x in like]
         with _Float64() if dtype == torch.float64 else contextlib.nullcontext():
             try:
@@ -70,8 +71,19 @@ def compare(left: Callable[..., Any], right: Callable[..., Any], examples: Seque
                     f"only the second side raises {error!r} for {_shown(point)}", point
                 ) from error
         for name, wanted in expected.items():
-            _check(name, wanted, actual[name], tolerance, point)
+            if scale <= max(_SCALES):
+                _check(name, wanted, actual[name], tolerance, point)
+            elif actual[name].isfinite().all():  # so far out, an exponential overflows or loses digits
+                _check(name, wanted, actual[name], min(tolerance * scale, _COARSEST_TOLERANCE), point)
     return dtype
+
+
+def _scales_of_numbers(sides: Sequence[Side], dtype: torch.dtype) -> list[float]:
+    """A bound that only one side has tells only beyond itself, and an eps only beside a square like it."""
+    numbers = {abs(x) for x in sides[0].numbers ^ sides[1].numbers}
+    limits = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)
+    large = [2 * x for x in numbers if max(_SCALES) < x < limits.max**0.25]
+    return sorted(large + [x**0.5 for x in numbers if limits.tiny**0.5 < x < min(_SCALES) ** 2])
 
 
 def _widest_type(sides: Sequence[Side], examples: Sequence[Tensor]) -> torch.dtype:

@@ -19,6 +19,7 @@ class Side(TorchDispatchMode):
         self.function = function
         self.is_opaque = False  # whether it calls an operator from outside torch
         self.literals: set[int] = set()  # the whole numbers that it passes to operators
+        self.numbers: set[float] = set()  # all that it passes outside of a list of sizes
         inputs = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in examples]
         with torch.enable_grad(), self:
             outputs = tensors_in(function(*inputs))
@@ -29,6 +30,7 @@ class Side(TorchDispatchMode):
         self.is_opaque |= op.namespace not in ("aten", "prims")
         numbers = [x for x in tree_leaves((args, kwargs)) if isinstance(x, (int, float))]
         self.literals.update(int(x) for x in numbers if abs(x) < 2**62)
+        self.numbers.update(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, (int, float)))
         return op(*args, **(kwargs or {}))
 
 
