@@ -62,7 +62,9 @@ class Pass:
         faults = [f"writes {x}" for x in written - {*self.needs, *self.gives, tags.GLUE}]
         new_guards = [guard.expr for guard in current_guards()[guards:]]
         faults += [
-            f"fixes a size with the guard {x}" for x in new_guards if x.is_Equality and x.lhs.is_Symbol
+            f"fixes a size with the guard {x}"
+            for x in new_guards
+            if x.is_Equality and x.lhs.is_Symbol and x.lhs.is_integer
         ]
         if ".reporting." in str(self.run.__module__) and (is_changed or new_guards):
             faults.append("reports, and so may only read")
