@@ -52,6 +52,8 @@ class _Recorder(TorchFunctionMode):
             if function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__", "data_ptr"):
                 raise Unrecordable(f"reads a tensor's values with {function.__name__}")
             return result
+        if any(result is x for x in given):  # as after a cast to the same type, which is a node of its own
+            result = result.detach()
         name = function.__name__
         args, kwargs = map_aggregate((args, kwargs or {}), self.node_of)
         if name == "__get__":

@@ -22,6 +22,7 @@ _MOST_TRIES = 8  # of the ways in which one call can end a match
 
 
 def apply_patterns(graph: Graph, context: Context) -> None:
+    is_inside_a_transform = bool(registry.registered) and is_transformed(graph)
     taken: set[Node] = set()  # by a match, whether it was replaced or not
     for pattern in registry.registered:
         declined = {}
@@ -30,8 +31,10 @@ def apply_patterns(graph: Graph, context: Context) -> None:
             for match in itertools.islice(found, _MOST_TRIES):
                 taken.update(match.calls)
                 try:
+                    if is_inside_a_transform:
+                        raise Decline("does not apply under forward mode or torch.func")
                     with _autocasts_at(graph, node):
-                        taken.update(_replace(pattern, match, node, graph, context))
+                        taken.update(_replace(pattern, match, node, context))
                     break
                 except Decline as decline:
                     declined.setdefault(node, f"the pattern {pattern.name} {decline}")
@@ -58,10 +61,8 @@ def _autocasts_at(graph: Graph, call: Node) -> Iterator[None]:
         yield
 
 
-def _replace(pattern: Pattern, outlined: Match, last: Node, graph: Graph, context: Context) -> list[Node]:
+def _replace(pattern: Pattern, outlined: Match, last: Node, context: Context) -> list[Node]:
     """Returns the new nodes. A `Decline` ends a sentence about the pattern."""
-    if is_transformed(graph):
-        raise Decline("does not apply under forward mode or torch.func")
     outline = pattern.outlines[0]
     arguments = [outlined.binding[x] for x in outline.find_nodes(op="placeholder")]
     inputs, given = [x for x in arguments if torch.is_tensor(value_of(x))], list(map(value_of, arguments))

@@ -50,6 +50,8 @@ def _normalised(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return args[::-1], kwargs
     if node.op == "call_method" and name == "where":  # `x.where(c, y)` is `torch.where(c, x, y)`
         return (*args[1::-1], *args[2:]), kwargs
+    if node.target is F.linear and args[2:] == (None,):  # as `nn.Linear` calls it
+        return args[:2], kwargs
     # A function written in Python passes all its arguments on to the recorder, and Dynamo keeps the caller's.
     function = getattr(torch.Tensor, name, None) if node.op == "call_method" else node.target
     function = F.rms_norm if function is torch.rms_norm else function  # Dynamo traces into that one

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import in_float32, recording, rules
+from agreement import fusions, in_float32, recording, rules
 
 import coda_compile
 from coda_compile.passes.patterns import registry
@@ -232,6 +232,38 @@ def test_a_side_that_does_more_than_its_calls_show_is_refused(name):
 def llama_norm(x, gain, eps):
     wide = x.to(torch.float32)
     return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def test_a_cast_that_does_nothing_for_the_examples():
+    def added(x, residual, gain, eps):
+        stream = x + residual
+        return llama_norm(stream, gain, eps), stream
+
+    def functional(x, residual, gain, eps):
+        return F.rms_norm(stream := x + residual, x.shape[-1:], gain, eps), stream
+
+    register(added, functional, (2, 3), (2, 3), (3,), 1e-6)
+    calls = [[(rows, 20), (rows, 20), (20,), eps] for rows, eps in ((6, 0.5), (7, 0.25), (9, 2.0))]
+    count, reasons = outcome(added, *calls)
+    assert count >= 3
+    assert not reasons
+
+
+def test_a_layer_rewrites_to_an_epilogue_with_indices_and_keywords():
+    @coda_compile.gemm_epilogue
+    def lower(acc, *, slope):
+        rows, columns = (torch.arange(size, device=acc.device) for size in acc.shape)
+        return torch.where(rows[:, None] >= columns, acc * slope, 0)
+
+    def model(x, w, v):
+        return F.linear(x, w, None).tril() * 0.25 @ v
+
+    register(
+        lambda x, w, n: F.linear(x, w).tril() * n, lambda x, w, n: lower(x, w.T, slope=n), (4, 3), (5, 3), 2.0
+    )
+    with recording() as report:
+        assert outcome(model, *([(rows, 16), (24, 16), (24, 8)] for rows in (20, 30, 40))) == (2, "")
+    assert all(fusions(report, phase, "where", "mul") for phase in ("forward", "backward"))
 
 
 def spelled(

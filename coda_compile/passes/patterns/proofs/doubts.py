@@ -30,6 +30,7 @@ def doubt_at(sides: Sides, arguments: Sequence[Any], recorded: Sequence[Graph]) 
         [*first[:place], value, *first[place + 1 :]]
         for place, x in enumerate(arguments)
         for value in _OTHER_NUMBERS.get(type(x), ())
+        if not x.node.expr.is_number
     ]
     with torch.random.fork_rng([]), torch.inference_mode(False):
         for numbers in (first, *later):
