@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,16 +17,23 @@ from coda_compile.passes.patterns.matching import Match, Matcher, value_of
 from coda_compile.passes.patterns.recording import on_tensors, record, results_of
 from coda_compile.passes.patterns.registry import Pattern
 from coda_compile.passes.patterns.sites import Site
+from coda_compile.passes.patterns.spelling import name_of
 from coda_compile.torch_internals import FakeTensor, autocast_calls, real_tensors
 
 _MOST_TRIES = 8  # of the ways in which one call can end a match
 
 
 def apply_patterns(graph: Graph, context: Context) -> None:
-    is_inside_a_transform = bool(registry.registered) and is_transformed(graph)
+    if registry.registered:
+        with _unused_results(graph):
+            _apply(graph, context)
+
+
+def _apply(graph: Graph, context: Context) -> None:
+    is_inside_a_transform = is_transformed(graph)
     taken: set[Node] = set()  # by a match, whether it was replaced or not
     for pattern in registry.registered:
-        declined = {}
+        declined: dict[Node, str] = {}
         for node in _calls(graph):
             found = () if node._erased else Matcher(exact=False).matches(pattern.outlines[0], node, {})
             for match in itertools.islice(found, _MOST_TRIES):
@@ -46,6 +54,23 @@ def apply_patterns(graph: Graph, context: Context) -> None:
 
 def _calls(graph: Graph) -> list[Node]:
     return [node for block, _ in with_blocks(graph) for node in block.nodes if node.op.startswith("call")]
+
+
+@contextlib.contextmanager
+def _unused_results(graph: Graph) -> Iterator[None]:
+    """Dynamo drops the node for a part of a tuple that nothing uses, and a pattern may return that part."""
+    names = {name_of(node) for pattern in registry.registered for node in pattern.outlines[0].nodes}
+    added = []
+    for call in (x for x in _calls(graph) if name_of(x) in names and isinstance(example(x), (tuple, list))):
+        used = [user.args[1] for user in call.users if nodes.is_getitem(user)]
+        for index in (index for index in range(len(example(call))) if index not in used):
+            with call.graph.inserting_after(call):
+                added.append(call.graph.call_function(operator.getitem, (call, index)))
+            added[-1].meta = call.meta | {"example_value": example(call)[index]}
+    yield
+    for node in (x for x in added if not x._erased and not x.users):
+        node.graph.erase_node(node)
+        node.graph.owning_module.recompile()
 
 
 @contextlib.contextmanager

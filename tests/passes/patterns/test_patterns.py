@@ -330,6 +330,12 @@ def test_several_results_and_a_number_of_any_value(eps):
     assert fusions(report, "forward", "add", "mean")
 
 
+def test_a_result_that_the_model_does_not_use():
+    coda_compile.register_pattern(opaque_add_and_norm, add_and_norm, NORM_EXAMPLES, name="mine")
+    report = check(*mlp(lambda x, gain: opaque_add_and_norm(x, x.sin(), gain, 1e-5)[0]))
+    assert {"mine", "scale"} <= set(rules(report))
+
+
 @pytest.mark.parametrize("is_gain_late", [False, True])
 def test_a_result_that_is_used_in_the_middle_of_a_match(is_gain_late):
     coda_compile.register_pattern(add_and_norm, opaque_add_and_norm, NORM_EXAMPLES, name="mine")
