@@ -60,7 +60,8 @@ def measure(epilogue: GemmEpilogue, size: Sequence[int] | None = None) -> dict[s
         "registers": built and built.registers,
         "spilled_bytes": built and built.spilled_bytes,
     }
-    for key, call in {"ms": epilogue, "inductor_ms": torch.compile(epilogue.unfused)}.items():
+    timed: dict[str, Any] = {"ms": epilogue, "inductor_ms": torch.compile(epilogue.unfused)}
+    for key, call in timed.items():
         step = functools.partial(call, *arguments, **named)
         findings[key] = sustained_ms(step, 0.3) if device == "cuda" else None
     return findings
