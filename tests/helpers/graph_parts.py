@@ -147,6 +147,14 @@ OTHERS = {
     "cast": lambda x, y, w, g, b: x.double().to(x.dtype),
     "rope": lambda x, y, w, g, b: rotated(x, y.detach().cos()),
     "learned rope": lambda x, y, w, g, b: rotated(x, y),
+    "band": lambda x, y, w, g, b: x.tril(8) + y.triu(-3),
+    "far band": lambda x, y, w, g, b: (
+        x
+        * (
+            torch.arange(x.shape[-2], device=x.device)[:, None] + 2**25 - torch.arange(WIDTH, device=x.device)
+            != 2**25 + 1
+        )
+    ),
     "swapped halves": lambda x, y, w, g, b: torch.cat(x.chunk(2, -1)[::-1], -1),
     "odd split": lambda x, y, w, g, b: torch.cat((x[..., 3:], x[..., :3]), -1),
     "pairs": lambda x, y, w, g, b: torch.stack((x[..., 1::2], -x[..., ::2]), -1).flatten(-2),
