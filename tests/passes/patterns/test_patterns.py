@@ -140,7 +140,7 @@ def test_a_write_in_the_middle_of_a_match(name):
     coda_compile.register_pattern(lambda x: x.neg().neg(), lambda x: x * 1, [torch.randn(3, 5)], name="twice")
     report = check(*projected(use, 20))
     assert "twice" not in rules(report)
-    assert any("in the middle of the pattern twice" in declined.reason for declined in report.declined)
+    assert any("in its middle" in declined.reason for declined in report.declined)
 
 
 def test_a_removed_pattern_no_longer_applies_or_keys_the_cache():
@@ -328,6 +328,12 @@ def test_several_results_and_a_number_of_any_value(eps):
     report = check(Function(block, torch.ones(64), weight(64, 64), weight(64, 64)), torch.randn(2, 20, 64))
     assert {"mine", "scale"} <= set(rules(report))
     assert fusions(report, "forward", "add", "mean")
+
+
+def test_a_result_that_the_model_does_not_use():
+    coda_compile.register_pattern(opaque_add_and_norm, add_and_norm, NORM_EXAMPLES, name="mine")
+    report = check(*mlp(lambda x, gain: opaque_add_and_norm(x, x.sin(), gain, 1e-5)[0]))
+    assert {"mine", "scale"} <= set(rules(report))
 
 
 @pytest.mark.parametrize("is_gain_late", [False, True])
