@@ -120,7 +120,9 @@ def defer(
 
 
 def _as_deferred(twin: Tensor, gaps: Gaps, slices: tuple[Any, ...] = ()) -> Tensor:
-    tensor, state = view_without_memory(twin, _Unfilled, _LACKS_ROWS), State(gaps, twin.data, slices)
+    has_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        tensor, state = view_without_memory(twin, _Unfilled, _LACKS_ROWS), State(gaps, twin.data, slices)
     setattr(twin, _STATE, state)
     # Dynamo would not trace a class that has its own `__torch_dispatch__`. The dispatcher asks the object.
     vars(tensor).update({_STATE: state, _TWIN: twin, "__torch_dispatch__": _Unfilled.__torch_dispatch__})

@@ -116,6 +116,16 @@ def test_an_extension_that_asks_for_the_address_is_told_why_not(models):
         states.data_ptr()
 
 
+@pytest.mark.parametrize("models", ["whole"], indirect=True)
+def test_views_under_inference_mode(models):
+    batch, found = padded(tokens(3, 40)), []
+    for model in models:
+        states = hidden(model, batch)
+        with torch.inference_mode():
+            found.append([states.detach()[batch["attention_mask"].bool()], states[:, 1:].sin()])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
 def step_by_hand(model):
     for weight in model.parameters():
         weight.data -= 1e-3 * (weight.grad if weight.grad is not None else 0)
