@@ -36,7 +36,7 @@ _LACKS_ROWS = 'a hidden state lacks its padded rows; clone it first, or add "pad
 _READ_NO_VALUES = frozenset(
     "shape dtype device layout ndim requires_grad is_leaf is_cuda is_cpu is_meta is_sparse is_nested size dim"  # noqa: SIM905
     " numel stride storage_offset is_contiguous __len__ is_floating_point is_complex element_size get_device"
-    " _base __hash__ grad grad_fn".split()
+    " _base __hash__ grad".split()
 )
 _MAY_RETURN_ITSELF = {"to", "contiguous"}
 _thread = threading.local()
@@ -188,12 +188,12 @@ def _is_our_graph() -> bool:
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
     name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
-    if name in _READ_NO_VALUES or TracingContext.try_get():
+    if (name in _READ_NO_VALUES and function is not torch.autograd.grad) or TracingContext.try_get():
         with plain_tensors():
             return function(*args, **kwargs)
     if args and (state := state_of(args[0])):
         twin, rest = plain(args[0]), args[1:]
-        if name == "register_hook":
+        if name in ("register_hook", "grad_fn"):  # a lookup's gradient reaches only the twin
             return function(twin, *rest, **kwargs)
         if name in _MAY_RETURN_ITSELF and function(twin, *rest, **kwargs) is twin:
             return args[0]

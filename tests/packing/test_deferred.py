@@ -126,6 +126,19 @@ def test_views_under_inference_mode(models):
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("models", ["whole"], indirect=True)
+def test_the_gradient_of_a_hidden_state_after_a_lookup(models):
+    batch, found = padded(tokens(3, 40)), []
+    for model in models:
+        states, seen = hidden(model, batch), []
+        loss = states[batch["attention_mask"].bool()].sin().sum()
+        states.grad_fn.register_prehook(seen.extend)
+        asked = torch.autograd.grad(loss, states, retain_graph=True)
+        loss.backward()
+        found.append([asked, seen[0]])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
 def step_by_hand(model):
     for weight in model.parameters():
         weight.data -= 1e-3 * (weight.grad if weight.grad is not None else 0)
