@@ -72,10 +72,10 @@ class Rerun:
 
         def check_and_write() -> None:
             # A fused optimizer and a write to `.data` change no version, but they change the live rows.
-            then, now = data[layout.is_live].float(), self._replayed[place][0, : len(layout.live)].float()
-            if (then - now).norm() > 4 * torch.finfo(
-                data.dtype
-            ).eps * then.norm():  # atomics may reorder sums
+            rows = data[layout.is_live], self._replayed[place][0, : len(layout.live)]
+            then, now = (x.float().nan_to_num(0, 0, 0) for x in rows)  # one NaN would pass any comparison
+            rounding = 4 * torch.finfo(data.dtype).eps  # atomics may reorder sums
+            if (then - now).norm() > rounding * then.norm():
                 raise RuntimeError(_CHANGED)
             data.copy_(torch.where(layout.is_live[..., None], data, self._outputs[place].detach()))
 

@@ -144,8 +144,12 @@ def step_by_hand(model):
         weight.data -= 1e-3 * (weight.grad if weight.grad is not None else 0)
 
 
+def diverge(model):
+    model.model.norm.weight.data.fill_(torch.nan)
+
+
 @pytest.mark.parametrize(
-    "step", [lambda model: torch.optim.SGD(model.parameters(), fused=True).step(), step_by_hand]
+    "step", [lambda model: torch.optim.SGD(model.parameters(), fused=True).step(), step_by_hand, diverge]
 )
 def test_dead_rows_cannot_be_read_after_a_step(models, step):
     model, batch = models[1], padded(tokens(3, 40))
