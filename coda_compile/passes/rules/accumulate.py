@@ -50,7 +50,7 @@ def add_into_gradients(graph: Graph, context: Context) -> None:
     for slot, output in enumerate(outputs := list(arg(end, 0))):
         is_weight = slot in end.meta.get(tags.WEIGHTS, ()) and nodes.is_tensor(output)
         sizes = [static(size) or 0 for size in shape(output)] if is_weight else []
-        if len(sizes) < 2 or not all(sizes) or outputs.count(output) > 1:
+        if len(sizes) < 2 or not all(sizes) or outputs.count(output) > 1 or _is_copied(end, slot, sizes):
             continue
         dtype = torch.float32 if slot in context.float32_gradients else fake(output).dtype
         if context.cost.accumulates_in_place(math.prod(sizes) * dtype.itemsize, dtype == torch.float32):
@@ -59,6 +59,15 @@ def add_into_gradients(graph: Graph, context: Context) -> None:
                 gradient, output
             ):
                 context.rewrote(arg(end, 0)[slot], "accumulate", "the gradient is added into .grad in place")
+
+
+def _is_copied(end: Node, slot: int, sizes: list[int]) -> bool:
+    """Inductor gives an output the strides that it first had, so it would add to a copy of `.grad`."""
+    strides = end.meta.get("original_output_strides")
+    return bool(strides) and not all(
+        size == 1 or nodes.same(stride, math.prod(sizes[dim + 1 :]))
+        for dim, (size, stride) in enumerate(zip(sizes, strides[slot]))  # type: ignore[index]
+    )
 
 
 def _start_from(gradient: _Gradient, total: Node, context: Context) -> bool:

@@ -234,3 +234,12 @@ def test_a_narrow_table_is_not_rounded_once_for_each_token(taken, without_codege
     for _ in range(16):
         compiled(torch.zeros(64, dtype=torch.int64)).backward(torch.ones(64, 64).bfloat16())
     assert taken and (model.weights[0].grad[0] == 16 * 64).all()
+
+
+def test_a_weight_that_is_stored_transposed_is_left_to_autograd(device):
+    model = Function(lambda a, b, x: F.linear(F.linear(x, a), b), weight(128, 128).T, weight(128, 128))
+    model, x = model.to(device, torch.bfloat16), torch.randn(150, 128).to(device, torch.bfloat16)
+    graphs = []
+    options = options_for(device) | {"post_grad_custom_post_pass": lambda x: graphs.append(str(x))}
+    torch.compile(model, backend="coda", options=options)(x).backward(x)
+    assert graphs[-1].count("coda.gradient_so_far") == 1 and "coda.add_into" not in graphs[-1]
