@@ -188,7 +188,8 @@ def _is_our_graph() -> bool:
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
     name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
-    if (name in _READ_NO_VALUES and function is not torch.autograd.grad) or TracingContext.try_get():
+    is_harmless = name in _READ_NO_VALUES and function is not torch.autograd.grad
+    if is_harmless or TracingContext.try_get():
         with plain_tensors():
             return function(*args, **kwargs)
     if args and (state := state_of(args[0])):

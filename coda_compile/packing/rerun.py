@@ -17,6 +17,7 @@ from coda_compile.report import journal
 from coda_compile.torch_internals import keeps_graph, version_of
 
 _ONLY_LIVE = "_coda_only_live"  # on a gradient: the layout whose dead rows are zeros in it, at which version
+_NOISE_MARGIN = 4  # two replays differ only where atomics reorder sums
 _CHANGED = (
     "the padded rows of a hidden state are read after the weights or inputs have changed. "
     'Read them earlier, or add "padding" to coda.disable.'
@@ -70,12 +71,13 @@ class Rerun:
     def fill(self, place: int, data: Tensor, layout: Layout) -> None:
         """Writes the dead rows of one output."""
 
+        def distance(first: Tensor, second: Tensor) -> Tensor:
+            return (first.float().nan_to_num(0, 0, 0) - second.float().nan_to_num(0, 0, 0)).norm()
+
         def check_and_write() -> None:
             # A fused optimizer and a write to `.data` change no version, but they change the live rows.
-            rows = data[layout.is_live], self._replayed[place][0, : len(layout.live)]
-            then, now = (x.float().nan_to_num(0, 0, 0) for x in rows)  # one NaN would pass any comparison
-            rounding = 4 * torch.finfo(data.dtype).eps  # atomics may reorder sums
-            if (then - now).norm() > rounding * then.norm():
+            now, again = (self._replayed({})[place][0, : len(layout.live)] for _ in range(2))
+            if distance(data[layout.is_live], now) > _NOISE_MARGIN * distance(again, now):
                 raise RuntimeError(_CHANGED)
             data.copy_(torch.where(layout.is_live[..., None], data, self._outputs[place].detach()))
 
@@ -83,24 +85,27 @@ class Rerun:
 
     def _apart(self, work: Callable[[], Any]) -> Any:
         """A new thread has none of the reader's modes, transforms and hooks, and is on the default stream."""
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        is_cuda = self._device.type == "cuda"
+        start = functools.partial(torch.cuda.set_device, self._device) if is_cuda else None
+        with concurrent.futures.ThreadPoolExecutor(1, initializer=start) as thread:
             result = thread.submit(contextvars.copy_context().run, work).result()
-        if self._device.type == "cuda":
+        if is_cuda:
             torch.cuda.current_stream(self._device).wait_stream(torch.cuda.default_stream(self._device))
         return result
 
-    @functools.cached_property
-    def _replayed(self) -> Sequence[Tensor]:
+    def _replayed(self, done: dict[Rerun, Sequence[Tensor]]) -> Sequence[Tensor]:
         """The packed call once more, with the same dropout."""
+        if self in done:
+            return done[self]
         if self._versions != self._current_versions():
             raise RuntimeError(_CHANGED)
-        given = [x[0]._replayed[x[1]] if isinstance(x, tuple) else x for x in self._call.given]
+        given = [x[0]._replayed(done)[x[1]] if isinstance(x, tuple) else x for x in self._call.given]
         generator = generator_of(self._device)
         current = generator.get_state()
         generator.set_state(self._call.random_state)
         try:
             with torch.no_grad(), torch.autocast(*self._autocast):
-                return self._call.packed(*given)
+                return done.setdefault(self, self._call.packed(*given))
         finally:
             generator.set_state(current)
 
