@@ -22,13 +22,15 @@ from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._dynamo import variables as dynamo_variables
 from torch._dynamo.bytecode_transformation import create_call_function, create_swap
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserError
+from torch._dynamo.exc import unimplemented as graph_break
 from torch._dynamo.output_graph import GraphCompileReason
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import ConstantSource, LocalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
@@ -137,6 +139,34 @@ def mend_nested_graph_breaks() -> None:
 
     InstructionTranslatorBase.create_resume = create_resume  # type: ignore[method-assign]
     PyCodegen.make_function_with_closure = make_function  # type: ignore[assignment, method-assign]
+
+
+@contextlib.contextmanager
+def not_exporting() -> Iterator[None]:
+    """torch 2.11 tells traced code that it is being exported, and libraries then avoid their kernels."""
+    answers, question = dynamo_variables.torch.tracing_state_functions(), torch.compiler.is_exporting
+    previous, answers[question] = answers[question], question()
+    try:
+        yield
+    finally:
+        answers[question] = previous
+
+
+def written_while_tracing(tx: Any) -> set[int]:
+    """The ids of the objects that traced code has changed so far. Dynamo really does that after the graph."""
+    effects, root = tx.output.side_effects, tx.output.root_tx
+    written = {key for key, x in effects.id_to_variable.items() if effects.is_modified(x)}
+    return written | ({id(root.f_globals)} if root.symbolic_globals else set())
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Within an operator, where the dispatcher has turned it off."""
+    excluded, keys = torch._C._dispatch_tls_local_exclude_set(), torch._C.DispatchKey
+    for key in (keys.AutogradFunctionality, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        yield
 
 
 def note_graph_break(error: Exception) -> None:
