@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from coda_compile.api.training import outputs, sharding
+from coda_compile.api.training import library_kernels, outputs, sharding
 from coda_compile.api.training.extension import replacing
 from coda_compile.packing import deferred
 from coda_compile.packing.rerun import Habit
@@ -224,6 +224,7 @@ def _compiling(*inlines: str, nested_graph_breaks: bool = False) -> Iterator[Non
     with (
         replacing(_thread, {"inlines": inlines}),
         dynamo_config.patch(_SETTINGS | {"nested_graph_breaks": nested_graph_breaks}),
+        library_kernels.as_operators(),
     ):
         yield
 

@@ -1,0 +1,117 @@
+"""A library's kernel under `torch.compiler.disable` becomes an operator in Dynamo's graph, and no break."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coda_compile.api.training.extension import replacing
+from coda_compile.api.training.rehearsal import RESULT, Operand, Refusal, rehearse
+from coda_compile.api.training.shared_state import SharedState
+from coda_compile.ops import opaque
+from coda_compile.passes.graph.dynamo_graphs import example
+from coda_compile.torch_internals import (
+    FakeTensor,
+    dynamo_variables,
+    evaluate_size,
+    graph_break,
+    not_exporting,
+    saved_tensor_hooks,
+    tree_map,
+    written_while_tracing,
+)
+
+_LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_thread = threading.local()
+_OWN = ("coda_compile.", "torch.")
+_keys: dict[Any, str] = {}
+
+
+@contextlib.contextmanager
+def as_operators() -> Iterator[None]:
+    """Hooks that offload saved tensors would miss a kernel's own, and would part it from its ticket."""
+    _install()
+    hooks = saved_tensor_hooks(True)
+    is_on = not hooks or getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+    with replacing(_thread, {"is_on": is_on}), not_exporting():
+        yield
+
+
+@functools.cache
+def _install() -> None:
+    skipped: Any = dynamo_variables.SkipFunctionVariable
+    breaking = skipped.call_function
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        marks = getattr(self.value, "__dict__", {})
+        # Whoever gives a reason wants the break.
+        is_wanted = marks.get("_torchdynamo_disable") and not marks.get("_torchdynamo_disable_msg")
+        if not (is_wanted and getattr(_thread, "is_on", False)) or self.value.__module__.startswith(_OWN):
+            return breaking(self, tx, args, kwargs)
+        try:
+            return _traced(tx, self.value, args, kwargs)
+        except Refusal as refusal:
+            reason = f"{self.value.__name__} is under torch.compiler.disable, and is no operator: {refusal}"
+        return graph_break(gb_type=reason, context=str(self.value), explanation=reason, hints=[])
+
+    skipped.call_function = call_function
+
+
+def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    operands: list[Any] = []
+    arguments = [_template(x, operands) for x in args], {k: _template(x, operands) for k, x in kwargs.items()}
+    examples = [example(x.as_proxy().node) for x in operands]
+    if not examples or not all(type(x) is FakeTensor and x.layout == torch.strided for x in examples):
+        raise Refusal("it takes no plain tensors")
+    state = SharedState(function)
+    if not written_while_tracing(tx).isdisjoint(state.objects):
+        raise Refusal("it may read Python state that the model has just changed")
+    device = examples[0].device.type
+    autocast = {"enabled": torch.is_autocast_enabled(device), "dtype": torch.get_autocast_dtype(device)}
+
+    def call(tensors: Sequence[Tensor]) -> Any:
+        own, named = tree_map(lambda x: tensors[x.place] if isinstance(x, Operand) else x, arguments)
+        with torch.autocast(device, **autocast, cache_enabled=False):
+            returned = function(*own, **named)
+        places = {id(x): Operand(place) for place, x in enumerate(tensors)}
+        return tree_map(lambda x: places.get(id(x), x), returned)
+
+    found = rehearse(function.__name__, call, examples, state)
+    symbols = found.kernel.symbols(examples)
+    if not all(evaluate_size(symbols, condition) for condition in found.conditions):  # which guards them
+        raise Refusal("its sizes do not fit")
+    # Calls that are alike get one key, so that their blocks can share a compiled graph.
+    kind = (
+        function,
+        repr((arguments, autocast, found.kernel.operands, found.kernel.results, found.kernel.kept)),
+    )
+    if kind not in _keys:
+        _keys[kind] = opaque.register(found.kernel)
+    given = dynamo_variables.ConstantVariable.create(_keys[kind]), dynamo_variables.ListVariable(operands)
+    results = dynamo_variables.TorchInGraphFunctionVariable(opaque.opaque).call_function(tx, list(given), {})
+    return _variable(found.returned, operands, iter(results.items))
+
+
+def _template(variable: Any, operands: list[Any]) -> Any:
+    """An argument with an `Operand` for each tensor in it. Those go to `operands`."""
+    variable = variable.realize()
+    if isinstance(variable, dynamo_variables.TensorVariable):
+        operands.append(variable)
+        return Operand(len(operands) - 1)
+    if type(variable) is dynamo_variables.TupleVariable:  # a list could be changed
+        return tuple(_template(x, operands) for x in variable.items)
+    if variable.is_python_constant() and type(value := variable.as_python_constant()) in _LITERALS:
+        return value
+    raise Refusal("it takes something that is neither a tensor nor a constant")
+
+
+def _variable(outline: Any, operands: list[Any], results: Iterator[Any]) -> Any:
+    if type(outline) is tuple:
+        return dynamo_variables.TupleVariable([_variable(x, operands, results) for x in outline])
+    if isinstance(outline, Operand):
+        return operands[outline.place]
+    return next(results) if outline is RESULT else dynamo_variables.ConstantVariable.create(None)
