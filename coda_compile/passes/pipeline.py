@@ -25,6 +25,7 @@ from coda_compile.passes.rules import (
     biases,
     choices,
     complex_numbers,
+    convolution,
     embedding,
     merged,
     mutation,
@@ -72,6 +73,7 @@ PIPELINE = [
     Pass(DYNAMO, masks.choose_kernels, ("masks",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, flash.take_flash_4, ("flash",), [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, masks.drop_unread_masks, needs=[Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, convolution.shift_instead, ("convolution",), any_graph=True),
     # Remember what eager does.
     Pass(JOINT, phases.tag_custom_backward, gives=[Fact.PHASES]),
     Pass(JOINT, budget.remember_original, (), [Fact.AS_TRACED], [tags.ORIGINAL_GRAPH], any_graph=True),
