@@ -9,7 +9,7 @@ from functools import partial
 
 from benchmarks.harness import training
 from benchmarks.harness.command import make_parser, positive_int, recording, render_stored
-from benchmarks.harness.compilers import BY_HAND, FP8
+from benchmarks.harness.compilers import BY_HAND, FP8, PREPARED
 from benchmarks.workloads.models import (
     LIGER_FAMILIES,
     OTHER_WORKLOADS,
@@ -17,6 +17,7 @@ from benchmarks.workloads.models import (
     WORKLOADS,
     Workload,
     build_problem,
+    may_be_prepared,
     why_not,
 )
 
@@ -31,7 +32,7 @@ def main() -> None:
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
     contenders = ["eager", "inductor", "liger", "coda", "coda-low-memory"]
-    others = ["coda-no-masks", "coda-no-flash-4", BY_HAND, *FP8]
+    others = [PREPARED, "coda-no-masks", "coda-no-flash-4", BY_HAND, *FP8]
     training.add_arguments(parser, contenders, others)
     arguments = parser.parse_args()
     if arguments.render:
@@ -73,6 +74,8 @@ def measure(workloads: Mapping[str, Workload], arguments: argparse.Namespace) ->
                 entry["unchecked"] = "each contender draws its own dropout"
             if BY_HAND in results.runnable(case) and workload.setup != "trainer":
                 results.skip(BY_HAND, "it differs from inductor only under Trainer", [case])
+            if PREPARED in results.runnable(case) and not may_be_prepared(workload):
+                results.skip(PREPARED, "this set-up does not just call a transformers model", [case])
             if "inductor-max-autotune" in results.runnable(case) and case != next(iter(workloads)):
                 results.skip(
                     "inductor-max-autotune",

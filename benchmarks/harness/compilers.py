@@ -17,12 +17,14 @@ Function = Callable[..., Any]
 
 FP8 = ("torchao-rowwise", "torchao-tensorwise", "coda-fp8")
 BY_HAND = "inductor-by-hand"
+PREPARED = "coda-prepare"
 COMPILED = (
     *FP8,
     "inductor",
     "inductor-max-autotune",
     BY_HAND,
     "coda",
+    PREPARED,
     "coda-low-memory",
     "coda-no-masks",
     "coda-no-flash-4",

@@ -15,6 +15,7 @@ import coda_compile
 from benchmarks.harness.compilers import Function
 from benchmarks.harness.trainer import Problem
 from benchmarks.workloads.batches import Batch
+from coda_compile.api.training import structure
 from coda_compile.api.training.calls import ROLE
 
 
@@ -56,6 +57,14 @@ class TrainerStep(Problem):
 
     def release(self) -> None:
         self._optimizer.state.clear()
+
+
+class PreparedStep(Problem):
+    """A plain step of a model under `coda_compile.prepare`, with a backend that waits for its turn."""
+
+    def prepare(self, backend: Function | None) -> None:
+        model = structure.without_proxies(coda_compile.prepare(self.model))
+        getattr(model, ROLE).compiler.arguments = {"backend": backend}
 
 
 class ShardedStep(Problem):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 import coda_compile
-from benchmarks.harness.compilers import BY_HAND, convert_for
+from benchmarks.harness.compilers import BY_HAND, PREPARED, convert_for
 from benchmarks.harness.trainer import Problem
 from benchmarks.workloads import batches, diffusion, flattened, losses
-from benchmarks.workloads.loops import ShardedStep, TrainerStep
+from benchmarks.workloads.loops import PreparedStep, ShardedStep, TrainerStep
 
 # transformers builds no mask for an attention function that it does not know, so SDPA runs with is_causal.
 _MASKLESS_ATTENTION = "causal_without_mask"
@@ -68,6 +68,7 @@ _QWEN3_MOE = _decoder(2048, 6144, 32, 4, 128, 16384, tied=False) | {
 }
 _OLMOE = _decoder(2048, 1024, 16, 16, 128, 16384, tied=False) | {"num_experts": 64, "num_experts_per_tok": 8}
 _GPT_OSS = _decoder(2880, 2880, 64, 8, 64, 16384, tied=False) | {"num_local_experts": 32}
+_QWEN3_5 = _decoder(2560, 9216, 16, 4, 256, 32768, tied=True)
 # Timed only when they are named.
 OTHER_WORKLOADS = {
     # With a small head, so that the layers weigh as they do in the whole model.
@@ -77,6 +78,7 @@ OTHER_WORKLOADS = {
     "olmoe-4l": Workload("olmoe", _OLMOE, 4, 8, 2048),
     "gpt-oss-2l": Workload("gpt_oss", _GPT_OSS, 2, 4, 2048),
     "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),
+    "qwen3.5-4b-4l": Workload("qwen3_5_text", _QWEN3_5, 4, 8, 2048),
     "bert-base": Workload("bert", _NO_BERT_DROPOUT, 12, 32, 512, task="MaskedLM"),
     "dit-xl-12l": Workload("dit", {"width": 1152}, 12, 64, 256, task="Diffusion"),
     "vit-b": Workload("vit", _IMAGENET, 12, 128, 197, task="ImageClassification"),
@@ -112,6 +114,11 @@ def why_not(workload: Workload) -> str | None:
     return None
 
 
+def may_be_prepared(workload: Workload) -> bool:
+    has_own_step = workload.setup in ("logits", "per-layer", "fsdp2", *losses.BY_NAME)
+    return workload.task != "Diffusion" and not has_own_step
+
+
 def build_model(workload: Workload, attention: str | None = None) -> Any:
     import transformers
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -143,6 +150,17 @@ def build_model(workload: Workload, attention: str | None = None) -> Any:
     return model.train()
 
 
+def _make_fla_timeable() -> None:
+    """Its autotuner takes minutes. Under Triton 3.6 it refuses Hopper, where one gradient is wrong."""
+    from triton.runtime.autotuner import Autotuner
+
+    def one_config(*given: Any) -> list[Any]:
+        return [min(prune(*given), key=lambda x: (x.num_warps != 4, x.num_stages != 2))]
+
+    vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+    prune, Autotuner.prune_configs = Autotuner.prune_configs, one_config
+
+
 def build_problem(workload: Workload, contender: str, device: str) -> Problem:
     if workload.task == "Diffusion":
         return diffusion.build_problem(
@@ -151,6 +169,8 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
     if contender == "liger":
         liger = importlib.import_module("liger_kernel.transformers")
         getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
+    if workload.family == "qwen3_5_text" and device == "cuda":
+        _make_fla_timeable()
     with torch.device(device):
         model = build_model(workload, flattened.ATTENTION if contender == BY_HAND else None)
     convert_for(contender, model, device)
@@ -175,7 +195,7 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
 
     names = tuple(batch)
     blocks = _layers(model) if workload.setup in ("per-layer", "fsdp2") else ()
-    kind = ShardedStep if workload.setup == "fsdp2" else Problem
+    kind = ShardedStep if workload.setup == "fsdp2" else PreparedStep if contender == PREPARED else Problem
     return kind(model, loss, tuple(batch.values()), blocks=blocks)
 
 
