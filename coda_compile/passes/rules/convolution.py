@@ -7,10 +7,11 @@ The sum keeps channels last, and is elementwise work that joins its neighbours i
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node, Proxy, map_arg
+from torch.fx import Graph, Node, map_arg
+from torch.fx.proxy import GraphAppendingTracer
 
+from coda_compile.ops.shifted_products import shifted_products
 from coda_compile.passes.graph import dynamo_graphs, nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import callable_of, example
@@ -51,7 +52,8 @@ def _is_short_and_depthwise(call: Node, given: dict[str, Any]) -> bool:
         and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
         and nodes.same(x.stride(1), 1)
         and nodes.same_shape(weight.shape[:2], (x.shape[1], 1))
-        and 0 < (nodes.static(weight.shape[2]) or 0) <= _MOST_TAPS
+        and 0 < (taps := nodes.static(weight.shape[2]) or 0) <= _MOST_TAPS
+        and given["padding"] <= (taps - 1) * given["dilation"]
     )
 
 
@@ -70,39 +72,23 @@ def _dropped_end(call: Node, padding: int) -> tuple[Node, int]:
 def _rewrite(call: Node, given: dict[str, Any], context: Context) -> None:
     result, dropped = _dropped_end(call, given["padding"])
     _check_layout_is_free(result)
-    graph, before = call.graph, result.prev
+    graph, like, before = call.graph, example(call), result.prev
+    proxy = GraphAppendingTracer(graph).proxy
     with graph.inserting_before(result):
-        x, weight, bias = (given[name] and Proxy(given[name]) for name in ("input", "weight", "bias"))
-        taps, ends = example(given["weight"]).shape[2], (given["padding"], given["padding"] - dropped)
-        shifted = _shifted_products(x, weight, bias, int(taps), ends, given["dilation"], example(call).dtype)
-    with (
-        example(call).fake_mode,
-        enable_python_dispatcher(),
-        torch.set_grad_enabled(example(call).requires_grad),
-    ):
+        # Autocast has chosen the type.
+        x, weight, bias = (given[x] and proxy(given[x]).to(like.dtype) for x in ("input", "weight", "bias"))
+        ends = [given["padding"], given["padding"] - dropped]
+        summed = shifted_products(x.transpose(1, 2), weight.squeeze(1), bias, ends, given["dilation"])
+        new = summed.transpose(1, 2).node
+    with like.fake_mode, enable_python_dispatcher(), torch.set_grad_enabled(like.requires_grad):
         while (before := before.next) is not result:
             before.meta |= {key: call.meta[key] for key in _PLACE if key in call.meta}
             before.meta["example_value"] = _again(before, {})
-    context.rewrote(
-        call, "convolution", f"{taps} shifted products with channels last, and no transposed copy"
-    )
-    result.replace_all_uses_with(shifted.node)
+    context.rewrote(call, "convolution", "shifted products with channels last, and no transposed copy")
+    result.replace_all_uses_with(new)
     for node in dict.fromkeys([result, call]):
         graph.erase_node(node)
     graph.owning_module.recompile()
-
-
-def _shifted_products(
-    x: Any, weight: Any, bias: Any, taps: int, ends: tuple[int, int], dilation: int, dtype: torch.dtype
-) -> Any:
-    """As the convolution does, it adds in float32 and rounds once."""
-    padded = F.pad(x.transpose(1, 2).to(dtype), (0, 0, *ends)).float()
-    total, reach = bias if bias is None else bias.to(dtype).float(), (taps - 1) * dilation
-    weight = weight.to(dtype).float()
-    for tap in range(taps):
-        product = padded[:, tap * dilation : tap * dilation - reach or None] * weight[:, 0, tap]
-        total = product if total is None else total + product
-    return total.to(dtype).transpose(1, 2)
 
 
 def _again(call: Node, changed: dict[Node, Any]) -> Any:
