@@ -9,8 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from coda_compile.ops.library import library
-from coda_compile.ops.pin import pin
+from coda_compile.ops.library import define, library
+from coda_compile.torch_internals import register_lowering
+
+# Inductor would otherwise compute a value again for each tap that reads it.
+_stored = define("stored(Tensor value) -> Tensor", torch.clone)
+
+
+@register_lowering(_stored, type_promotion_kind=None)
+def _lower(value: Any) -> Any:
+    value.realize()
+    return value
 
 
 def _windows(x: Tensor, ends: list[int], taps: int, dilation: int) -> list[Tensor]:
@@ -31,11 +40,11 @@ class _Convolution(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.ends, ctx.dilation = ends, dilation
         total = _weighted_sum(_windows(x, ends, weight.shape[1], dilation), weight)
-        return pin((total if bias is None else total + bias).to(x.dtype))
+        return _stored((total if bias is None else total + bias).to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), gradient = ctx.saved_tensors, pin(gradient)
+        (x, weight), gradient = ctx.saved_tensors, _stored(gradient)
         taps, needs = weight.shape[1], ctx.needs_input_grad
         ends = [(taps - 1) * ctx.dilation - end for end in ctx.ends]
         windows = _windows(gradient, ends, taps, ctx.dilation)[::-1]

@@ -1,0 +1,242 @@
+"""Which functions under `torch.compiler.disable` become operators of a prepared model, and which do not."""
+
+import copy
+import functools
+import gc
+import logging
+import sys
+
+import pytest
+import torch
+from agreement import in_float32, results
+from delta_rule import Kernel
+from torch import nn
+from torch._dynamo.utils import counters
+
+import coda_compile
+from coda_compile.ops import opaque
+
+SIZES = [(2, 24), (3, 40), (4, 33)]
+sine, times = Kernel(lambda x: [x.sin()]), Kernel(lambda x, y: [x * y])
+times_cosine = Kernel(lambda x, y: [x * y.cos()])
+
+
+def launched(function, *inputs):
+    function[(1,)](*inputs, out=[result := torch.empty_like(inputs[0])])
+    return result
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x := x.contiguous())
+        return launched(sine, x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return launched(times_cosine, gradient.contiguous(), *ctx.saved_tensors)
+
+
+class SineInScratch(Sine):
+    """Its backward leaves its result in the tensor that it saved."""
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        times_cosine[(1,)](gradient.contiguous(), x, out=[x])
+        return x
+
+
+class Exponential(torch.autograd.Function):
+    """It saves its result."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := launched(Kernel(lambda x: [x.exp()]), x))
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return launched(times, gradient.contiguous(), *ctx.saved_tensors)
+
+
+@torch.compiler.disable
+def inner_forward(x):
+    return launched(sine, x), None, x
+
+
+@torch.compiler.disable
+def inner_backward(gradient, x):
+    return launched(times_cosine, gradient, x)
+
+
+class TracedSine(torch.autograd.Function):
+    """As fla's gated norm: Dynamo traces it, and only the launchers refuse."""
+
+    @staticmethod
+    def forward(ctx, x):
+        y, _, x = inner_forward(x)
+        ctx.save_for_backward(x)
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return inner_backward(gradient.contiguous(), *ctx.saved_tensors)
+
+
+class Model(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.first, self.second = function, nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, x):
+        return self.second(self.function(self.first(x) * 0.5) * 2).square().mean()
+
+
+def prepared(function):
+    """The model, and an eager twin."""
+    counters.clear()
+    model = Model(function)
+    return coda_compile.prepare(copy.deepcopy(model), in_float32()), model
+
+
+def agree(model, eager, sizes=SIZES):
+    for size in sizes:
+        x = torch.randn(*size, 16)
+        torch.testing.assert_close(results(model, model, [x]), results(eager, eager, [x]))
+
+
+@functools.cache
+def table(width):
+    return torch.arange(width) / width
+
+
+disable = torch.compiler.disable
+kernel, in_scratch = disable(lambda x: Sine.apply(x)), disable(lambda x: SineInScratch.apply(x))
+longer, pair = disable(lambda x: Sine.apply(x.repeat(1, 2, 1))), disable(lambda x: (Sine.apply(x), x.cos()))
+KERNELS = {
+    "saves its result": disable(lambda x: Exponential.apply(x)),
+    "saves a part of its argument": disable(lambda x: Sine.apply(x[0]) + x),
+    "has other sizes": lambda x: longer(x).tanh(),
+    "has a result that is not used": lambda x: pair(x)[0],
+    "is called twice": lambda x: kernel(x) * kernel(x),
+    "overwrites what it saved": in_scratch,
+    "is in a traced function": lambda x: TracedSine.apply(x),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_joins_the_graph(name, without_codegen, caplog):
+    with caplog.at_level(logging.INFO, "coda_compile"):
+        agree(*prepared(KERNELS[name]), SIZES[1:])
+    assert "in parts" not in caplog.text and counters["stats"]["unique_graphs"] == 1
+
+
+def test_inductor_reuses_no_memory_that_a_kernel_needs_and_frees_all():
+    other = KERNELS["saves its result"]
+    model, eager = prepared(lambda x: other(kernel(x.tanh()) * 0.3).cos() + x)
+    gc.collect()
+    gc.disable()
+    try:
+        agree(model, eager)
+        loss = model(torch.randn(2, 24, 16))
+        assert len(opaque._tapes) == 2
+        first = torch.autograd.grad(loss, model.first.weight)
+        assert first[0].any() and not opaque._tapes
+        model(torch.randn(2, 24, 16))
+        assert not opaque._tapes
+    finally:
+        gc.enable()
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+calls, seen, settings = 0, [], {"scale": 1.0}
+
+
+def counts(x):
+    global calls
+    calls += 1
+    return Sine.apply(x)
+
+
+def with_a_helper(x):
+    note(x.shape[0])
+    return Sine.apply(x)
+
+
+def note(value):
+    seen.append(value)
+
+
+def overwrites(x):
+    return Sine.apply(x.mul_(2))
+
+
+class Hoarding(Sine):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x
+        return launched(sine, x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return launched(times_cosine, gradient.contiguous(), ctx.x)
+
+
+BREAKS = {
+    "reads a tensor's values": lambda x: x * Sine.apply(x[x > 0]).mean(),
+    "launches no kernel": lambda x: x.sin(),
+    "writes to an argument": overwrites,
+    "not by save_for_backward": lambda x: Hoarding.apply(x),
+    "not among its arguments": lambda x, y=torch.randn(32): Sine.apply(x) * y,  # noqa: B008
+    "again for each size": lambda x: Sine.apply(x) / len(range(x.shape[1])),
+    "compiled extension": lambda x: Sine.apply(x) * bool(x.data_ptr()),
+}
+
+
+@pytest.mark.parametrize("reason", BREAKS)
+def test_any_other_function_stays_a_break(reason, without_codegen, caplog):
+    with caplog.at_level(logging.INFO, "coda_compile"):
+        agree(*prepared(disable(BREAKS[reason])), SIZES[:1])
+    assert reason in caplog.text
+
+
+def test_side_effects_happen_once_in_each_step(without_codegen, capsys):
+    this, prints = sys.modules[__name__], lambda x: print("called") or Sine.apply(x)
+    counting, noting, printing = map(disable, (counts, with_a_helper, prints))
+    for function in (lambda x: counting(x) * this.calls, noting, printing):
+        model, _ = prepared(function)
+        losses = [model(torch.ones(2, 24, 16)) for _ in range(2)]
+        assert (losses[0] != losses[1]) == (function not in (noting, printing))
+    assert (calls, seen, capsys.readouterr().out) == (2, [2, 2], "called\n" * 2)
+
+
+def test_state_that_the_model_has_just_set_is_seen(without_codegen):
+    scaled = disable(lambda x: Sine.apply(x) * settings["scale"])
+
+    def function(x):
+        settings["scale"] = 3.0
+        y = scaled(x)
+        settings["scale"] = 1.0
+        return y
+
+    agree(*prepared(function), SIZES[:1])
+
+
+def test_a_memo_keeps_no_fake_tensor(without_codegen):
+    agree(*prepared(disable(lambda x: Sine.apply(x) * table(x.shape[-1]))), SIZES[:2])
+
+
+def test_hooks_that_copy_what_is_saved(without_codegen):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        agree(*prepared(kernel), SIZES[:1])
+
+
+def test_a_kernel_that_overwrites_its_argument_unseen_is_named(without_codegen):
+    def in_place(x):
+        sine[(1,)](x, out=[x])
+        return x * 2
+
+    with pytest.raises(RuntimeError, match=r"in_place wrote to an argument.*`reason`"):
+        prepared(disable(in_place))[0](torch.randn(2, 24, 16))
+    agree(*prepared(disable(in_place, reason="it works in place")), SIZES[:1])
