@@ -124,7 +124,7 @@ def _move_statistic(
             break
     else:
         raise Decline("the norm's backward fuses only if GEMMs are the sole users of its output")
-    constants = [part for part in norm.unscaled if part.kind in ("row", "scalar")]
+    constants, others = _cancelled(norm.unscaled, others)
     if not all(_is_positive(part.value) for part in norm.scales + constants):
         raise Decline(
             "the row scale may be zero; the norm's backward fuses for a positive one, such as rsqrt"
@@ -140,13 +140,25 @@ def _move_statistic(
     # A scale is zero only if its sum of squares overflowed; then so is the result, and the gradient.
     unscaled = products.multiply(emit, scaled, norm.scales + constants, power=-1)
     unscaled = emit(aten.where.self, emit(aten.eq.Scalar, scaled, 0), scaled, unscaled)
-    result = products.multiply(emit, unscaled, [part for part in others if part.kind in ("row", "scalar")])
+    result = products.multiply(emit, unscaled, others)
     context.rewrote(total, "adjoint", "the norm's statistic comes from its projections' gradients")
     for term, node in zip(terms, dgrads):
         if term.rotated:
             context.rewrote(node, "rotation", "the statistic is taken after the rotation")
     replace(total, emit.like(result, total))
     return projections
+
+
+def _cancelled(divisors: list[Factor], factors: list[Factor]) -> tuple[list[Factor], list[Factor]]:
+    """The row and scalar factors of each, less those that both have, such as a padding mask."""
+    kept, left = [], [part for part in factors if part.kind in ("row", "scalar")]
+    for part in (part for part in divisors if part.kind in ("row", "scalar")):
+        identities = list(map(products.identity, left))
+        if products.identity(part) in identities:
+            del left[identities.index(products.identity(part))]
+        else:
+            kept.append(part)
+    return kept, left
 
 
 def _without_adapters(dgrads: list[Node], projections: dict[Node, Projection]) -> list[Node]:
