@@ -29,6 +29,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserError
 from torch._dynamo.exc import unimplemented as graph_break
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.source import ConstantSource, LocalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
@@ -150,6 +151,10 @@ def not_exporting() -> Iterator[None]:
         yield
     finally:
         answers[question] = previous
+
+
+def guard_identity(source: Any) -> None:
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
 def written_while_tracing(tx: Any) -> set[int]:
