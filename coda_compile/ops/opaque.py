@@ -143,7 +143,7 @@ def _forward(key: str, operands: list[Tensor]) -> list[Tensor]:
 
 
 def _backward(
-    key: str, ticket: Tensor, seeds: list[Tensor | None], lent: list[Tensor], sizes: list[int]
+    key: str, seeds: list[Tensor | None], lent: list[Tensor], ticket: Tensor, sizes: list[int]
 ) -> list[Tensor]:
     kernel = _kernels[key]
     if (tape := _tapes.get(int(ticket))) is None:
@@ -202,14 +202,15 @@ def _fake_forward(key: str, operands: list[Tensor]) -> list[Tensor]:
     return [*results, torch.empty(1, dtype=torch.int64, device="cpu")]
 
 
-def _fake_backward(key: str, ticket: Tensor, seeds: Any, lent: Any, sizes: list[Any]) -> list[Tensor]:
+def _fake_backward(key: str, seeds: Any, lent: Any, ticket: Tensor, sizes: list[Any]) -> list[Tensor]:
     return list(map(_blank, _gradient_forms(_kernels[key], sizes)))
 
 
 _TAGS = (torch.Tag.needs_contiguous_strides, torch.Tag.cudagraph_unsafe)
 forward = define("opaque_forward(str key, Tensor[] operands) -> Tensor[]", _forward, _fake_forward, _TAGS)
+# The ticket is on the CPU, and Inductor takes an operator's device from its first tensor.
 backward = define(
-    "opaque_backward(str key, Tensor ticket, Tensor?[] seeds, Tensor[] lent, SymInt[] sizes) -> Tensor[]",
+    "opaque_backward(str key, Tensor?[] seeds, Tensor[] lent, Tensor ticket, SymInt[] sizes) -> Tensor[]",
     _backward,
     _fake_backward,
     _TAGS,
@@ -232,7 +233,7 @@ class _Call(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         ticket, *lent = ctx.saved_tensors
         dense = [None if x is None else x.contiguous() for x in seeds]
-        found = iter(backward(ctx.key, ticket, dense, lent, ctx.sizes))
+        found = iter(backward(ctx.key, dense, lent, ticket, ctx.sizes))
         return None, *(next(found) if form.requires_grad else None for form in _kernels[ctx.key].operands)
 
 

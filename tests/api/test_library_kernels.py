@@ -132,6 +132,13 @@ def test_a_kernel_joins_the_graph(name, without_codegen, caplog):
     assert "in parts" not in caplog.text and counters["stats"]["unique_graphs"] == 1
 
 
+def test_a_kernel_that_is_swapped_for_another(without_codegen):
+    model, eager = prepared(kernel)
+    agree(model, eager, SIZES[:1])
+    model.function = eager.function = KERNELS["saves its result"]
+    agree(model, eager, SIZES[:1])
+
+
 def test_inductor_reuses_no_memory_that_a_kernel_needs_and_frees_all():
     other = KERNELS["saves its result"]
     model, eager = prepared(lambda x: other(kernel(x.tanh()) * 0.3).cos() + x)

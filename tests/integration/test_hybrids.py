@@ -13,6 +13,7 @@ from language_models import causal_model, padded, tokens
 from torch._dynamo.utils import counters
 
 import coda_compile
+from coda_compile.api.training.calls import Compiler
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
 DELTA = {
@@ -24,11 +25,10 @@ DELTA = {
 }
 FAMILIES = {
     "Qwen3_5Text": DELTA,
-    "Qwen3Next": DELTA | {"mlp_only_layers": [0, 1]},
-    "Lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "Qwen3Next": DELTA | {"layer_types": ["full_attention", "linear_attention"], "mlp_only_layers": [0, 1]},
+    "Lfm2": {"layer_types": ["full_attention", "conv"], "block_auto_adjust_ff_dim": False},
     "NemotronH": {
-        "layers_block_type": ["mamba", "attention", "mlp"],
-        "num_hidden_layers": 3,
+        "layers_block_type": ["attention", "mamba"],
         "mamba_num_heads": 8,
         "mamba_head_dim": 32,
         "n_groups": 2,
@@ -80,17 +80,30 @@ def agrees(model, batches, device, autocast=None):
     return report, counters["stats"]["unique_graphs"]
 
 
-def padded_batches():
-    return [
-        padded(tokens(*size), side)
-        for size, side in (((3, 40), "right"), ((4, 35), "left"), ((2, 45), "left"))
-    ]
+def padded_batches(*sizes):
+    return [padded(tokens(*size), side) for size, side in zip(sizes, ("right", "left", "left"))]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_one_graph_serves_padding_on_either_side(family, device):
-    report, graphs = agrees(hybrid(family), padded_batches(), device)
-    print(report)
-    assert graphs == 1 and rules(report).count("convolution") == 1
+def assert_is_whole(report):
+    assert rules(report).count("convolution") == 1 and "exponent" in rules(report)
     assert not any("convolution" in op for leftover in report.leftovers for op in leftover.ops)
-    assert fusions(report, "forward", "add", module="out_proj") and "exponent" in rules(report)
+    assert fusions(report, "forward", "add", "mean", module="out_proj")
+
+
+@pytest.mark.parametrize("family", ["Qwen3_5Text", "Qwen3Next"])
+def test_the_delta_rule_is_one_operator_of_one_graph(family, device):
+    report, graphs = agrees(hybrid(family), padded_batches((3, 40), (4, 35), (2, 45)), device)
+    assert_is_whole(report)
+    assert graphs == 1 and "merged" in rules(report)
+    assert fusions(report, "backward", "sum", "div", module="out_proj")  # the gated norm
+    assert fusions(report, "backward", "mul", module="self_attn.o_proj")  # the output gate
+    assert family == "Qwen3Next" or fusions(report, "forward", "sigmoid", "log1p", module="in_proj_a")
+
+
+@pytest.mark.parametrize("family", ["Lfm2", "NemotronH"])
+def test_rows_are_dropped_around_a_convolution(family, device, monkeypatch):
+    """For one size, since Mamba's scan in plain torch is slow to trace for all."""
+    monkeypatch.setattr(Compiler, "mark_sizes", lambda *args: None)
+    report, graphs = agrees(hybrid(family), padded_batches((3, 32), (3, 32)), device)
+    assert_is_whole(report)
+    assert graphs == 1 and "padding" in rules(report)

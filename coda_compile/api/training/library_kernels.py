@@ -19,6 +19,7 @@ from coda_compile.torch_internals import (
     dynamo_variables,
     evaluate_size,
     graph_break,
+    guard_identity,
     not_exporting,
     saved_tensor_hooks,
     tree_map,
@@ -53,6 +54,9 @@ def _install() -> None:
         if not (is_wanted and getattr(_thread, "is_on", False)) or self.value.__module__.startswith(_OWN):
             return breaking(self, tx, args, kwargs)
         try:
+            if self.source is None:
+                raise Refusal("it was made while the model ran")
+            guard_identity(self.source)
             return _traced(tx, self.value, args, kwargs)
         except Refusal as refusal:
             reason = f"{self.value.__name__} is under torch.compiler.disable, and is no operator: {refusal}"
@@ -71,11 +75,11 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     if not written_while_tracing(tx).isdisjoint(state.objects):
         raise Refusal("it may read Python state that the model has just changed")
     device = examples[0].device.type
-    autocast = {"enabled": torch.is_autocast_enabled(device), "dtype": torch.get_autocast_dtype(device)}
+    autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     def call(tensors: Sequence[Tensor]) -> Any:
         own, named = tree_map(lambda x: tensors[x.place] if isinstance(x, Operand) else x, arguments)
-        with torch.autocast(device, **autocast, cache_enabled=False):
+        with torch.autocast(device, *autocast, cache_enabled=False):
             returned = function(*own, **named)
         places = {id(x): Operand(place) for place, x in enumerate(tensors)}
         return tree_map(lambda x: places.get(id(x), x), returned)
@@ -92,7 +96,9 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     if kind not in _keys:
         _keys[kind] = opaque.register(found.kernel)
     given = dynamo_variables.ConstantVariable.create(_keys[kind]), dynamo_variables.ListVariable(operands)
-    results = dynamo_variables.TorchInGraphFunctionVariable(opaque.opaque).call_function(tx, list(given), {})
+    results: Any = dynamo_variables.TorchInGraphFunctionVariable(opaque.opaque).call_function(
+        tx, list(given), {}
+    )
     return _variable(found.returned, operands, iter(results.items))
 
 

@@ -30,6 +30,7 @@ from coda_compile.torch_internals import (
 )
 
 RESULT = object()
+_MACHINERY = ("importlib.", "triton.", "sympy.", "linecache", "torch.fx.", "torch._subclasses.")
 _STATEFUL = ("_io", "_socket", "_random", "numpy.random")
 
 
@@ -202,10 +203,9 @@ class _Watch(TorchDispatchMode):
             raise Refusal("it hands a tensor to a compiled extension")
 
     def _is_setting_up(self, frame: types.FrameType | None) -> bool:
-        """An import, Triton's driver or a memoised query may read files."""
+        """Imports, drivers, memoised queries and symbolic sizes read files, log and shuffle."""
         while frame and frame.f_code is not _run.__code__:
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package in ("importlib", "triton") or frame.f_code in self._memoised:
+            if frame.f_globals.get("__name__", "").startswith(_MACHINERY) or frame.f_code in self._memoised:
                 return True
             frame = frame.f_back
         return False

@@ -56,7 +56,7 @@ class SharedState:
 
     def _parts(self, value: Any, names: frozenset[str]) -> Iterator[Any]:
         if isinstance(value, types.FunctionType):
-            if is_framework(home := value.__globals__.get("__name__")):
+            if is_framework(home := value.__globals__.get("__name__", "")):
                 yield vars(value).get("__wrapped__")
                 return
             yield from (vars(value), value.__defaults__, value.__kwdefaults__, value.__closure__)

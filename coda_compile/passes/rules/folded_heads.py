@@ -45,8 +45,8 @@ def _region(view: Node) -> set[Node]:
 
 
 def _unfold(region: set[Node], rows: Size, heads: int) -> None:
-    is_returned = any(nodes.storage(x) in nodes.returned_storages(x.graph) for x in region)
-    if is_returned or not any(is_op(node, aten.sum, aten.mean) for node in region):
+    keeps_strides = all(nodes.is_view(x) or nodes.fake(x).is_contiguous() for x in region)
+    if not (keeps_strides and any(is_op(node, aten.sum, aten.mean) for node in region)):
         return
     unfolded: dict[Node, Node] = {}
     for node in sorted(region):
