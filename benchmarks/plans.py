@@ -12,7 +12,14 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads.models import OTHER_WORKLOADS, SETUPS, WORKLOADS, Workload, build_problem
+from benchmarks.workloads.models import (
+    FLA_FAMILIES,
+    OTHER_WORKLOADS,
+    SETUPS,
+    WORKLOADS,
+    Workload,
+    build_problem,
+)
 from coda_compile.api.explaining import explain_without_running
 
 _LAYERS = 2
@@ -22,7 +29,8 @@ _FP8, _LOW_MEMORY = {"coda.precision": "fp8"}, {"coda.low_memory_loss": True}
 
 def _cases() -> dict[str, tuple[Workload, dict[str, Any]]]:
     known = WORKLOADS | OTHER_WORKLOADS
-    cases: dict[str, tuple[Workload, dict[str, Any]]] = {name: (known[name], {}) for name in known}
+    names = [name for name in known if known[name].family not in FLA_FAMILIES]  # they need `prepare`
+    cases: dict[str, tuple[Workload, dict[str, Any]]] = {name: (known[name], {}) for name in names}
     for setup in (x for x in SETUPS[1:] if x not in _LOOPS):
         cases[f"llama-1b+{setup}"] = replace(known["llama-1b"], setup=setup), {}
     cases |= {f"{name}+fp8": (known[name], _FP8) for name in ("llama-1b", "qwen3-moe-3l")}

@@ -24,6 +24,7 @@ _COLOURS = {
     "unsloth": "#44aa99",
     "coda": "#d55e00",
     "coda-low-memory": "#e69f00",
+    "coda-prepare": "#661100",
     "scaled-mm": "#999999",
     "scaled-mm-fast": "#000000",
     "grouped-mm": "#999999",

@@ -97,6 +97,7 @@ SETUPS = (
     ),
     *("lora-all", "per-layer", "fsdp2", "trainer", *losses.BY_NAME),
 )
+FLA_FAMILIES = ("qwen3_5_text",)
 LIGER_FAMILIES = ("llama", "qwen3", "qwen3_moe")
 
 _SETUPS_BY_TASK = {
@@ -169,7 +170,7 @@ def build_problem(workload: Workload, contender: str, device: str) -> Problem:
     if contender == "liger":
         liger = importlib.import_module("liger_kernel.transformers")
         getattr(liger, f"apply_liger_kernel_to_{workload.family}")()
-    if workload.family == "qwen3_5_text" and device == "cuda":
+    if workload.family in FLA_FAMILIES and device == "cuda":
         _make_fla_timeable()
     with torch.device(device):
         model = build_model(workload, flattened.ATTENTION if contender == BY_HAND else None)
