@@ -44,6 +44,11 @@ def attended(merged):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).reshape(*merged.shape[:-1], WIDTH)
 
 
+def convolved(x, taps, bias, padding):
+    samples = x.reshape(-1, *x.shape[-2:]).mT
+    return F.conv1d(samples, taps, bias, padding=padding, groups=WIDTH // taps.shape[1]).tanh()
+
+
 def entropy(logits, labels, **settings):
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **settings)
 
@@ -167,6 +172,12 @@ OTHERS = {
     "split where the length says": lambda x, y, w, g, b: torch.cat(
         (x[..., (n := x.shape[-2] % 3 * 8) :], x[..., :n]), -1
     ),
+    "convolved": lambda x, y, w, g, b: convolved(x, w[:, None, :4], b, 3)[..., :-3].mT.reshape(x.shape),
+    "convolved in pairs": lambda x, y, w, g, b: convolved(x, w[:, :6].view(-1, 2, 3), b, 1).mT.reshape(
+        x.shape
+    ),
+    "folded heads": lambda x, y, w, g, b: ((h := x.reshape(-1, 16)) * inverse_rms(h) * g[:16]).view(x.shape),
+    "folded rows": lambda x, y, w, g, b: ((h := x.reshape(-1, 16)) * inverse_rms(h, 0)).view(x.shape),
     "rolled": lambda x, y, w, g, b: x.roll(1, -2),
 }
 # Each takes a query's and a key's position, and which tokens are real, as [B, 1, 1, S].
