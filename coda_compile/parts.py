@@ -13,12 +13,15 @@ from coda_compile.options import Options
 from coda_compile.passes import hooks
 from coda_compile.passes.cost import CostModel
 from coda_compile.passes.graph import nodes
+from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.names import is_named, place_of
 from coda_compile.passes.repeats import cuts, pieces
 from coda_compile.passes.repeats.pieces import Piece
+from coda_compile.passes.rules.four_bit.calls import open_linears
+from coda_compile.passes.rules.four_bit.inputs import with_inner_tensors
 from coda_compile.passes.stages import Stage
-from coda_compile.report import journal, progress
+from coda_compile.report import failures, journal, progress
 from coda_compile.report.entries import Rewrite
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import TracingContext, inductor_config, tracing
@@ -32,6 +35,34 @@ class Part:
     inputs: Sequence[Any]
     settings: dict[str, Any]
     pieces: Sequence[Piece] = ()
+
+
+def with_weights_opened(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    settings: Mapping[str, Any],
+    compile: Callable[[GraphModule, Sequence[Any]], Any],
+    report: Report | None = None,
+) -> Any:
+    """Makes 4-bit layers plain ones first, since they would keep the padding and the graph whole."""
+    if "4bit" in options.disable:
+        return compile(graph, inputs)
+    context, opened = Context(options, TARGETS[options.target]), None
+    try:
+        with inductor_config.patch(dict(settings)):
+            open_linears(graph.graph, context)
+        opened = with_inner_tensors(graph)
+    except Exception as error:
+        if options.strict:
+            raise
+        failures.give_up(error, "the 4bit rule", "forward", report)
+    journal.publish(context.entries, report)
+    if not opened:
+        return compile(graph, inputs)
+    module, flatten = opened
+    compiled = compile(module, flatten(inputs))
+    return lambda *given: compiled(*flatten(given))
 
 
 def compile_each(

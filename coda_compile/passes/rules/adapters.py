@@ -90,6 +90,12 @@ def _is_rounded_to(dtype: torch.dtype, node: Node) -> bool:
     )
 
 
+def _is_low_rank_update(narrow: Node, base: Node) -> bool:
+    """Whether both read one input, but for dropout. Rounding their sum loses no more than rounding each."""
+    first, x = nodes.origin(narrow), nodes.origin(arg(base, 0))
+    return first.target is MM and x in nodes.light_ancestors(arg(first, 0))
+
+
 def _is_base(node: Node, thin: Node, context: Context) -> bool:
     return (
         node.target is MM
@@ -126,7 +132,7 @@ def _add_first(
     # What looks like an adapter may be features, such as times, whose differences a rounding would wipe out.
     if fake(second).dtype != fake(base).dtype:
         raise Decline("the adapter has another type than its GEMM, so its product stays apart; use autocast")
-    if not _is_rounded_to(fake(base).dtype, end):
+    if not (_is_rounded_to(fake(base).dtype, end) or _is_low_rank_update(narrow, base)):
         raise Decline("the sum with the adapter is kept in float32, so the adapter's product stays apart")
     if abs(math.frexp(scale)[0]) != 0.5 and not nodes.is_op(nodes.origin(narrow), aten.mm):
         raise Decline("the narrow product's scale would round an operand that no GEMM has rounded")
