@@ -75,7 +75,9 @@ def _entry(table: Any, code: Any) -> Any:
 
 
 def _rounded(value: Any, dtype: torch.dtype) -> Any:
-    return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), torch.float32)
+    """Inductor's C++ would drop a cast straight back."""
+    narrow = ops.to_dtype(value, dtype, use_compute_types=False)
+    return ops.to_dtype(ops.to_dtype(narrow, torch.float64), torch.float32)
 
 
 def _scale(statistics: Sequence[Any], form: str, blocks: Sequence[int], index: Any) -> Any:
@@ -111,7 +113,8 @@ def _lower(
         shift = ops.to_dtype(ops.index_expr(4 - 4 * (index % 2), torch.int32), torch.int32)
         code = ops.bitwise_and(ops.bitwise_right_shift(byte, shift), ops.constant(15, torch.int32))
         value = ops.to_dtype(_entry(levels, code), torch.float32) * _scale(statistics, form, blocks, index)
-        return ops.to_dtype(_rounded(value, levels.get_dtype()), dtype)
+        is_rounded_twice = levels.get_dtype() not in (dtype, torch.float32)
+        return ops.to_dtype(_rounded(value, levels.get_dtype()) if is_rounded_twice else value, dtype)
 
     weight = ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=[math.prod(shape)])
     weight.realize()
