@@ -68,7 +68,10 @@ def compile_graph(
                 compile_without, graph, () if ours.strict else fallbacks.OF_DYNAMOS_GRAPH, "forward"
             )
 
-    return running.compile_graph(graph, inputs, ours, settings, compile_one)
+    def compile_opened(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        return running.compile_graph(graph, inputs, ours, settings, compile_one)
+
+    return parts.with_weights_opened(graph, inputs, ours, settings, compile_opened)
 
 
 def _compile_part(part: parts.Part) -> Any:

@@ -53,7 +53,7 @@ from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch._inductor.lowering import fallback_handler, lowerings, make_fallback, register_lowering
 from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 from torch._ops import HigherOrderOperator, OpOverload
@@ -71,6 +71,7 @@ from torch.nn.attention import _sdpa_kernel as set_attention_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -153,6 +154,11 @@ CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
 def is_checkpointed_block(graph: Graph) -> bool:
     """Dynamo gives the module of such a block this name."""
     return getattr(graph.owning_module, "__name__", "").startswith("wrap_body")
+
+
+def is_subgraph(graph: Graph) -> bool:
+    """Of a checkpointed block, an `autograd.Function` or a loop."""
+    return "_body" in getattr(graph.owning_module, "__name__", "")
 
 
 def copy_input_sources(source: Graph, target: Graph) -> None:

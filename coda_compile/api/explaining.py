@@ -79,7 +79,10 @@ def _explainer(
 
                     return call
 
-                return running.compile_graph(graph, inputs, ours, settings, plan_one, report)
+                def plan_opened(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+                    return running.compile_graph(graph, inputs, ours, settings, plan_one, report)
+
+                return parts.with_weights_opened(graph, inputs, ours, settings, plan_opened, report)
 
             undo.enter_context(_planning())
             undo.enter_context(compiling_with(lambda arguments: arguments | {"backend": plan}))

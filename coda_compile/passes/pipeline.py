@@ -14,6 +14,7 @@ from coda_compile.passes.inductor import (
     combines,
     disguise,
     grouped_layouts,
+    random_sizes,
     repeatable,
     short_sums,
 )
@@ -41,6 +42,7 @@ from coda_compile.passes.rules.experts import (
     routing_weights,
     unsorted,
 )
+from coda_compile.passes.rules.four_bit import calls, lifetimes
 from coda_compile.passes.rules.fp8 import choice, operands, preactivations, saved
 from coda_compile.passes.rules.loss import (
     chunked,
@@ -66,6 +68,7 @@ _FUSED = [Fact.LAUNCHES]
 PIPELINE = [
     Pass(DYNAMO, ddp.warn_of_cuts, any_graph=True),
     Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
+    Pass(DYNAMO, calls.open_linears, ("4bit",), any_graph=True),
     Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
     Pass(DYNAMO, written_out.fuse_attention, ("attention",), gives=[Fact.MASKS], any_graph=True),
     Pass(DYNAMO, causal.drop_causal_masks, ("causal",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
@@ -86,6 +89,7 @@ PIPELINE = [
     # Bring spellings to one form.
     Pass(JOINT, complex_numbers.as_real_pairs, gives=[tags.IDIOM], ends=[Fact.AS_TRACED]),
     Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
+    Pass(JOINT, lifetimes.unpack_in_the_gemms_type, any_graph=True),
     Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, labels.label_idioms, (), [Fact.PLAIN_GEMMS, Fact.IDIOMS_WHOLE], [tags.IDIOM], any_graph=True),
@@ -153,12 +157,15 @@ PIPELINE = [
     ),
     Pass(JOINT, saved.save_in_fp8, (), [Fact.POLICIES, tags.WHY_NOT_FP8]),
     Pass(JOINT, preactivations.save_preactivations, ("preactivations",), [Fact.POLICIES, tags.WHY_NOT_FP8]),
+    Pass(JOINT, random_sizes.keep_tags_from_spreading, any_graph=True, is_vital=True),
     Pass(JOINT, disguise.hide_from_inductor, (), [Fact.POLICIES], [tags.HIDDEN]),
     Pass(PARTITION, disguise.reveal, needs=[tags.HIDDEN], ends=[tags.HIDDEN], any_graph=True),
+    Pass(PARTITION, random_sizes.untag_inputs, any_graph=True, is_vital=True),
     # Inductor's joint patterns would drop these copies.
     Pass(PARTITION, mutation.protect_from_writes, (), [tags.READ_BY_EAGER], [tags.REASON], any_graph=True),
     Pass(PARTITION, choices.leave_unrounded, gives=[tags.PRECISE], any_graph=True),
     Pass(PARTITION, choices.save_choices, needs=[Fact.POLICIES], any_graph=True, is_vital=True),
+    Pass(PARTITION, lifetimes.never_save, gives=[tags.REASON], any_graph=True, is_vital=True),
     Pass(PARTITION, attention_layouts.mark_dropouts, any_graph=True, is_vital=True),
     Pass(FUSION, preactivations.spell_out_reads, needs=[Fact.UNFUSED], any_graph=True),
     Pass(
@@ -199,6 +206,7 @@ PIPELINE = [
     Pass(FUSION, repeatable.keep_roundings, ("fuse",), [*_FUSED, tags.PRECISE]),
     Pass(FUSION, mutation.copy_vectors_together, ("fuse",), _FUSED),
     Pass(FUSION, casts.cast_together, ("fuse",), _FUSED),
+    Pass(FUSION, lifetimes.unpack_for_each_reader, any_graph=True, is_vital=True),
     Pass(FUSION, grouped_layouts.force_row_major_wgrad_operand, is_vital=True),
     Pass(FUSION, attention_layouts.fix_layouts, any_graph=True, is_vital=True),
 ]
