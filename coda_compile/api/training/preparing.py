@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from coda_compile import backend
-from coda_compile.api.training import outputs, structure
+from coda_compile.api.training import adapted_parameters, outputs, structure
 from coda_compile.api.training.calls import ROLE, Compiler, Role, on_call
 from coda_compile.api.training.extension import check_is_plain_model, extend
 from coda_compile.torch_internals import is_compiled
@@ -74,6 +74,7 @@ def _add_compiler(
     if any(map(is_compiled, model.modules())):
         raise ValueError(f"a part of the model is already compiled; call {caller} in place of that")
     model = structure.without_proxies(model)
+    adapted_parameters.make_traceable(model)
     layers = set(structure.layers_of(model))
     holders = structure.holders_of(model, layers)
     bodies = [x for x in holders if not structure.has_all_weights(x, model)]
