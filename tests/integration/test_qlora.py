@@ -266,7 +266,8 @@ def test_unpacking_has_the_librarys_bits(device):
         return tuple(unpack(*x) for x in arguments)
 
     for call in unpack_all, torch.compile(unpack_all):
-        torch.testing.assert_close(call(), expected, rtol=0, atol=0)
+        with recording():  # which turns off the caches
+            torch.testing.assert_close(call(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("form", ["nf4", "torchao"])
