@@ -13,6 +13,7 @@ import torch
 import coda_compile
 from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
 from benchmarks.harness.compilers import QuickProducts, strict_options
+from benchmarks.workloads.finetuning import nf4_config
 from benchmarks.workloads.text import add_model_and_text, read_paragraphs
 
 CONTENDERS = ("float32", "eager", "inductor", "coda")
@@ -35,16 +36,35 @@ def _dataset(paragraphs: list[str], arguments: argparse.Namespace) -> list[dict[
     ]
 
 
+def _model(contender: str, arguments: argparse.Namespace) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    if not arguments.nf4:
+        return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    import peft
+
+    four_bits = nf4_config(torch.float32 if contender == "float32" else torch.bfloat16)
+    base = AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=torch.float32, device_map=arguments.device, quantization_config=four_bits
+    )
+    torch.manual_seed(0)
+    return peft.get_peft_model(
+        base, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
+
+
 def _losses(contender: str, dataset: Any, arguments: argparse.Namespace) -> list[float]:
     """The Trainer recipe of the docs. Every contender but float32 has `bf16=True`."""
     from accelerate.state import AcceleratorState
-    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+    from transformers import Trainer, TrainingArguments
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model = _model(contender, arguments)
     with ExitStack() as undo:
         undo.callback(AcceleratorState._reset_state, reset_partial_state=True)
         undo.callback(torch.compiler.reset)
-        if contender == "coda":
+        if contender == "coda" and arguments.nf4:  # Trainer refuses to compile a quantised model itself
+            coda_compile.prepare(model, strict_options(arguments.device))
+        elif contender == "coda":
             coda_compile.enable(strict_options(arguments.device))
             undo.callback(coda_compile.disable)
             coda_compile.drop_logits(model)
@@ -55,7 +75,7 @@ def _losses(contender: str, dataset: Any, arguments: argparse.Namespace) -> list
             use_cpu=arguments.device == "cpu",
             bf16=contender != "float32",
             tf32=False,
-            torch_compile=contender in ("inductor", "coda"),
+            torch_compile=contender in ("inductor", "coda") and not arguments.nf4,
             max_steps=arguments.steps,
             per_device_train_batch_size=arguments.batch,
             logging_steps=1,
@@ -75,10 +95,13 @@ def main() -> None:
     add("--steps", type=positive_int, default=100, help="optimizer steps")
     add("--batch", type=positive_int, default=16, help="paragraphs per step")
     add("--sequence", type=positive_int, default=256, help="the length to which each is padded")
+    add("--nf4", action="store_true", help="QLoRA: train adapters on a 4-bit base, through bitsandbytes")
     add_contenders(parser, CONTENDERS, default=["float32", "eager", "coda"])
     arguments = parser.parse_args()
     if arguments.render:
         return render_stored(arguments)
+    if arguments.nf4 and "inductor" in arguments.contenders:
+        parser.error("--nf4 has no inductor contender")
 
     paragraphs = read_paragraphs(arguments.text)
     if len(paragraphs) < arguments.batch:
@@ -87,6 +110,7 @@ def main() -> None:
     dataset = _dataset(random.Random(0).sample(paragraphs, steps * arguments.batch), arguments)
     padding = 1 - torch.stack([row["attention_mask"] for row in dataset]).float().mean()
     case = f"{arguments.model}, {arguments.batch} x {arguments.sequence}, {padding:.0%} padding"
+    case += ", NF4" * arguments.nf4
     # Eager comes first, since the others are checked against it.
     arguments.contenders = list(dict.fromkeys(["eager", *arguments.contenders]))
     with recording("finetune", arguments, [case]) as results:

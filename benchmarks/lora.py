@@ -23,6 +23,7 @@ def main() -> None:
     add("--workload", choices=known, default="qwen3-8b", help="the model")
     add("--layers", type=positive_int, default=8, help="cut it to at most this depth")
     add("--accumulate", type=int, choices=(1, 2, 4), default=1, help="batches that share a step's rows")
+    add("--nf4", action="store_true", help="QLoRA: a 4-bit base, through bitsandbytes")
     add("--steps", type=positive_int, default=8, help="timed steps, after the first six")
     add("--starts", type=int, choices=(1, 2), default=2, help="processes for each contender")
     add(
@@ -39,7 +40,7 @@ def main() -> None:
     layers = min(stock.layers, arguments.layers)
     words = min(stock.config["vocab_size"], _WORDS_FOR_A_LAYER * layers)
     workload = replace(stock, layers=layers, config=stock.config | {"vocab_size": words})
-    case = f"{arguments.workload}, {layers}L"
+    case = f"{arguments.workload}, {layers}L" + ", NF4" * arguments.nf4
     with (
         recording("lora", arguments, [case]) as results,
         Pool(arguments.time_limit, arguments.turn_limit) as pool,
@@ -51,6 +52,7 @@ def main() -> None:
             pool.scratch / "model",
             arguments.steps,
             arguments.accumulate,
+            arguments.nf4,
         )
         (saver := pool.start("saving the model", run, _OFFLINE)).call("save_model")
         retire([saver])

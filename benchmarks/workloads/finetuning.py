@@ -24,6 +24,18 @@ _PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "d
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
+def nf4_config(compute_dtype: torch.dtype = torch.bfloat16) -> Any:
+    """QLoRA's usual settings, which are also Unsloth's."""
+    import transformers
+
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype,
+    )
+
+
 @dataclass
 class FineTuning:
     """One process's run. Contenders load the same checkpoint from `folder`, as users would."""
@@ -33,6 +45,7 @@ class FineTuning:
     folder: Path
     timed_steps: int
     accumulated: int
+    is_4bit: bool
     lock: GpuLock
 
     def save_model(self) -> None:
@@ -104,7 +117,7 @@ class FineTuning:
         if contender == "unsloth":  # which must be imported before the libraries that it patches
             loader = importlib.import_module("unsloth").FastLanguageModel
             model, tokenizer = loader.from_pretrained(
-                str(self.folder), max_seq_length=self.workload.sequence, load_in_4bit=False
+                str(self.folder), max_seq_length=self.workload.sequence, load_in_4bit=self.is_4bit
             )
             return loader.get_peft_model(model, r=16, target_modules=_PROJECTIONS), tokenizer
         import peft
@@ -112,7 +125,10 @@ class FineTuning:
 
         torch.manual_seed(0)
         base = transformers.AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype=torch.bfloat16, device_map=self.device
+            self.folder,
+            dtype=torch.bfloat16,
+            device_map=self.device,
+            quantization_config=nf4_config() if self.is_4bit else None,
         )
         adapters = peft.LoraConfig(r=16, target_modules=_PROJECTIONS, task_type="CAUSAL_LM")
         model = peft.get_peft_model(base, adapters)
