@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from coda_compile.ops.accumulation import gradient_plus_products
+from coda_compile.ops.accumulation import gradient_so_far
 from coda_compile.passes.graph import nodes, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.facts import Fact
@@ -62,7 +62,9 @@ class Pass:
         faults = [f"writes {x}" for x in written - {*self.needs, *self.gives, tags.GLUE}]
         new_guards = [guard.expr for guard in current_guards()[guards:]]
         faults += [
-            f"fixes a size with the guard {x}" for x in new_guards if x.is_Equality and x.lhs.is_Symbol
+            f"fixes a size with the guard {x}"
+            for x in new_guards
+            if x.is_Equality and x.lhs.is_Symbol and x.lhs.is_integer
         ]
         if ".reporting." in str(self.run.__module__) and (is_changed or new_guards):
             faults.append("reports, and so may only read")
@@ -97,7 +99,7 @@ def _misfits(graph: Graph, before: dict[Node, Any]) -> Iterable[str]:
                 continue
             is_promoted = nodes.is_op(node, nodes.aten.cat) and nodes.fake(y).dtype == nodes.fake(node).dtype
             # Autograd casts a gradient to the type that its weight asks for.
-            is_gradient = y.target is gradient_plus_products
+            is_gradient = y.target is gradient_so_far
             is_typed = nodes.fake(x).dtype == nodes.fake(y).dtype or is_promoted or is_gradient
             if not is_typed or not nodes.same_shape(nodes.shape(x), nodes.shape(y)):
                 yield f"gives {node.name} {nodes.fake(y)} in place of {nodes.fake(x)}"
