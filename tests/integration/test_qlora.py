@@ -231,7 +231,9 @@ def test_a_function_with_another_backward_stays(change):
 
     x, model = torch.randn(32, 128).bfloat16().requires_grad_(), nn.Linear(1, 1)
     with recording() as report:
-        actual = results(model, torch.compile(step, backend="coda", options=options_for("cpu")), [x])
+        actual = results(
+            model, torch.compile(step, backend="coda", options=options_for("cpu"), dynamic=True), [x]
+        )
     torch.testing.assert_close(actual, results(model, step, [x]), rtol=0.02, atol=0.02)
     assert ("4bit" in rules(report)) == (change == "none")
     assert any("does more than" in x.reason for x in report.declined) == (change != "none")

@@ -80,9 +80,10 @@ def _arguments(node: Any, name: str) -> dict[str, Any] | None:
     return {x.name: arg(node, place, x.name) for place, x in enumerate(schema.arguments)}
 
 
-def _numbers(*sizes: Any) -> tuple[int, ...]:
+def _numbers(sizes: Any) -> tuple[int, ...]:
     """A weight's sizes do not change, even if Dynamo allows for that."""
-    return tuple(int(example(x) if isinstance(x, Node) else x) for x in sizes)
+    values: Any = map_arg(sizes, example)
+    return tuple(map(int, values))
 
 
 def _is_method(node: Any, name: str) -> bool:
@@ -101,7 +102,7 @@ def _source(node: Any, given: Outer, views: bool = False) -> Any:
 
 
 def _is_nf4(node: Any) -> bool:
-    value = example(node) if isinstance(node, Node) and node.op == "placeholder" else None
+    value: Any = example(node) if isinstance(node, Node) and node.op == "placeholder" else None
     is_torchaos = type(value).__name__ == "NF4Tensor" and type(value).__module__.startswith("torchao.")
     return is_torchaos and value.dim() == 2 and value.is_contiguous() and not value.requires_grad
 
@@ -113,7 +114,7 @@ def _unpacked(node: Any, given: Outer) -> _Weight | None:
     if _is_nf4(whole := _source(node, given)):
         value = example(whole)
         return _Weight(
-            whole, (), TORCHAO, _numbers(*value.shape), (value.block_size, value.scaler_block_size)
+            whole, (), TORCHAO, tuple(map(int, value.shape)), (value.block_size, value.scaler_block_size)
         )
     if not (call := _arguments(node, "dequantize_4bit")):
         return None
@@ -130,7 +131,7 @@ def _weight(
     packed: Node, statistics: list[Node], form: str, shape: Any, blocks: Any, given: Outer
 ) -> _Weight:
     own = tuple(_source(x, given) for x in statistics)
-    return _Weight(_source(packed, given, views=True), own, form, _numbers(*shape), _numbers(*blocks))
+    return _Weight(_source(packed, given, views=True), own, form, _numbers(shape), _numbers(blocks))
 
 
 def _of_call(node: Node, given: Outer) -> _Linear | None:
