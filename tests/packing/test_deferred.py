@@ -116,13 +116,40 @@ def test_an_extension_that_asks_for_the_address_is_told_why_not(models):
         states.data_ptr()
 
 
+@pytest.mark.parametrize("models", ["whole"], indirect=True)
+def test_views_under_inference_mode(models):
+    batch, found = padded(tokens(3, 40)), []
+    for model in models:
+        states = hidden(model, batch)
+        with torch.inference_mode():
+            found.append([states.detach()[batch["attention_mask"].bool()], states[:, 1:].sin()])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("models", ["whole"], indirect=True)
+def test_the_gradient_of_a_hidden_state_after_a_lookup(models):
+    batch, found = padded(tokens(3, 40)), []
+    for model in models:
+        states, seen = hidden(model, batch), []
+        loss = states[batch["attention_mask"].bool()].sin().sum()
+        states.grad_fn.register_prehook(seen.extend)
+        asked = torch.autograd.grad(loss, states, retain_graph=True)
+        loss.backward()
+        found.append([asked, seen[0]])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
 def step_by_hand(model):
     for weight in model.parameters():
         weight.data -= 1e-3 * (weight.grad if weight.grad is not None else 0)
 
 
+def diverge(model):
+    model.model.norm.weight.data.fill_(torch.nan)
+
+
 @pytest.mark.parametrize(
-    "step", [lambda model: torch.optim.SGD(model.parameters(), fused=True).step(), step_by_hand]
+    "step", [lambda model: torch.optim.SGD(model.parameters(), fused=True).step(), step_by_hand, diverge]
 )
 def test_dead_rows_cannot_be_read_after_a_step(models, step):
     model, batch = models[1], padded(tokens(3, 40))
