@@ -5,7 +5,19 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Errors, QuickMatmuls, fusions, options_for, randomized, recording, results, rules
+from agreement import (
+    Errors,
+    Function,
+    QuickMatmuls,
+    check,
+    fusions,
+    options_for,
+    randomized,
+    recording,
+    results,
+    rules,
+    weight,
+)
 from experts import EXPERTS, stock_model
 from interpreting import interpret
 from language_models import Loss, causal_model, padded, tokens
@@ -64,3 +76,12 @@ def test_checkpointed_dropout_with_a_derived_size():
     result.sum().backward()
     assert result.any() and not result.all()
     torch.testing.assert_close(x.grad.flatten(0, 1), result)
+
+
+@pytest.mark.parametrize("is_own_input", [True, False])
+def test_a_float32_sum_is_rounded_only_with_an_adapter_of_its_own_input(is_own_input, without_codegen):
+    def function(w, a, b, x, other):
+        return (F.linear(x, w).float() + F.linear(F.linear(x if is_own_input else other, a), b) * 2).sin()
+
+    model = Function(function, weight(128, 64), weight(8, 64), weight(128, 8))
+    assert ("adapters" in rules(check(model, torch.randn(96, 64), torch.randn(96, 64)))) == is_own_input
