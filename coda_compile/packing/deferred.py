@@ -195,6 +195,7 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
     if args and (state := state_of(args[0])):
         twin, rest = plain(args[0]), args[1:]
         if name in ("register_hook", "grad_fn"):  # a lookup's gradient reaches only the twin
+            state.gaps.rerun.keep()  # type: ignore[union-attr]
             return function(twin, *rest, **kwargs)
         if name in _MAY_RETURN_ITSELF and function(twin, *rest, **kwargs) is twin:
             return args[0]

@@ -6,6 +6,7 @@ import concurrent.futures
 import contextvars
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,8 @@ class Rerun:
     An input that was deferred itself is a pair of its `Rerun` and its place, so no layer's input stays alive.
     """
 
+    node: Callable[[], Any]  # a weak reference to the `WithDeadRows` of its results
+
     def __init__(
         self, call: Call, inputs: Sequence[Any], earlier: dict[int, Any], habit: Habit, device: torch.device
     ) -> None:
@@ -68,6 +71,13 @@ class Rerun:
     def _current_versions(self) -> list[Any]:
         return [(version_of(x), x.untyped_storage().size()) for x in self._inputs if isinstance(x, Tensor)]
 
+    def keep(self) -> None:
+        """Dead rows may now get a gradient. Otherwise this, with its inputs, goes when its results do."""
+        if (node := self.node()) and not node.rerun:
+            node.rerun = self
+            for earlier, _ in (x for x in self._inputs if isinstance(x, tuple)):
+                earlier.keep()
+
     def fill(self, place: int, data: Tensor, layout: Layout) -> None:
         """Writes the dead rows of one output."""
 
@@ -82,6 +92,7 @@ class Rerun:
             data.copy_(torch.where(layout.is_live[..., None], data, self._outputs[place].detach()))
 
         self._apart(check_and_write)
+        self.keep()
 
     def _apart(self, work: Callable[[], Any]) -> Any:
         """A new thread has none of the reader's modes, transforms and hooks, and is on the default stream."""
@@ -157,7 +168,7 @@ class WithDeadRows(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layout: Layout, rerun: Rerun, places: list[int], *tensors: Tensor) -> Any:
-        ctx.layout, ctx.rerun, ctx.places = layout, rerun, places
+        ctx.layout, ctx.rerun, ctx.places, rerun.node = layout, None, places, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
         made = tuple(_spread(rows, layout, torch.nan) for rows in tensors[: len(places)])
         ctx.mark_non_differentiable(*(x for x, rows in zip(made, tensors) if not rows.requires_grad))
@@ -173,7 +184,7 @@ class WithDeadRows(torch.autograd.Function):
                 continue
             of_rows[-1][:, len(layout.live) :] = 0
             is_known = layout.is_whole or getattr(whole, _ONLY_LIVE, None) == (layout, version_of(whole))
-            if not is_known and (whole.any(2) & ~layout.is_live).any():
+            if rerun and not is_known and (whole.any(2) & ~layout.is_live).any():
                 of_dead[place] = whole.masked_fill(layout.is_live[..., None], 0)
         unused = [None] * (len(ctx.needs_input_grad) - 3 - len(of_rows))
         return None, None, None, *of_rows, *(rerun.gradients(of_dead) if of_dead else unused)

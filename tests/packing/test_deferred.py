@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_any_other_reader_gets_all_rows(models):
 def hooked_late(model, batch):
     states = hidden(model, batch)
     loss = states[batch["attention_mask"].bool()].sin().mean()
-    states.register_hook(lambda gradient: gradient * 0.1)
+    states.register_hook(lambda gradient: gradient * 0.1 + 1e-3)
     return loss
 
 
@@ -137,6 +138,16 @@ def test_the_gradient_of_a_hidden_state_after_a_lookup(models):
         loss.backward()
         found.append([asked, seen[0]])
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+def test_nothing_is_kept_for_dead_rows_that_nobody_can_read(models):
+    model, batch = models[1], padded(tokens(3, 40))
+    embedded = model.model.embed_tokens(batch["input_ids"])
+    states = model.model(inputs_embeds=embedded, attention_mask=batch["attention_mask"]).last_hidden_state
+    loss, memory = states[batch["attention_mask"].bool()].sum(), weakref.ref(embedded.untyped_storage())
+    del embedded, states
+    assert memory() is None
+    loss.backward()
 
 
 def step_by_hand(model):
