@@ -17,18 +17,22 @@ from torch._C import DisableTorchFunctionSubclass as plain_tensors
 from torch._C import _current_autograd_node as current_autograd_node
 from torch._C import _get_sm_carveout_experimental as sm_carveout
 from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C import _swap_tensor_impl as swap_contents
 from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import error_on_graph_break, maybe_mark_dynamic
+from torch._dynamo import variables as dynamo_variables
 from torch._dynamo.bytecode_transformation import create_call_function, create_swap
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserError
+from torch._dynamo.exc import unimplemented as graph_break
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import GraphCompileReason
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import ConstantSource, LocalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
@@ -53,7 +57,7 @@ from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch._inductor.lowering import fallback_handler, lowerings, make_fallback, register_lowering
 from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 from torch._ops import HigherOrderOperator, OpOverload
@@ -71,6 +75,7 @@ from torch.nn.attention import _sdpa_kernel as set_attention_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -139,6 +144,38 @@ def mend_nested_graph_breaks() -> None:
     PyCodegen.make_function_with_closure = make_function  # type: ignore[assignment, method-assign]
 
 
+@contextlib.contextmanager
+def not_exporting() -> Iterator[None]:
+    """torch 2.11 tells traced code that it is being exported, and libraries then avoid their kernels."""
+    answers, question = dynamo_variables.torch.tracing_state_functions(), torch.compiler.is_exporting
+    previous, answers[question] = answers[question], question()
+    try:
+        yield
+    finally:
+        answers[question] = previous
+
+
+def guard_identity(source: Any) -> None:
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def written_while_tracing(tx: Any) -> set[int]:
+    """The ids of the objects that traced code has changed so far. Dynamo really does that after the graph."""
+    effects, root = tx.output.side_effects, tx.output.root_tx
+    written = {key for key, x in effects.id_to_variable.items() if effects.is_modified(x)}
+    return written | ({id(root.f_globals)} if root.symbolic_globals else set())
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Within an operator, where the dispatcher has turned it off."""
+    excluded, keys = torch._C._dispatch_tls_local_exclude_set(), torch._C.DispatchKey
+    for key in (keys.AutogradFunctionality, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        yield
+
+
 def note_graph_break(error: Exception) -> None:
     """As Dynamo does for a break that it is allowed to make."""
     graph_break_reasons.append(GraphCompileReason(str(error), getattr(error, "real_stack", None) or []))
@@ -153,6 +190,11 @@ CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
 def is_checkpointed_block(graph: Graph) -> bool:
     """Dynamo gives the module of such a block this name."""
     return getattr(graph.owning_module, "__name__", "").startswith("wrap_body")
+
+
+def is_subgraph(graph: Graph) -> bool:
+    """Of a checkpointed block, an `autograd.Function` or a loop."""
+    return "_body" in getattr(graph.owning_module, "__name__", "")
 
 
 def copy_input_sources(source: Graph, target: Graph) -> None:
@@ -200,6 +242,17 @@ def has_gradient_hooks(leaf: torch.Tensor, accumulator: Any) -> bool:
         return (
             bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or len(probe.hooks_dict_ref()) > 1
         )
+
+
+def view_without_memory(tensor: torch.Tensor, subclass: type[torch.Tensor], message: str) -> torch.Tensor:
+    """To autograd it is a view. Operators go to the subclass, and asking for its address raises `message`."""
+    view = tensor.as_subclass(subclass)
+    empty = torch.Tensor._make_wrapper_subclass(
+        subclass, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=view.device
+    )
+    torch._C._set_storage_data_ptr_access_error_msg(empty.untyped_storage()._cdata, message)
+    view.data = empty
+    return view
 
 
 def version_of(tensor: torch.Tensor) -> int:

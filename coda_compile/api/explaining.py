@@ -88,7 +88,10 @@ def _explainer(
 
                     return call
 
-                compiled = running.compile_graph(graph, inputs, ours, settings, plan_one, report)
+                def plan_opened(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+                    return running.compile_graph(graph, inputs, ours, settings, plan_one, report)
+
+                compiled = parts.with_weights_opened(graph, inputs, ours, settings, plan_opened, report)
                 return compiled if computes else dry_runs.undisturbed(compiled)
 
             undo.enter_context(_planning())

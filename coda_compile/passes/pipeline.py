@@ -15,6 +15,7 @@ from coda_compile.passes.inductor import (
     disguise,
     grouped_layouts,
     input_tags,
+    random_sizes,
     repeatable,
     short_sums,
 )
@@ -26,9 +27,11 @@ from coda_compile.passes.rules import (
     biases,
     choices,
     complex_numbers,
+    convolution,
     copies,
     embedding,
     filled,
+    folded_heads,
     merged,
     mutation,
     recompute,
@@ -45,6 +48,7 @@ from coda_compile.passes.rules.experts import (
     routing_weights,
     unsorted,
 )
+from coda_compile.passes.rules.four_bit import calls, lifetimes
 from coda_compile.passes.rules.fp8 import choice, operands, preactivations, saved
 from coda_compile.passes.rules.loss import (
     chunked,
@@ -70,6 +74,7 @@ _FUSED = [Fact.LAUNCHES]
 PIPELINE = [
     Pass(DYNAMO, ddp.warn_of_cuts, any_graph=True),
     Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
+    Pass(DYNAMO, calls.open_linears, ("4bit",), any_graph=True),
     Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
     Pass(DYNAMO, filled.as_concatenations, any_graph=True),
     Pass(DYNAMO, written_out.fuse_attention, ("attention",), gives=[Fact.MASKS], any_graph=True),
@@ -78,6 +83,7 @@ PIPELINE = [
     Pass(DYNAMO, flash.take_flash_4, ("flash",), [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, joined_queries.join_by_token, any_graph=True),
     Pass(DYNAMO, masks.drop_unread_masks, needs=[Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, convolution.shift_instead, ("convolution",), any_graph=True),
     # Remember what eager does.
     Pass(JOINT, phases.tag_custom_backward, gives=[Fact.PHASES]),
     Pass(JOINT, budget.remember_original, (), [Fact.AS_TRACED], [tags.ORIGINAL_GRAPH], any_graph=True),
@@ -92,9 +98,11 @@ PIPELINE = [
     # Bring spellings to one form.
     Pass(JOINT, complex_numbers.as_real_pairs, gives=[tags.IDIOM], ends=[Fact.AS_TRACED]),
     Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
+    Pass(JOINT, lifetimes.unpack_in_the_gemms_type, any_graph=True),
     Pass(JOINT, copies.skip_inner_copies, needs=[Fact.TIDY]),
     Pass(JOINT, pair_order.keep_pairs_adjacent, ("pairs",), needs=[Fact.TIDY]),
     Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
+    Pass(JOINT, folded_heads.unfold_heads, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, labels.label_idioms, (), [Fact.PLAIN_GEMMS, Fact.IDIOMS_WHOLE], [tags.IDIOM], any_graph=True),
     Pass(JOINT, routers.multiply_in_parts, ("experts",), needs=[Fact.PLAIN_GEMMS]),
@@ -162,12 +170,15 @@ PIPELINE = [
     ),
     Pass(JOINT, saved.save_in_fp8, (), [Fact.POLICIES, tags.WHY_NOT_FP8]),
     Pass(JOINT, preactivations.save_preactivations, ("preactivations",), [Fact.POLICIES, tags.WHY_NOT_FP8]),
+    Pass(JOINT, random_sizes.keep_tags_from_spreading, any_graph=True, is_vital=True),
     Pass(JOINT, disguise.hide_from_inductor, (), [Fact.POLICIES], [tags.HIDDEN]),
     Pass(PARTITION, disguise.reveal, needs=[tags.HIDDEN], ends=[tags.HIDDEN], any_graph=True),
+    Pass(PARTITION, random_sizes.untag_inputs, any_graph=True, is_vital=True),
     # Inductor's joint patterns would drop these copies.
     Pass(PARTITION, mutation.protect_from_writes, (), [tags.READ_BY_EAGER], [tags.REASON], any_graph=True),
     Pass(PARTITION, choices.leave_unrounded, gives=[tags.PRECISE], any_graph=True),
     Pass(PARTITION, choices.save_choices, needs=[Fact.POLICIES], any_graph=True, is_vital=True),
+    Pass(PARTITION, lifetimes.never_save, gives=[tags.REASON], any_graph=True, is_vital=True),
     Pass(PARTITION, attention_layouts.mark_dropouts, any_graph=True, is_vital=True),
     Pass(PARTITION, input_tags.forget_recomputed_inputs, any_graph=True, is_vital=True),
     Pass(FUSION, preactivations.spell_out_reads, needs=[Fact.UNFUSED], any_graph=True),
@@ -209,6 +220,7 @@ PIPELINE = [
     Pass(FUSION, repeatable.keep_roundings, ("fuse",), [*_FUSED, tags.PRECISE]),
     Pass(FUSION, mutation.copy_vectors_together, ("fuse",), _FUSED),
     Pass(FUSION, casts.cast_together, ("fuse",), _FUSED),
+    Pass(FUSION, lifetimes.unpack_for_each_reader, any_graph=True, is_vital=True),
     Pass(FUSION, grouped_layouts.force_row_major_wgrad_operand, is_vital=True),
     Pass(FUSION, attention_layouts.fix_layouts, any_graph=True, is_vital=True),
 ]

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from coda_compile.api.training import outputs, sharding
+from coda_compile.api.training import library_kernels, outputs, sharding
 from coda_compile.api.training.extension import replacing
 from coda_compile.packing import deferred
 from coda_compile.packing.rerun import Habit
@@ -138,8 +138,8 @@ def _has_cache(arguments: Any) -> bool:
 def _dispatch(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     output = _run(module, inner, args, kwargs)
     # FSDP is about to free the weights from which a deferred row would be computed.
-    for value in tree_leaves(output) if fsdp_unit(module) else ():
-        deferred.completed(value)
+    if fsdp_unit(module):
+        deferred.complete_all(output)
     return output
 
 
@@ -208,8 +208,7 @@ def _runs_eagerly(module: nn.Module, role: Role, args: Any, kwargs: Any) -> bool
 
 
 def _call_layer(compiled: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    for value in tree_leaves((args, kwargs)):
-        deferred.completed(value)
+    deferred.complete_all((args, kwargs))
     with _compiling(), deferred.permitting(None):
         return compiled(layer, *args, **kwargs)
 
@@ -224,6 +223,7 @@ def _compiling(*inlines: str, nested_graph_breaks: bool = False) -> Iterator[Non
     with (
         replacing(_thread, {"inlines": inlines}),
         dynamo_config.patch(_SETTINGS | {"nested_graph_breaks": nested_graph_breaks}),
+        library_kernels.as_operators(),
     ):
         yield
 
