@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from coda_compile import fallbacks, parts
-from coda_compile.kernels.target import TARGETS, is_blocked
+from coda_compile.kernels.target import TARGETS, choose
 from coda_compile.notices import warn_once
 from coda_compile.ops import accumulation, loading
 from coda_compile.options import Options, split_options
@@ -54,10 +54,14 @@ def compile_graph(
 ) -> Any:
     """The Dynamo backend."""
     ours, settings = parse_options(options, mode)
-    if is_blocked(ours.target, devices_of(inputs)):
+    target, warning = choose(ours.target, devices_of(inputs))
+    if warning:
+        warn_once(warning)
+    if not target:
         return compile_fx(graph, inputs, config_patches=settings)
 
-    TARGETS[ours.target].warm_up()
+    ours = dataclasses.replace(ours, target=target.name)
+    target.warm_up()
 
     def compile_one(graph: GraphModule, inputs: Sequence[Any], own: Options) -> Any:
         def compile_without(rules: tuple[str, ...]) -> Any:

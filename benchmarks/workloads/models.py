@@ -69,6 +69,16 @@ _QWEN3_MOE = _decoder(2048, 6144, 32, 4, 128, 16384, tied=False) | {
 _OLMOE = _decoder(2048, 1024, 16, 16, 128, 16384, tied=False) | {"num_experts": 64, "num_experts_per_tok": 8}
 _GPT_OSS = _decoder(2880, 2880, 64, 8, 64, 16384, tied=False) | {"num_local_experts": 32}
 _QWEN3_5 = _decoder(2560, 9216, 16, 4, 256, 32768, tied=True)
+_MOONLIGHT = _decoder(2048, 11264, 16, 16, 64, 16384, tied=False) | {
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": None,
+    "n_group": 1,
+    "topk_group": 1,
+}
 # Timed only when they are named.
 OTHER_WORKLOADS = {
     # With a small head, so that the layers weigh as they do in the whole model.
@@ -76,6 +86,7 @@ OTHER_WORKLOADS = {
     "qwen3-8b": Workload("qwen3", _decoder(4096, 12288, 32, 8, 128, 151936, tied=False), 36, 8, 2048),
     "qwen3-moe-3l": Workload("qwen3_moe", _QWEN3_MOE, 3, 8, 2048),
     "olmoe-4l": Workload("olmoe", _OLMOE, 4, 8, 2048),
+    "moonlight-3l": Workload("deepseek_v3", _MOONLIGHT, 3, 8, 2048),
     "gpt-oss-2l": Workload("gpt_oss", _GPT_OSS, 2, 4, 2048),
     "gemma3-1b-6l": Workload("gemma3_text", _GEMMA, 6, 8, 2048),
     "qwen3.5-4b-4l": Workload("qwen3_5_text", _QWEN3_5, 4, 8, 2048),

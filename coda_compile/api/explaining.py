@@ -1,6 +1,7 @@
 """`explain`: plan a function as the backend would, and report on it."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch.fx import GraphModule
 from coda_compile import backend, parts
 from coda_compile.api import dry_runs, graph_breaks, saved_bytes
 from coda_compile.api.training.calls import compiling_with
-from coda_compile.kernels.target import why_blocked
+from coda_compile.kernels.target import choose
 from coda_compile.options import Options
 from coda_compile.packing import running
 from coda_compile.passes import hooks
@@ -71,9 +72,12 @@ def _explainer(
                     {**own.get("options", {}), **(options or {})}, own.get("mode")
                 )
                 routers.append(graph_breaks.picks_top_k(graph.graph))
-                if obstacle := why_blocked(ours.target, backend.devices_of(inputs)):
+                target, obstacle = choose(ours.target, backend.devices_of(inputs))
+                if obstacle:
                     report.add(Declined("forward", "", getattr(fn, "__name__", type(fn).__name__), obstacle))
+                if not target:
                     return graph.forward
+                ours = dataclasses.replace(ours, target=target.name)
 
                 def plan_one(graph: GraphModule, inputs: Sequence[Any], own: Options) -> Any:
                     planner = _Planner(report, settings, _compiler(undo, computes), counts_saved)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from coda_compile import backend
-from coda_compile.kernels.target import TARGETS, is_blocked
+from coda_compile.kernels.target import TARGETS, choose
+from coda_compile.notices import warn_once
 from coda_compile.passes import hooks
 from coda_compile.torch_internals import configure_inductor_in_all_threads
 
@@ -19,11 +20,12 @@ def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]
     ours, settings = backend.parse_options(options)
     # Only counting the GPUs does not start CUDA, after which the process could not fork. The hooks look
     # closer.
-    if not torch.cuda.device_count() and is_blocked(ours.target):
+    if not torch.cuda.device_count() and (warning := choose(ours.target)[1]):
+        warn_once(warning)
         return settings
     # Inductor pickles its settings for a cache key, which a lambda would prevent.
-    is_blocked_later = functools.partial(is_blocked, ours.target)
-    return settings | hooks.hooks(ours, TARGETS[ours.target], settings, is_blocked=is_blocked_later)
+    choose_later = functools.partial(choose, ours.target)
+    return settings | hooks.hooks(ours, TARGETS[ours.target], settings, choose=choose_later)
 
 
 def enable(options: Mapping[str, Any] | None = None) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from coda_compile import backend
 from coda_compile.cli.loading import UsageError, load
-from coda_compile.kernels.target import why_blocked
+from coda_compile.kernels.target import choose
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _from_transformers(name: str, batch: int, sequence: int, device: str | None)
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     try:
-        why_blocked(backend.parse_options(options)[0].target)
+        choose(backend.parse_options(options)[0].target)
     except (ValueError, RuntimeError) as error:
         raise UsageError(str(error)) from error
     return options

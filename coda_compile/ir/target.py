@@ -15,6 +15,7 @@ class KernelError(RuntimeError):
 class Target(ABC):
     name: str
     device_type: str | None  # on which it runs; None for any
+    has_kernels = True  # or else all is left to cuBLAS and Inductor
 
     # What is legal.
     gemm_dtypes: tuple[str, ...]

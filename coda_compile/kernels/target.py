@@ -6,8 +6,8 @@ from typing import Any
 from coda_compile.ir.program import Problem, Program
 from coda_compile.ir.target import Target
 from coda_compile.kernels import reference
+from coda_compile.kernels.sm90.machine import why_no_flash_attention
 from coda_compile.kernels.sm90.target import Sm90
-from coda_compile.notices import warn_once
 
 
 class Reference(Sm90):
@@ -34,23 +34,36 @@ class ReferenceFloat32(Reference):
     gemm_dtypes = (*Reference.gemm_dtypes, "float32")
 
 
-TARGETS: dict[str, Target] = {"auto": Sm90()} | {x.name: x for x in (Sm90(), Reference(), ReferenceFloat32())}
+class Portable(Reference):
+    """For a GPU without our kernels."""
+
+    name = "portable"
+    device_type = "cuda"
+    has_kernels = False
+
+    def obstacle(self, devices: Collection[Any] = ()) -> str | None:
+        return why_no_flash_attention(devices)
+
+    def warm_up(self) -> None:
+        pass
 
 
-def why_blocked(name: str, devices: Collection[Any] = ()) -> str | None:
-    """Why "auto" leaves a graph to Inductor, if it does. A target that was asked for by name raises
-    instead.
+TARGETS: dict[str, Target] = {"auto": Sm90()} | {
+    x.name: x for x in (Sm90(), Portable(), Reference(), ReferenceFloat32())
+}
+
+
+def choose(name: str, devices: Collection[Any] = ()) -> tuple[Target | None, str | None]:
+    """The target for a graph on these devices, or None for plain Inductor; and any warning of that.
+
+    A target that was asked for by name raises instead.
     """
-    obstacle = TARGETS[name].obstacle(devices)
-    if obstacle and name != "auto":
+    if not (obstacle := TARGETS[name].obstacle(devices)):
+        return TARGETS[name], None
+    if name != "auto":
         raise RuntimeError(
             f'coda.target is "{name}", but {obstacle}. Use "reference" to run the plan without one.'
         )
-    return obstacle
-
-
-def is_blocked(name: str, devices: Collection[Any] = ()) -> bool:
-    """As `why_blocked`, with one warning."""
-    if obstacle := why_blocked(name, devices):
-        warn_once(f"{obstacle}, so this model is compiled by plain Inductor")
-    return bool(obstacle)
+    if TARGETS["portable"].obstacle(devices):
+        return None, f"{obstacle}, so this model is compiled by plain Inductor"
+    return TARGETS["portable"], f"{obstacle}, so this model gets only the rules that need none of our kernels"

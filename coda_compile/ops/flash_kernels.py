@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from coda_compile.kernels.sm90.machine import HOPPER
 from coda_compile.notices import warn_once
 from coda_compile.ops.documents import Documents
 
@@ -55,7 +56,10 @@ def flash_4() -> Any:
 
 
 def has_flash_4(device: torch.device) -> bool:
-    return device.type == "cuda" and flash_4() is not None
+    """We call it as it must be called on Hopper."""
+    return (
+        device.type == "cuda" and flash_4() is not None and torch.cuda.get_device_capability(device) == HOPPER
+    )
 
 
 def flash_4_takes(heads: int, key_heads: int, key_size: int, value_size: int) -> bool:
@@ -79,7 +83,7 @@ def kernel_for(query: Tensor, settings: Settings) -> Any:
     if documents is None or sinks is not None or softcap:
         return Flash4
     is_long = documents.pairs * query.shape[-2] * query.shape[-1] >= LEAST_PRODUCTS
-    return Flash4 if is_long and not dropout and flash_4() else Torch
+    return Flash4 if is_long and not dropout and has_flash_4(query.device) else Torch
 
 
 class WithPaddedValues(NamedTuple):

@@ -106,6 +106,15 @@ class CostModel:
     min_rows: int
 
     @property
+    def has_epilogues(self) -> bool:
+        """Whether work that is moved next to a GEMM then costs no pass."""
+        return self.target.has_kernels
+
+    def rewrites_heads(self, saves_memory: bool) -> bool:
+        """Without epilogues, Inductor's own loss is as fast as ours."""
+        return self.has_epilogues or saves_memory
+
+    @property
     def allows_extra_passes(self) -> bool:
         """Whether a rewrite may make the graph store, copy or read an activation that it otherwise
         would not.

@@ -8,15 +8,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from coda_compile.fingerprint import source_digest
 from coda_compile.ir.target import Target
+from coda_compile.notices import warn_once
 from coda_compile.ops import flash_kernels, loading
 from coda_compile.options import Options
 from coda_compile.passes import dumps, pipeline
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Boundary, Context
+from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.inductor import budget
 from coda_compile.passes.patterns import registry
 from coda_compile.passes.stages import Stage
@@ -36,6 +39,7 @@ from coda_compile.torch_internals import (
     view_to_reshape,
 )
 
+Choose = Callable[[Any], tuple[Target | None, str | None]]  # from a graph's devices: a target, and a warning
 FUSE = Stage.FUSION.value
 PARTITIONER = "custom_partitioner_fn"
 _MOST_NODES_TO_PLAN_TWICE = 1500  # a larger graph takes longer to plan than its kernels to build
@@ -67,21 +71,30 @@ class Hook(InferenceAwarePass):
     earlier: list[Any]
     report: Report | None
     # Inside plain Inductor, no backend of ours has looked at the GPU, or will catch a failed build.
-    is_blocked: Callable[[], bool] | None
+    choose: Choose | None
     boundary: Boundary | None
     float32_gradients: tuple[int, ...] = ()
+
+    def target_for(self, graph: Graph) -> Target | None:
+        if not self.choose:
+            return self.target
+        values = (x.meta.get("val", example(x)) for x in graph.find_nodes(op="placeholder"))
+        target, warning = self.choose({x.device for x in values if isinstance(x, Tensor)})
+        if warning:
+            warn_once(warning)
+        return target
 
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         for hook in self.earlier:
             is_aware = InferenceAwarePass is not CustomGraphPass and isinstance(hook, InferenceAwarePass)
             hook(graph, is_inference=is_inference) if is_aware else hook(graph)
-        if self.is_blocked and self.is_blocked():
+        if not (target := self.target_for(graph)):
             return
         allow_guards_on_declared_ranges()
         snapshot = None if self.options.strict else Snapshot(graph)
         context = Context(
             self.options,
-            self.target,
+            target,
             self.report is not None or journal.is_on(),
             self.boundary,
             self.float32_gradients,
@@ -93,7 +106,7 @@ class Hook(InferenceAwarePass):
                 doing = f"the {step.name} pass"
                 step.apply(graph, context)
                 dumps.dump(graph, f"{prefix}_{step.name}")
-            if self.stage is Stage.FUSION and self.is_blocked:
+            if self.stage is Stage.FUSION and self.choose:
                 doing = "a kernel's build"
                 loading.wait_for_kernels(graph)
         except Exception as error:
@@ -108,13 +121,11 @@ class Hook(InferenceAwarePass):
 
     def start_builds(self, backward: GraphModule) -> None:
         """Plans a copy of the backward graph now, so that its kernels build beside the forward graph's."""
-        if (
-            self.target.device_type is None
-            or inductor_config.max_autotune
-            or inductor_config.max_autotune_gemm
-        ):
+        target = self.target_for(backward.graph)
+        is_tuned = inductor_config.max_autotune or inductor_config.max_autotune_gemm
+        if is_tuned or not (target and target.device_type and target.has_kernels):
             return
-        graph, context = Graph(), Context(self.options, self.target, boundary=self.boundary)
+        graph, context = Graph(), Context(self.options, target, boundary=self.boundary)
         nodes.copy_nodes(backward.graph, graph)
         with contextlib.suppress(Exception):  # it will fail again in its turn, and say why
             view_to_reshape(GraphModule(backward, graph))
@@ -137,7 +148,7 @@ class Hook(InferenceAwarePass):
             is_inside_a_transform(),
             self.boundary and list(map(sorted, self.boundary)),
             self.float32_gradients,
-            self.is_blocked and self.is_blocked(),
+            self.choose and getattr(self.choose(())[0], "name", ""),
         )
         # No pass runs for a cached graph, so a process that dumps has keys of its own.
         process = failures.generation(), dumps.folder() and os.getpid()
@@ -162,9 +173,7 @@ class Partitioner(CustomPartitionerFn):
         )
         backward.graph.output_node().meta[tags.WEIGHTS] = frozenset(weights)
         fuser = getattr(inductor_config, FUSE)
-        is_compiled = isinstance(fuser, Hook) and not (
-            fuser.report or (fuser.is_blocked and fuser.is_blocked())
-        )
+        is_compiled = isinstance(fuser, Hook) and not fuser.report
         if is_compiled and len(backward.graph.nodes) <= _MOST_NODES_TO_PLAN_TWICE:
             fuser.start_builds(backward)
         return forward, backward
@@ -178,7 +187,7 @@ def hooks(
     target: Target,
     settings: Mapping[str, Any],
     report: Report | None = None,
-    is_blocked: Callable[[], bool] | None = None,
+    choose: Choose | None = None,
     boundary: Boundary | None = None,
 ) -> dict[str, Any]:
     """The Inductor settings that run our passes."""
@@ -188,7 +197,7 @@ def hooks(
 
     partitioner = current(PARTITIONER)
     return {
-        x.value: Hook(x, options, target, others_on(current(x.value)), report, is_blocked, boundary)
+        x.value: Hook(x, options, target, others_on(current(x.value)), report, choose, boundary)
         for x in Stage
     } | {PARTITIONER: partitioner if isinstance(partitioner, Partitioner) else Partitioner(partitioner)}
 
@@ -199,7 +208,7 @@ def without_ours(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in (*(stage.value for stage in Stage), PARTITIONER):
         current = settings.get(name, getattr(inductor_config, name))
         if isinstance(current, Hook):
-            plain[name] = dataclasses.replace(current, is_blocked=lambda: True)
+            plain[name] = dataclasses.replace(current, choose=lambda devices: (None, None))
         elif isinstance(current, Partitioner):
             plain[name] = current.earlier
     return plain

@@ -59,6 +59,7 @@ from coda_compile.passes.rules.loss import (
     planning,
     ranges,
     row_chunks,
+    shares,
     sliced,
     top_k,
     transposed,
@@ -212,6 +213,7 @@ PIPELINE = [
     Pass(
         FUSION, leftovers.report_leftovers, ("fuse",), [*_FUSED, Fact.SMALLEST, tags.REASON], any_graph=True
     ),
+    Pass(FUSION, shares.leave_shares_unrounded, needs=[tags.SHARE, tags.EARLY_WEIGHT_GRADIENT]),
     Pass(FUSION, accumulate.add_into_gradients, ("accumulate",), [*_FUSED, tags.SUMMED_BY_ENTRY]),
     # Steer Inductor's own kernels.
     Pass(FUSION, short_sums.keep_short_sums_whole, ("fuse",), _FUSED),

@@ -13,3 +13,4 @@ ATTENTION_OFF_GPU = (
 LOGITS_RETURNED = "the caller gets the logits, so they are stored and take a gradient of their own"
 LOSS_OUTSIDE = "the caller gets this wide result, and no loss in the graph uses it"
 LOGITS_CROSS_A_BREAK = "a graph break makes the logits leave their graph, so they are stored"
+NO_KERNELS = "the portable target has no kernels of its own"

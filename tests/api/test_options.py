@@ -32,7 +32,7 @@ def operands(rows=32):
     ("options", "message"),
     [
         ({"coda.taget": "auto"}, "coda.target, coda.min_rows"),
-        ({"coda.target": "sm100"}, "'auto', 'sm90', 'reference'"),
+        ({"coda.target": "sm100"}, "'auto', 'sm90', 'portable', 'reference'"),
         ({"coda.min_rows": -1}, "an integer, 0 or more"),
         ({"coda.low_memory_loss": "yes"}, "True or False"),
         ({"coda.disable": ["scales"]}, "'scale'"),

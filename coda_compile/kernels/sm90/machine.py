@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 import torch
 
-HOPPER = (9, 0)
+HOPPER, _AMPERE = (9, 0), (8, 0)
 _DSL_SERIES = ("4.8.", "4.9.")
 _INSTALL = "pip install 'nvidia-cutlass-dsl>=4.8,<4.10' apache-tvm-ffi"
 
@@ -18,12 +18,25 @@ def why_no_hopper(devices: Collection[torch.device] = ()) -> str | None:
     """What keeps a graph with inputs on these devices from our kernels, if anything does."""
     if not torch.cuda.is_available():
         return "there is no CUDA device, and the kernels need a Hopper GPU (H100, H200)"
-    # A graph with no input on a GPU may still move its data to the current one.
-    for device in [device for device in devices if device.type == "cuda"] or [torch.device("cuda")]:
+    for device in _gpus(devices):
         # ROCm reports gfx90a as capability 9.0.
         if torch.version.hip or torch.cuda.get_device_capability(device) != HOPPER:
             return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (H100, H200)"
     return why_no_compiler()
+
+
+def why_no_flash_attention(devices: Collection[torch.device] = ()) -> str | None:
+    if not torch.cuda.is_available():
+        return "there is no CUDA device"
+    for device in _gpus(devices):
+        if torch.version.hip or torch.cuda.get_device_capability(device) < _AMPERE:
+            return f"{torch.cuda.get_device_name(device)} is not an NVIDIA GPU from Ampere on"
+    return None
+
+
+def _gpus(devices: Collection[torch.device]) -> list[torch.device]:
+    """A graph with no input on a GPU may still move its data to the current one."""
+    return [device for device in devices if device.type == "cuda"] or [torch.device("cuda")]
 
 
 @functools.cache

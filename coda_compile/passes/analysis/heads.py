@@ -57,7 +57,9 @@ def without_offsets(node: Node) -> tuple[Node, list[Node]]:
 
 def find_heads(graph: Graph, context: Context) -> list[Node]:
     return [
-        gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm) and feeds_softmax(gemm)
+        gemm
+        for gemm in gemms.eligible(graph, context, gemms.may_be_a_head)
+        if not nodes.is_backward(gemm) and feeds_softmax(gemm)
     ]
 
 

@@ -55,8 +55,12 @@ class Context:
     def cost(self) -> CostModel:
         return CostModel(self.target, self.options.min_rows)
 
+    @property
+    def fuses_experts(self) -> bool:
+        return self.options.fuse_experts and self.cost.has_epilogues
+
     def enabled(self, rule: str) -> bool:
-        return rule not in self.options.disable
+        return rule not in self.options.disable and (rule != "fuse" or self.cost.has_epilogues)
 
     def locate(self, node: Node) -> tuple[str, str, str]:
         phase = self.phase or ("backward" if is_backward(node) else "forward")

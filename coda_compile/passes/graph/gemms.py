@@ -1,5 +1,7 @@
 """Which matrix products our kernels can take, and what surrounds one."""
 
+from collections.abc import Callable
+
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -11,6 +13,7 @@ from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.guards import has_rows, holds
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
+from coda_compile.report import reasons
 from coda_compile.torch_internals import inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
@@ -44,6 +47,12 @@ def contiguous_axis(operand: Node) -> int:
 
 def check(gemm: Node, context: Context) -> None:
     """Raises `Decline` unless our kernel can run this `mm` or `addmm`."""
+    _check_form(gemm, context)
+    if not context.cost.has_epilogues:
+        raise Decline(reasons.NO_KERNELS)
+
+
+def _check_form(gemm: Node, context: Context) -> None:
     a, b = (arg(gemm, index) for index in (-2, -1))
     check_operands(gemm, a, b, context)
     _check_padding(shape(b)[1])
@@ -93,12 +102,23 @@ def may_copy_saved_tensors() -> bool:
 
 
 def is_eligible(node: Node, context: Context) -> bool:
+    return context.cost.has_epilogues and is_large(node, context)
+
+
+def is_large(node: Node, context: Context) -> bool:
+    """Whether it would be eligible where there are epilogues."""
     is_product = node.target in (MM, aten.addmm.default) and tags.GLUE not in node.meta
-    return is_product and accepts(check, node, context)
+    return is_product and accepts(_check_form, node, context)
 
 
-def eligible(graph: Graph, context: Context) -> list[Node]:
-    return [node for node in nodes.find(graph, MM, aten.addmm.default) if is_eligible(node, context)]
+def may_be_a_head(node: Node, context: Context) -> bool:
+    return context.cost.rewrites_heads(context.options.low_memory_loss) and is_large(node, context)
+
+
+def eligible(
+    graph: Graph, context: Context, test: Callable[[Node, Context], bool] = is_eligible
+) -> list[Node]:
+    return [node for node in nodes.find(graph, MM, aten.addmm.default) if test(node, context)]
 
 
 def is_weight_gradient(gemm: Node) -> bool:

@@ -9,7 +9,7 @@ from coda_compile.passes.graph.nodes import arg, aten
 
 
 def separate_biases(graph: Graph, context: Context) -> None:
-    for gemm in gemms.eligible(graph, context):
+    for gemm in gemms.eligible(graph, context, gemms.may_be_a_head):
         if gemm.target is aten.addmm.default:
             inner = gemms.inner_emitter(gemm)
             product, bias = inner(gemms.MM, arg(gemm, 1), arg(gemm, 2)), arg(gemm, 0)

@@ -61,7 +61,8 @@ def pin_shared_values(graph: Graph, context: Context) -> None:
         # The shift rule reads a norm's input in the type that it has, so that input is not widened.
         can_widen = not meeting.is_centred and fake(meeting.value).dtype == torch.float32
         sources, between = _sources(value, can_widen)
-        if meeting.is_centred or any(follows_our_gemm(source, context) for source in sources):
+        is_shifted = meeting.is_centred and context.cost.has_epilogues
+        if is_shifted or any(follows_our_gemm(source, context) for source in sources):
             steps |= between
             for source in sources:
                 pinned[source].append(meeting)
@@ -154,7 +155,7 @@ def _is_stored_result(node: Node) -> bool:
 
 
 def follows_our_gemm(node: Node, context: Context, steps: int = 8) -> bool:
-    if gemms.is_eligible(node, context) or grouped.is_eligible(node, context):
+    if gemms.may_be_a_head(node, context) or grouped.is_eligible(node, context):
         return True
     inputs = _large_inputs(node) if steps and nodes.is_light(node) else []
     return any(follows_our_gemm(x, context, steps - 1) for x in inputs)

@@ -15,6 +15,7 @@ from coda_compile.passes.rules.attention.calls import OPERANDS, Call, attention_
 from coda_compile.passes.rules.attention.checkpoint_policies import keep_policy
 
 _HEAD_ALIGNMENT = 8
+_LARGEST_HEAD_ANYWHERE = 192  # torch's backward kernel needs more shared memory than an RTX card has
 
 
 def take_flash_4(graph: Graph, context: Context) -> None:
@@ -71,6 +72,8 @@ def why_no_flash(call: Call, context: Context, has_extras: bool = False) -> str 
         return f"the size of attention's keys or values is no multiple of {_HEAD_ALIGNMENT}"
     if fixed(value[3]) > fixed(key[3]):
         return "attention's values are wider than its keys"
+    if device.type == "cuda" and fixed(key[3]) > _LARGEST_HEAD_ANYWHERE and not context.target.has_kernels:
+        return f"not every GPU has a flash kernel for heads larger than {_LARGEST_HEAD_ANYWHERE}"
     if has_extras and device.type == "cuda" and (dropout or not has_flash_4(device)):
         return "only flash-attn-4 takes sinks or a softcap, and it has no dropout"
     return None

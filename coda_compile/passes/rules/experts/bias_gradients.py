@@ -17,7 +17,7 @@ _COPIES = ALIGNMENT // torch.bfloat16.itemsize  # of the column, since no operan
 
 
 def sum_by_expert(graph: Graph, context: Context) -> None:
-    if not context.options.fuse_experts:
+    if not context.fuses_experts:
         return
     groupings = dict.fromkeys(arg(gemm, 2, "offs") for gemm in grouped.eligible(graph, context))
     for total in filter(_sums_rows, nodes.find(graph, aten.index_put.default)):

@@ -20,7 +20,7 @@ def split_gates(graph: Graph, context: Context) -> None:
     for gemm in grouped.eligible(graph, context):
         if nodes.is_backward(gemm):
             _mask_each_part(arg(gemm, 0))
-        elif context.options.fuse_experts:
+        elif context.fuses_experts:
             _split(gemm, context)
 
 

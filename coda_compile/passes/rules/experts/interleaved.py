@@ -9,7 +9,7 @@ from coda_compile.passes.graph.nodes import arg, aten, shape
 
 
 def pair_alternate_columns(graph: Graph, context: Context) -> None:
-    for gemm in grouped.eligible(graph, context) if context.options.fuse_experts else ():
+    for gemm in grouped.eligible(graph, context) if context.fuses_experts else ():
         if nodes.is_backward(gemm):
             _stack_gradients(arg(gemm, 0))
         else:

@@ -51,5 +51,5 @@ def _repeats_tokens(node: Node, operand: Node) -> bool:
 def _stored_result(gemm: Node, steps: list[Node], context: Context) -> Node:
     """Our kernel adds the bias before it stores anything. After torch's, that would be a second copy."""
     user = nodes.only_user(gemm)
-    has_bias = user in steps and is_op(user, nodes.aten.add) and context.options.fuse_experts
+    has_bias = user in steps and is_op(user, nodes.aten.add) and context.fuses_experts
     return user if user and has_bias else gemm

@@ -22,9 +22,10 @@ def plan_heads(graph: Graph, context: Context) -> None:
         if not heads:
             _warn_of_missing_head(graph)
     in_one_piece = [x for x in heads if plans[x].row_chunks or not context.options.low_memory_loss]
-    for _, head, _ in exponent.candidates(in_one_piece if context.enabled("exponent") else []):
+    takes_exponents = context.enabled("exponent") and context.cost.has_epilogues
+    for _, head, _ in exponent.candidates(in_one_piece if takes_exponents else []):
         plans[head] = plans[head]._replace(keeps="exponentials")
-    for gemm in gemms.eligible(graph, context):
+    for gemm in gemms.eligible(graph, context, gemms.may_be_a_head):
         # Logits may also be a sum of GEMMs, as with an adapter.
         is_head = not nodes.is_backward(gemm) and feeds_softmax(gemms.outermost_sum(gemm))
         is_stored = gemm not in plans or plans[gemm].keeps == "logits"

@@ -52,7 +52,9 @@ Parts = dict[RowRun, Node]  # a matrix that is the sum of these, each among rows
 
 
 def slice_before_heads(graph: Graph, context: Context) -> None:
-    pending = [gemm for gemm in gemms.eligible(graph, context) if not nodes.is_backward(gemm)]
+    pending = [
+        gemm for gemm in gemms.eligible(graph, context, gemms.may_be_a_head) if not nodes.is_backward(gemm)
+    ]
     while pending:
         gemm = pending.pop()
         if gemm.target is gemms.MM and has_row_maxima(gemm):
@@ -93,7 +95,7 @@ class _Slicing:
         heads = [rows.of(self._head) for rows in parts]
         self._context.rewrote(self._head, "loss", "rows are sliced before the head instead of after it")
         self._head.graph.eliminate_dead_code()
-        return [head for head in heads if not head._erased and gemms.is_eligible(head, self._context)]
+        return [head for head in heads if not head._erased and gemms.may_be_a_head(head, self._context)]
 
     @staticmethod
     def _ends_in(reader: Node, results: dict[Node, Node]) -> bool:

@@ -17,7 +17,7 @@ _ALONG_CLASSES = (aten.amax, aten.sum, aten.mean, aten.gather, aten.scatter, ate
 
 
 def move_classes_last(graph: Graph, context: Context) -> None:
-    for gemm in gemms.eligible(graph, context):
+    for gemm in gemms.eligible(graph, context, gemms.may_be_a_head):
         for reader in () if nodes.is_backward(gemm) else readers_of_rows(gemm):
             if is_op(reader, aten.permute) and not nodes.is_backward(reader):
                 with context.attempt(gemm):
