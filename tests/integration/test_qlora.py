@@ -239,6 +239,32 @@ def test_a_function_with_another_backward_stays(change):
     assert any("does more than" in x.reason for x in report.declined) == (change != "none")
 
 
+def with_a_changed_copy(x, weight, bias):
+    own = weight.to(x.dtype)
+    own[:8].zero_()
+    return F.linear(x, own, bias)
+
+
+OTHER_USES = {
+    "a copy that changes in place": with_a_changed_copy,
+}
+
+
+@pytest.mark.usefixtures("without_codegen")
+@pytest.mark.parametrize("use", OTHER_USES)
+def test_another_use_of_torchaos_weight_stays(use):
+    layer = quantized(nn.Linear(128, 128).bfloat16(), "torchao")
+
+    def step(x):
+        return OTHER_USES[use](x, layer.weight, layer.bias) + F.linear(x, layer.weight)
+
+    x = torch.randn(32, 128).bfloat16().requires_grad_()
+    with recording() as report:
+        actual = results(layer, torch.compile(step, backend="coda", options=options_for("cpu")), [x])
+    torch.testing.assert_close(actual, results(layer, step, [x]), rtol=0.02, atol=0.02)
+    assert rules(report).count("4bit") == 1
+
+
 def forms_of_weights(device):
     """The arguments of `unpack`, and what the library makes of each."""
     weight = torch.randn(384, 128, device=device).bfloat16()

@@ -90,9 +90,14 @@ def _is_method(node: Any, name: str) -> bool:
     return isinstance(node, Node) and (node.op, node.target) == ("call_method", name)
 
 
+def _is_cast(node: Any) -> bool:
+    """With one reader: a second might change the copy in place."""
+    return _is_method(node, "to") and len(node.users) == 1
+
+
 def _source(node: Any, given: Outer, views: bool = False) -> Any:
     """Outside of the `Function`, and before calls that change nothing, or with `views`, only the shape."""
-    while node in given or _is_method(node, "to") or (views and _is_method(node, "view")):
+    while node in given or _is_cast(node) or (views and _is_method(node, "view")):
         inner = given.get(node) or arg(node, 0)
         before, after = example(inner), example(node)
         if node not in given and (before.dtype, before.device) != (after.dtype, after.device):
@@ -109,7 +114,7 @@ def _is_nf4(node: Any) -> bool:
 
 def _unpacked(node: Any, given: Outer) -> _Weight | None:
     """Match a weight that its library dequantises."""
-    if _is_method(node, "to") and example(node).dtype in nodes.FLOATS:
+    if _is_cast(node) and example(node).dtype in nodes.FLOATS:
         node = arg(node, 0)
     if _is_nf4(whole := _source(node, given)):
         value = example(whole)
