@@ -26,6 +26,7 @@ from language_models import Loss, causal_model, padded, tokens
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.checkpoint import checkpoint
 
 import coda_compile
 from coda_compile import options
@@ -247,6 +248,9 @@ def with_a_changed_copy(x, weight, bias):
 
 OTHER_USES = {
     "a copy that changes in place": with_a_changed_copy,
+    "detached for a checkpoint": lambda x, weight, bias: checkpoint(
+        F.linear, x, weight.detach(), bias, use_reentrant=False
+    ),
 }
 
 

@@ -237,6 +237,8 @@ def _parts(whole: Node, graph: Graph, outer: Outer) -> list[Node]:
     source, parts = whole, []
     while source in outer:
         source = outer[source]
+    if source.op != "placeholder":
+        raise Decline("the 4-bit weight is made inside the graph")
     for name in _TORCHAO_PARTS:
         with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
             part = graph.call_function(getattr, (source, name))
