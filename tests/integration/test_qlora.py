@@ -251,6 +251,7 @@ OTHER_USES = {
     "detached for a checkpoint": lambda x, weight, bias: checkpoint(
         F.linear, x, weight.detach(), bias, use_reentrant=False
     ),
+    "a bias by name": lambda x, weight, bias: F.linear(x, weight, bias=bias),
 }
 
 

@@ -149,6 +149,8 @@ def _of_call(node: Node, given: Outer) -> _Linear | None:
         return _Linear(given.get(call["A"], call["A"]), weight, given.get(call["bias"], call["bias"]))
     if node.target is F.linear and (found := _unpacked(arg(node, 1, "weight"), given)):
         x, bias = arg(node, 0, "input"), arg(node, 2, "bias")
+        if node.kwargs.get("bias") and _is_nf4(arg(node, 1)):
+            raise Decline("torchao ignores a bias that is passed by name; pass it by position")
         return _Linear(given.get(x, x), found, given.get(bias, bias)) if found.form == TORCHAO else None
     return None
 
