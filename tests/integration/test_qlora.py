@@ -246,12 +246,16 @@ def with_a_changed_copy(x, weight, bias):
     return F.linear(x, own, bias)
 
 
+OFFSETS = torch.tensor([0, 5, 32])
 OTHER_USES = {
     "a copy that changes in place": with_a_changed_copy,
     "detached for a checkpoint": lambda x, weight, bias: checkpoint(
         F.linear, x, weight.detach(), bias, use_reentrant=False
     ),
     "a bias by name": lambda x, weight, bias: F.linear(x, weight, bias=bias),
+    "jagged rows": lambda x, weight, bias: F.linear(
+        torch.nested.nested_tensor_from_jagged(x, OFFSETS), weight.to(x.dtype), bias
+    ).values(),
 }
 
 

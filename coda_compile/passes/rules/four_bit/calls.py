@@ -18,6 +18,7 @@ from coda_compile.passes.graph.dynamo_graphs import Outer, callable_of, example
 from coda_compile.passes.graph.guards import has_rows
 from coda_compile.passes.graph.nodes import arg
 from coda_compile.torch_internals import (
+    FakeTensor,
     enable_python_dispatcher,
     inductor_config,
     is_subgraph,
@@ -204,6 +205,8 @@ def _replace(call: Node, linear: _Linear, graph: Graph, outer: Outer, context: C
     ends = [user for user in call.users if not arg(user, 1)] if _is_function(call) else [call]
     if not ends:
         return
+    if not isinstance(example(x), FakeTensor):
+        raise Decline("the 4-bit layer's input is a tensor subclass")
     if any(example(part).device != example(x).device for part in (weight.packed, *weight.statistics)):
         raise Decline("the parts of the 4-bit weight are on several devices")
 
