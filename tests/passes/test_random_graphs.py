@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import Errors, Function, QuickMatmuls, in_float32, recording, results, rules
+from four_bit_parts import NEAR_MISSES, OPENED
 from graph_parts import (
     ENDS,
     GEMMS,
@@ -314,9 +315,7 @@ def stack_of(odd, pick, depth=9):
     return Function(function, vectors_of_blocks()[0], *torch.randn(depth, WIDTH, WIDTH) * WIDTH**-0.5)
 
 
-@pytest.mark.parametrize("odd", ODD_BLOCKS)
-def test_a_random_stack_with_one_odd_block_agrees_with_eager(odd, without_codegen):
-    model = stack_of(odd, random.Random(f"{SEED} {odd}"))
+def rules_where_it_agrees(model):
     wide, compiled = copy.deepcopy(model).double(), torch.compile(model, backend="coda", options=in_float32())
     x, labels, real = torch.randn(3, 24, WIDTH), torch.randint(WIDTH, (3, 24)), torch.rand(3, 24) < 0.8
     exact, eager = results(wide, wide, [x.double(), labels, real]), results(model, model, [x, labels, real])
@@ -325,4 +324,28 @@ def test_a_random_stack_with_one_odd_block_agrees_with_eager(odd, without_codege
     assert actual.keys() == exact.keys()
     for name, truth in exact.items():
         assert (actual[name] - truth).norm() <= 20 * (eager[name] - truth).norm() + 1e-4 * truth.norm(), name
-    assert "repeats" in rules(report)
+    return rules(report)
+
+
+@pytest.mark.parametrize("odd", ODD_BLOCKS)
+def test_a_random_stack_with_one_odd_block_agrees_with_eager(odd, without_codegen):
+    assert "repeats" in rules_where_it_agrees(stack_of(odd, random.Random(f"{SEED} {odd}")))
+
+
+@pytest.mark.parametrize("name", OPENED | NEAR_MISSES)
+def test_a_random_block_around_a_4_bit_gemm_agrees_with_eager(name, without_codegen):
+    pick = random.Random(f"{SEED} {name}")
+    norm, step = (table[pick.choice(sorted(table.keys() - SQUARE))] for table in (NORMS, OTHERS))
+    matrices = torch.randn(2, WIDTH, WIDTH) * WIDTH**-0.5
+    gemm, is_checkpointed = (OPENED | NEAR_MISSES)[name](matrices[0], pick), pick.random() < 0.5
+
+    def function(vectors, w, x, labels, real):
+        def block(x):
+            y = gemm(norm(x * vectors[0], x, w, *vectors).float(), vectors[1].float())
+            return x + step(y.to(x.dtype).sin(), x, w, *vectors)
+
+        y = checkpoint(block, x, use_reentrant=False) if is_checkpointed else block(x)
+        return ENDS["cross-entropy"](F.linear(y, w), y, labels)
+
+    found = rules_where_it_agrees(Function(function, vectors_of_blocks()[0], matrices[1].clone()))
+    assert ("4bit" in found) == (name in OPENED)
