@@ -11,6 +11,7 @@ import transformers
 from agreement import (
     Errors,
     QuickMatmuls,
+    assert_close_enough,
     cast,
     fusions,
     options_for,
@@ -70,8 +71,9 @@ def in_float32(model):
     return copy.deepcopy(model, plain).float()
 
 
-def qwen(folder, device, library="bitsandbytes", layers=1):
-    model = randomized(causal_model("Qwen3", num_hidden_layers=layers, intermediate_size=512, head_dim=64))
+def qwen(folder, device, library="bitsandbytes", **changes):
+    settings = {"num_hidden_layers": 1, "intermediate_size": 512, "head_dim": 64} | changes
+    model = randomized(causal_model("Qwen3", **settings))
     model.bfloat16().save_pretrained(folder)
     four_bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
@@ -134,6 +136,23 @@ def test_a_prepared_model_on_padded_batches(library, setup, device, tmp_path, fu
     assert [rules(report).count(x) for x in ("4bit", "adjoint", "flash")] == [PROJECTIONS, 2, 1]
     assert any(x.rule == "padding" and "layernorm" in x.module for x in report.rewrites)
     assert fused_graphs == [1, 3]  # the dgrad of q, k and v is one GEMM
+
+
+@pytest.mark.usefixtures("without_codegen")
+def test_biases_that_kbit_training_made_float32(device, tmp_path):
+    """The layer casts them back in its first call, which here is the compiled one."""
+    model, checkpoints = qwen(tmp_path, device, attention_bias=True), {"use_reentrant": False}
+    peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs=checkpoints)
+    eager = Loss(adapted(model))
+    wide, ours, inputs = in_float32(eager), copy.deepcopy(eager), cast([padded(tokens(3, 72))], device, None)
+    coda_compile.prepare(ours.model, options_for(device, min_rows=1))
+    with recording() as report:
+        actual = results(ours, ours, inputs, torch.bfloat16)
+    with QuickMatmuls():
+        expected = results(eager, eager, inputs, torch.bfloat16)
+    assert_close_enough(actual, expected, results(wide, wide, inputs))
+    assert [x.dtype for x in ours.parameters()] == [x.dtype for x in eager.parameters()]
+    assert rules(report).count("4bit") == PROJECTIONS and "padding" in rules(report)
 
 
 @pytest.mark.usefixtures("without_codegen")

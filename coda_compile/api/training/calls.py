@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from coda_compile.api.training import library_kernels, outputs, sharding
+from coda_compile.api.training import library_kernels, outputs, quantized_biases, sharding
 from coda_compile.api.training.extension import replacing
 from coda_compile.packing import deferred
 from coda_compile.packing.rerun import Habit
@@ -153,6 +153,8 @@ def _run(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -
             replacing(module, {"_compiled_call_impl": None}),
         ):
             return _step(inner, module, *args, **kwargs)
+    if not compiler.frames:
+        quantized_biases.cast_ahead(module)
     compiler.mark_sizes((args, kwargs))
     kind, step = (role.kind, inner), functools.partial(_step, inner)
     if (kind, "whole") not in compiler.frames and (role.is_always_split or _is_checkpointed(module, role)):
