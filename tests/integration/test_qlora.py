@@ -11,6 +11,7 @@ import transformers
 from agreement import (
     Errors,
     QuickMatmuls,
+    assert_close_enough,
     cast,
     fusions,
     options_for,
@@ -26,6 +27,7 @@ from language_models import Loss, causal_model, padded, tokens
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.checkpoint import checkpoint
 
 import coda_compile
 from coda_compile import options
@@ -69,8 +71,9 @@ def in_float32(model):
     return copy.deepcopy(model, plain).float()
 
 
-def qwen(folder, device, library="bitsandbytes", layers=1):
-    model = randomized(causal_model("Qwen3", num_hidden_layers=layers, intermediate_size=512, head_dim=64))
+def qwen(folder, device, library="bitsandbytes", **changes):
+    settings = {"num_hidden_layers": 1, "intermediate_size": 512, "head_dim": 64} | changes
+    model = randomized(causal_model("Qwen3", **settings))
     model.bfloat16().save_pretrained(folder)
     four_bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
@@ -133,6 +136,23 @@ def test_a_prepared_model_on_padded_batches(library, setup, device, tmp_path, fu
     assert [rules(report).count(x) for x in ("4bit", "adjoint", "flash")] == [PROJECTIONS, 2, 1]
     assert any(x.rule == "padding" and "layernorm" in x.module for x in report.rewrites)
     assert fused_graphs == [1, 3]  # the dgrad of q, k and v is one GEMM
+
+
+@pytest.mark.usefixtures("without_codegen")
+def test_biases_that_kbit_training_made_float32(device, tmp_path):
+    """The layer casts them back in its first call, which here is the compiled one."""
+    model, checkpoints = qwen(tmp_path, device, attention_bias=True), {"use_reentrant": False}
+    peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs=checkpoints)
+    eager = Loss(adapted(model))
+    wide, ours, inputs = in_float32(eager), copy.deepcopy(eager), cast([padded(tokens(3, 72))], device, None)
+    coda_compile.prepare(ours.model, options_for(device, min_rows=1))
+    with recording() as report:
+        actual = results(ours, ours, inputs, torch.bfloat16)
+    with QuickMatmuls():
+        expected = results(eager, eager, inputs, torch.bfloat16)
+    assert_close_enough(actual, expected, results(wide, wide, inputs))
+    assert [x.dtype for x in ours.parameters()] == [x.dtype for x in eager.parameters()]
+    assert rules(report).count("4bit") == PROJECTIONS and "padding" in rules(report)
 
 
 @pytest.mark.usefixtures("without_codegen")
@@ -237,6 +257,40 @@ def test_a_function_with_another_backward_stays(change):
     torch.testing.assert_close(actual, results(model, step, [x]), rtol=0.02, atol=0.02)
     assert ("4bit" in rules(report)) == (change == "none")
     assert any("does more than" in x.reason for x in report.declined) == (change != "none")
+
+
+def with_a_changed_copy(x, weight, bias):
+    own = weight.to(x.dtype)
+    own[:8].zero_()
+    return F.linear(x, own, bias)
+
+
+OFFSETS = torch.tensor([0, 5, 32])
+OTHER_USES = {
+    "a copy that changes in place": with_a_changed_copy,
+    "detached for a checkpoint": lambda x, weight, bias: checkpoint(
+        F.linear, x, weight.detach(), bias, use_reentrant=False
+    ),
+    "a bias by name": lambda x, weight, bias: F.linear(x, weight, bias=bias),
+    "jagged rows": lambda x, weight, bias: F.linear(
+        torch.nested.nested_tensor_from_jagged(x, OFFSETS), weight.to(x.dtype), bias
+    ).values(),
+}
+
+
+@pytest.mark.usefixtures("without_codegen")
+@pytest.mark.parametrize("use", OTHER_USES)
+def test_another_use_of_torchaos_weight_stays(use):
+    layer = quantized(nn.Linear(128, 128).bfloat16(), "torchao")
+
+    def step(x):
+        return OTHER_USES[use](x, layer.weight, layer.bias) + F.linear(x, layer.weight)
+
+    x = torch.randn(32, 128).bfloat16().requires_grad_()
+    with recording() as report:
+        actual = results(layer, torch.compile(step, backend="coda", options=options_for("cpu")), [x])
+    torch.testing.assert_close(actual, results(layer, step, [x]), rtol=0.02, atol=0.02)
+    assert rules(report).count("4bit") == 1
 
 
 def forms_of_weights(device):

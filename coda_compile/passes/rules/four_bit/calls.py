@@ -18,6 +18,7 @@ from coda_compile.passes.graph.dynamo_graphs import Outer, callable_of, example
 from coda_compile.passes.graph.guards import has_rows
 from coda_compile.passes.graph.nodes import arg
 from coda_compile.torch_internals import (
+    FakeTensor,
     enable_python_dispatcher,
     inductor_config,
     is_subgraph,
@@ -90,9 +91,14 @@ def _is_method(node: Any, name: str) -> bool:
     return isinstance(node, Node) and (node.op, node.target) == ("call_method", name)
 
 
+def _is_cast(node: Any) -> bool:
+    """With one reader: a second might change the copy in place."""
+    return _is_method(node, "to") and len(node.users) == 1
+
+
 def _source(node: Any, given: Outer, views: bool = False) -> Any:
     """Outside of the `Function`, and before calls that change nothing, or with `views`, only the shape."""
-    while node in given or _is_method(node, "to") or (views and _is_method(node, "view")):
+    while node in given or _is_cast(node) or (views and _is_method(node, "view")):
         inner = given.get(node) or arg(node, 0)
         before, after = example(inner), example(node)
         if node not in given and (before.dtype, before.device) != (after.dtype, after.device):
@@ -109,7 +115,7 @@ def _is_nf4(node: Any) -> bool:
 
 def _unpacked(node: Any, given: Outer) -> _Weight | None:
     """Match a weight that its library dequantises."""
-    if _is_method(node, "to") and example(node).dtype in nodes.FLOATS:
+    if _is_cast(node) and example(node).dtype in nodes.FLOATS:
         node = arg(node, 0)
     if _is_nf4(whole := _source(node, given)):
         value = example(whole)
@@ -144,6 +150,8 @@ def _of_call(node: Node, given: Outer) -> _Linear | None:
         return _Linear(given.get(call["A"], call["A"]), weight, given.get(call["bias"], call["bias"]))
     if node.target is F.linear and (found := _unpacked(arg(node, 1, "weight"), given)):
         x, bias = arg(node, 0, "input"), arg(node, 2, "bias")
+        if node.kwargs.get("bias") and _is_nf4(arg(node, 1)):
+            raise Decline("torchao ignores a bias that is passed by name; pass it by position")
         return _Linear(given.get(x, x), found, given.get(bias, bias)) if found.form == TORCHAO else None
     return None
 
@@ -197,6 +205,8 @@ def _replace(call: Node, linear: _Linear, graph: Graph, outer: Outer, context: C
     ends = [user for user in call.users if not arg(user, 1)] if _is_function(call) else [call]
     if not ends:
         return
+    if not isinstance(example(x), FakeTensor):
+        raise Decline("the 4-bit layer's input is a tensor subclass")
     if any(example(part).device != example(x).device for part in (weight.packed, *weight.statistics)):
         raise Decline("the parts of the 4-bit weight are on several devices")
 
@@ -232,6 +242,8 @@ def _parts(whole: Node, graph: Graph, outer: Outer) -> list[Node]:
     source, parts = whole, []
     while source in outer:
         source = outer[source]
+    if source.op != "placeholder":
+        raise Decline("the 4-bit weight is made inside the graph")
     for name in _TORCHAO_PARTS:
         with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
             part = graph.call_function(getattr, (source, name))
