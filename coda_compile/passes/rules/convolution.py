@@ -72,16 +72,16 @@ def _dropped_end(call: Node, padding: int) -> tuple[Node, int]:
 def _rewrite(call: Node, given: dict[str, Any], context: Context) -> None:
     result, dropped = _dropped_end(call, given["padding"])
     _check_layout_is_free(result)
-    graph, like, before = call.graph, example(call), result.prev
+    graph, like, before = call.graph, example(call), call.prev
     proxy = GraphAppendingTracer(graph).proxy
-    with graph.inserting_before(result):
+    with graph.inserting_before(call):
         # Autocast has chosen the type.
         x, weight, bias = (given[x] and proxy(given[x]).to(like.dtype) for x in ("input", "weight", "bias"))
         ends = [given["padding"], given["padding"] - dropped]
         summed = shifted_products(x.transpose(1, 2), weight.squeeze(1), bias, ends, given["dilation"])
         new = summed.transpose(1, 2).node
     with like.fake_mode, enable_python_dispatcher(), torch.set_grad_enabled(like.requires_grad):
-        while (before := before.next) is not result:
+        while (before := before.next) is not call:
             before.meta |= {key: call.meta[key] for key in _PLACE if key in call.meta}
             before.meta["example_value"] = _again(before, {})
     context.rewrote(call, "convolution", "shifted products with channels last, and no transposed copy")

@@ -61,6 +61,16 @@ def test_other_forms(name):
     assert "convolution" in rules(report)
 
 
+def test_what_happens_before_the_slice_comes_after_the_convolution():
+    def block(x, w):
+        with torch.no_grad():
+            y = F.conv1d((h := x.clone()).mT, w, padding=3, groups=WIDTH)
+            h.mul_(2)
+        return y[..., :-3].mT.contiguous() * x
+
+    assert "convolution" in rules(agrees(block, (WIDTH, 1, 4)))
+
+
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_stay(name):
     assert "convolution" not in rules(agrees(NEAR_MISSES[name], (WIDTH, 1, 4)))
