@@ -4,6 +4,7 @@
 The sum keeps channels last, and is elementwise work that joins its neighbours in one kernel.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ _DEFAULTS = {
 }
 _PLACE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _ALL = slice(None)
+# Triton kernels, checkpointed blocks and a library's operators may count on eager's strides.
+_OPAQUE_MODULES = re.compile(r"torch\._?ops\.(?!(aten|coda)$)")
 
 
 def shift_instead(graph: Graph, context: Context) -> None:
@@ -105,7 +108,8 @@ def _check_layout_is_free(result: Node) -> None:
             read = [x for x in node.all_input_nodes if x in changed]
             if not read or nodes.op_name(node) in ("linear", "opaque"):
                 continue
-            is_seen = node.op == "output" or dynamo_graphs.body_of(node) or "stride" in nodes.op_name(node)
+            is_opaque = _OPAQUE_MODULES.match(getattr(node.target, "__module__", None) or "")
+            is_seen = node.op == "output" or is_opaque or "stride" in nodes.op_name(node)
             if is_seen or any(map(is_written, _tensors([example(x) for x in (node, *read)]))):
                 raise Decline("the convolution stays: its result is returned, overwritten or read by strides")
             try:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from agreement import Function, check, fusions, in_float32, recording, results, rules, weight
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.checkpoint import checkpoint
 
 from coda_compile.ops.shifted_products import shifted_products
 
@@ -31,6 +32,12 @@ def convolved(x, taps, bias=None, end=None, **settings):
     return F.conv1d(x.mT, taps, bias, **{"groups": WIDTH} | settings)[..., :end]
 
 
+@torch.library.custom_op("hybrids::as_stored", mutates_args=())
+def as_stored(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided([x.numel()], [1]).clone()
+
+
+as_stored.register_fake(lambda x: x.new_empty(x.numel()))
 FORMS = {
     "centred": lambda x, w, b: convolved(x, w[..., :3], b, padding=1),
     "dilated": lambda x, w, b: convolved(x, w, b, x.shape[1], padding=6, dilation=2),
@@ -43,6 +50,10 @@ NEAR_MISSES = {
     "in pairs of channels": lambda x, w: convolved(x, w.view(WIDTH, 2, 2), groups=WIDTH // 2).mT.contiguous(),
     "two for each channel": lambda x, w: convolved(x, w.view(-1, 1, 2)).mT.contiguous(),
     "viewed with positions last": lambda x, w: convolved(x, w).tanh().view(3, -1),
+    "read by a library": lambda x, w: as_stored(convolved(x, w).detach()) * x.mean(),
+    "read by a checkpointed block": lambda x, w: checkpoint(
+        lambda y: y.tanh().view(3, -1), convolved(x, w), use_reentrant=False
+    ),
     "returned": lambda x, w: convolved(x, w),
     "overwritten": lambda x, w: convolved(x, w).relu_().mT.contiguous(),
 }
