@@ -231,6 +231,8 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(x is None for x in seeds):
+            return (None,) * len(ctx.needs_input_grad)
         ticket, *lent = ctx.saved_tensors
         dense = [None if x is None else x.contiguous() for x in seeds]
         found = iter(backward(ctx.key, dense, lent, ticket, ctx.sizes))

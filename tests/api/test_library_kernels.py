@@ -84,6 +84,16 @@ class TracedSine(torch.autograd.Function):
         return inner_backward(gradient.contiguous(), *ctx.saved_tensors)
 
 
+class FirstIsConstant(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, gradient
+
+
 class Model(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -119,6 +129,7 @@ KERNELS = {
     "saves a part of its argument": disable(lambda x: Sine.apply(x[0]) + x),
     "has other sizes": lambda x: longer(x).tanh(),
     "has a result that is not used": lambda x: pair(x)[0],
+    "gets no gradient": lambda x: FirstIsConstant.apply(kernel(x), x),
     "is called twice": lambda x: kernel(x) * kernel(x),
     "overwrites what it saved": in_scratch,
     "is in a traced function": lambda x: TracedSine.apply(x),
