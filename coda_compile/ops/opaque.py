@@ -167,7 +167,12 @@ def _misbehaves(kernel: Kernel, how: str) -> RuntimeError:
 
 
 def _differ(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
-    return not all(torch.equal(*(x.view(-1).view(torch.uint8) for x in pair)) for pair in zip(these, those))
+    return not all(map(torch.equal, map(_bytes, these), map(_bytes, those)))
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """A contiguous tensor of one element may have any stride."""
+    return x.as_strided([x.numel()], [1]).view(torch.uint8)
 
 
 def _with_own_memory(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:

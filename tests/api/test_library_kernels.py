@@ -130,6 +130,7 @@ KERNELS = {
     "has other sizes": lambda x: longer(x).tanh(),
     "has a result that is not used": lambda x: pair(x)[0],
     "gets no gradient": lambda x: FirstIsConstant.apply(kernel(x), x),
+    "has one element": lambda x: x * kernel(x.mean().view(1)).sum(),
     "is called twice": lambda x: kernel(x) * kernel(x),
     "overwrites what it saved": in_scratch,
     "is in a traced function": lambda x: TracedSine.apply(x),
