@@ -152,7 +152,8 @@ def _backward(
     if kernel.backward_overwrites is not False:  # some kernels use these as scratch memory
         given = [None if x is None else x.clone() for x in originals]
     found = tape.gradients(given[: len(seeds)], tensors_in(given[len(seeds) :]))
-    if kernel.backward_overwrites is None:
+    # Scaling zeros or NaN in place would change nothing.
+    if kernel.backward_overwrites is None and all(x.any() & x.isfinite().all() for x in tensors_in(seeds)):
         kernel.backward_overwrites = _differ(tensors_in(given), tensors_in(originals))
     forms = _gradient_forms(kernel, sizes)
     gradients = [_blank(form).zero_() if x is None else x for x, form in zip(found, forms)]

@@ -47,6 +47,13 @@ class SineInScratch(Sine):
         return x
 
 
+class SineInGradient(Sine):
+    @staticmethod
+    def backward(ctx, gradient):
+        times_cosine[(1,)](gradient, *ctx.saved_tensors, out=[gradient])
+        return gradient
+
+
 class Exponential(torch.autograd.Function):
     """It saves its result."""
 
@@ -148,6 +155,13 @@ def test_a_kernel_that_is_swapped_for_another(without_codegen):
     model, eager = prepared(kernel)
     agree(model, eager, SIZES[:1])
     model.function = eager.function = KERNELS["saves its result"]
+    agree(model, eager, SIZES[:1])
+
+
+def test_a_backward_that_overwrites_its_gradient_is_noticed_after_a_step_of_zeros(without_codegen):
+    in_place = disable(lambda x: SineInGradient.apply(x))
+    model, eager = prepared(lambda x: in_place(x) * 3 + in_place(x.cos()) * 3)
+    (model(torch.randn(2, 24, 16)) * 0).backward()
     agree(model, eager, SIZES[:1])
 
 
