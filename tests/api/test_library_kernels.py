@@ -218,7 +218,7 @@ class Hoarding(Sine):
 
 BREAKS = {
     "reads a tensor's values": lambda x: x * Sine.apply(x[x > 0]).mean(),
-    "launches no kernel": lambda x: x.sin(),
+    "launches no kernel of its own": eval("lambda x: x.sin()", {}),  # generated code has no module
     "writes to an argument": overwrites,
     "not by save_for_backward": lambda x: Hoarding.apply(x),
     "not among its arguments": lambda x, y=torch.randn(32): Sine.apply(x) * y,  # noqa: B008

@@ -51,7 +51,9 @@ def _install() -> None:
         marks = getattr(self.value, "__dict__", {})
         # Whoever gives a reason wants the break.
         is_wanted = marks.get("_torchdynamo_disable") and not marks.get("_torchdynamo_disable_msg")
-        if not (is_wanted and getattr(_thread, "is_on", False)) or self.value.__module__.startswith(_OWN):
+        if not (is_wanted and getattr(_thread, "is_on", False)) or str(self.value.__module__).startswith(
+            _OWN
+        ):
             return breaking(self, tx, args, kwargs)
         try:
             if self.source is None:
