@@ -6,6 +6,7 @@ import gc
 import logging
 import sys
 
+import numpy as np
 import pytest
 import torch
 from agreement import in_float32, results
@@ -231,6 +232,20 @@ BREAKS = {
 def test_any_other_function_stays_a_break(reason, without_codegen, caplog):
     with caplog.at_level(logging.INFO, "coda_compile"):
         agree(*prepared(disable(BREAKS[reason])), SIZES[:1])
+    assert reason in caplog.text
+
+
+half = np.float64(0.5)
+of_a_float = disable(lambda x, scale: Sine.apply(x) * (scale if not torch.is_tensor(scale) else 0))
+ARGUMENTS = {
+    "a value of NumPy's": lambda x: of_a_float(x, half),
+}
+
+
+@pytest.mark.parametrize("reason", ARGUMENTS)
+def test_an_argument_that_an_operator_would_change_stays_a_break(reason, without_codegen, caplog):
+    with caplog.at_level(logging.INFO, "coda_compile"):
+        agree(*prepared(ARGUMENTS[reason]), SIZES[:1])
     assert reason in caplog.text
 
 

@@ -107,6 +107,8 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
 def _template(variable: Any, operands: list[Any]) -> Any:
     """An argument with an `Operand` for each tensor in it. Those go to `operands`."""
     variable = variable.realize()
+    if isinstance(variable, dynamo_variables.NumpyNdarrayVariable):  # which Dynamo holds as a tensor
+        raise Refusal("it takes a value of NumPy's")
     if isinstance(variable, dynamo_variables.TensorVariable):
         operands.append(variable)
         return Operand(len(operands) - 1)
