@@ -237,7 +237,11 @@ def test_any_other_function_stays_a_break(reason, without_codegen, caplog):
 
 half = np.float64(0.5)
 of_a_float = disable(lambda x, scale: Sine.apply(x) * (scale if not torch.is_tensor(scale) else 0))
+with_a_copy = disable(lambda x: (Sine.apply(x), x.contiguous()))
+by_strides = disable(lambda x, step: Sine.apply(x.as_strided([8], [step])))
 ARGUMENTS = {
+    "told the strides": lambda x: x * by_strides(y := x[0, 0, ::4], y.stride(0)).sum(),
+    "or a copy of it": lambda x: x * with_a_copy(x[..., :16])[1].view(-1).mean(),
     "a value of NumPy's": lambda x: of_a_float(x, half),
 }
 

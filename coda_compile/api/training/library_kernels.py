@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from coda_compile.api.training.extension import replacing
-from coda_compile.api.training.rehearsal import RESULT, Operand, Refusal, rehearse
+from coda_compile.api.training.rehearsal import RESULT, Operand, Refusal, hint_of, rehearse
 from coda_compile.api.training.shared_state import SharedState
 from coda_compile.ops import opaque
 from coda_compile.passes.graph.dynamo_graphs import example
@@ -22,6 +23,7 @@ from coda_compile.torch_internals import (
     guard_identity,
     not_exporting,
     saved_tensor_hooks,
+    tree_leaves,
     tree_map,
     written_while_tracing,
 )
@@ -87,6 +89,7 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return tree_map(lambda x: places.get(id(x), x), returned)
 
     found = rehearse(function.__name__, call, examples, state)
+    _check_copies_serve(examples, arguments, found.returned)
     symbols = found.kernel.symbols(examples)
     if not all(evaluate_size(symbols, condition) for condition in found.conditions):  # which guards them
         raise Refusal("its sizes do not fit")
@@ -102,6 +105,20 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
         tx, list(given), {}
     )
     return _variable(found.returned, operands, iter(results.items))
+
+
+def _check_copies_serve(examples: Sequence[Tensor], arguments: Any, returned: Any) -> None:
+    """The operator gets contiguous copies."""
+    numbers = {x for x in tree_leaves(arguments) if type(x) is int}
+    for place, x in enumerate(examples):
+        sizes, strides = list(map(hint_of, x.shape)), map(hint_of, x.stride())
+        odd = {
+            step for dim, step in enumerate(strides) if sizes[dim] > 1 and step != math.prod(sizes[dim + 1 :])
+        }
+        if odd & numbers:
+            raise Refusal("it may be told the strides of an argument that is not contiguous")
+        if odd and Operand(place) in tree_leaves(returned):
+            raise Refusal("it returns an argument that is not contiguous, or a copy of it")
 
 
 def _template(variable: Any, operands: list[Any]) -> Any:

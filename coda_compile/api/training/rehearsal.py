@@ -131,8 +131,12 @@ def _formula(size: Any) -> Any:
     return formula if getattr(formula, "free_symbols", None) else int(formula)
 
 
+def hint_of(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def _order_in_memory(x: Tensor) -> list[int]:
-    strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in x.stride()]
+    strides = list(map(hint_of, x.stride()))
     return sorted(range(x.dim()), key=lambda dim: -(strides[dim] or 0)) if all(strides) else [*range(x.dim())]
 
 
