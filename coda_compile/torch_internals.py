@@ -32,7 +32,7 @@ from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserErr
 from torch._dynamo.exc import unimplemented as graph_break
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import GraphCompileReason
-from torch._dynamo.source import ConstantSource, LocalSource
+from torch._dynamo.source import AttrSource, ConstantSource, LocalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
