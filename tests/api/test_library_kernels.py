@@ -279,9 +279,24 @@ def test_a_memo_keeps_no_fake_tensor(without_codegen):
     agree(*prepared(disable(lambda x: Sine.apply(x) * table(x.shape[-1]))), SIZES[:2])
 
 
-def test_hooks_that_copy_what_is_saved(without_codegen):
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
-        agree(*prepared(kernel), SIZES[:1])
+copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x)
+
+
+def test_hooks_that_copy_what_is_saved_and_come_after_the_compile(without_codegen):
+    agree(*(models := prepared(kernel)), SIZES[:1])
+    with copying:
+        agree(*models, SIZES[:1])
+
+
+def test_such_hooks_within_the_model(without_codegen):
+    def doubled(x):
+        return kernel(x * 2)
+
+    def function(x):
+        with copying:
+            return doubled(x)
+
+    agree(*prepared(function), SIZES[:1])
 
 
 def test_a_kernel_that_overwrites_its_argument_unseen_is_named(without_codegen):

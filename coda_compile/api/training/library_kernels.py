@@ -16,6 +16,7 @@ from coda_compile.api.training.shared_state import SharedState
 from coda_compile.ops import opaque
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.torch_internals import (
+    AttrSource,
     FakeTensor,
     dynamo_variables,
     evaluate_size,
@@ -29,18 +30,28 @@ from coda_compile.torch_internals import (
 )
 
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_thread = threading.local()
 _OWN = ("coda_compile.", "torch.")
 _keys: dict[Any, str] = {}
 
 
+class _Thread(threading.local):
+    is_prepared = False
+
+    @property
+    def is_on(self) -> bool:
+        """Hooks that offload saved tensors would miss a kernel's own, and would part it from its ticket."""
+        hooks = saved_tensor_hooks(True)
+        is_kept = not hooks or getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+        return self.is_prepared and is_kept
+
+
+_thread = _Thread()
+
+
 @contextlib.contextmanager
 def as_operators() -> Iterator[None]:
-    """Hooks that offload saved tensors would miss a kernel's own, and would part it from its ticket."""
     _install()
-    hooks = saved_tensor_hooks(True)
-    is_on = not hooks or getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
-    with replacing(_thread, {"is_on": is_on}), not_exporting():
+    with replacing(_thread, {"is_prepared": True}), not_exporting():
         yield
 
 
@@ -53,9 +64,7 @@ def _install() -> None:
         marks = getattr(self.value, "__dict__", {})
         # Whoever gives a reason wants the break.
         is_wanted = marks.get("_torchdynamo_disable") and not marks.get("_torchdynamo_disable_msg")
-        if not (is_wanted and getattr(_thread, "is_on", False)) or str(self.value.__module__).startswith(
-            _OWN
-        ):
+        if not (is_wanted and _thread.is_on) or str(self.value.__module__).startswith(_OWN):
             return breaking(self, tx, args, kwargs)
         try:
             if self.source is None:
@@ -93,6 +102,7 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     symbols = found.kernel.symbols(examples)
     if not all(evaluate_size(symbols, condition) for condition in found.conditions):  # which guards them
         raise Refusal("its sizes do not fit")
+    guard_identity(AttrSource(AttrSource(tx.import_source(__name__), "_thread"), "is_on"))
     # Calls that are alike get one key, so that their blocks can share a compiled graph.
     kind = (
         function,
