@@ -1,10 +1,14 @@
 """Which functions under `torch.compiler.disable` become operators of a prepared model, and which do not."""
 
 import copy
+import dataclasses
 import functools
 import gc
+import itertools
 import logging
+import os
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -261,6 +265,31 @@ def test_side_effects_happen_once_in_each_step(without_codegen, capsys):
         losses = [model(torch.ones(2, 24, 16)) for _ in range(2)]
         assert (losses[0] != losses[1]) == (function not in (noting, printing))
     assert (calls, seen, capsys.readouterr().out) == (2, [2, 2], "called\n" * 2)
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    count: int = 0
+
+
+def test_state_without_a_dictionary_changes_once(without_codegen, capfd):
+    tally, array, numbers = Tally(), np.zeros(1), itertools.count()
+    gone = [weakref.proxy(nn.Identity())]
+
+    def in_a_slot(x):
+        tally.count += 1
+        return Sine.apply(x)
+
+    functions = (
+        in_a_slot,
+        lambda x: array.fill(array[0] + 1) or Sine.apply(x),
+        lambda x: Sine.apply(x) * next(numbers),
+        lambda x: Sine.apply(x) * os.write(1, b"."),
+        lambda x: Sine.apply(x) * len(gone),
+    )
+    for function in functions:
+        prepared(disable(function))[0](torch.ones(2, 24, 16))
+    assert (tally.count, array[0], next(numbers), capfd.readouterr().out) == (1, 1, 1, ".")
 
 
 def test_state_that_the_model_has_just_set_is_seen(without_codegen):

@@ -84,7 +84,12 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     examples = [example(x.as_proxy().node) for x in operands]
     if not examples or not all(type(x) is FakeTensor and x.layout == torch.strided for x in examples):
         raise Refusal("it takes no plain tensors")
-    state = SharedState(function)
+    try:
+        state = SharedState(function)
+    except Exception as error:
+        raise Refusal(f"it can reach Python state that cannot be read ({type(error).__name__})") from None
+    if state.is_beyond_undoing:
+        raise Refusal("it can reach an iterator or an array, whose changes could not be undone")
     if not written_while_tracing(tx).isdisjoint(state.objects):
         raise Refusal("it may read Python state that the model has just changed")
     device = examples[0].device.type

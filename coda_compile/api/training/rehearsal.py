@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import importlib.util
+import os
 import sys
 import threading
 import types
@@ -32,6 +33,7 @@ from coda_compile.torch_internals import (
 RESULT = object()
 _MACHINERY = ("importlib.", "triton.", "sympy.", "linecache", "torch.fx.", "torch._subclasses.")
 _STATEFUL = ("_io", "_socket", "_random", "numpy.random")
+_WRITERS = (print, open, os.open, os.write, os.mkdir, os.remove, os.unlink, os.rename, os.replace, os.system)
 
 
 class Refusal(BaseException):
@@ -101,7 +103,7 @@ def _run(kernel: Kernel, tape: Tape, forms: list[Form], orders: Any, state: Shar
     results = tensors_in(returned)
     memories = [weakref.ref(x.untyped_storage()) for x in (*operands, *results)]
     faults = {
-        "it changes Python state": has_changed or state.has_iterator,
+        "it changes Python state": has_changed,
         "it launches no kernel of its own": not watch.has_kernel,
         "it writes to an argument": versions != list(map(version_of, operands)),
         "it returns no new tensor": not results or len({id(x()) for x in memories}) < len(memories),
@@ -196,7 +198,7 @@ class _Watch(TorchDispatchMode):
         if event != "c_call":
             return
         home = called.__module__ or type(called.__self__).__module__
-        if (called in (print, open) or home.startswith(_STATEFUL)) and not self._is_setting_up(frame):
+        if (called in _WRITERS or home.startswith(_STATEFUL)) and not self._is_setting_up(frame):
             raise Refusal(f"it has a side effect: it calls {called.__qualname__}")
         is_foreign = called.__name__ == "data_ptr" or not is_framework(home)
         if (

@@ -21,7 +21,7 @@ def is_framework(module: str | None) -> bool:
 class SharedState:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.objects: dict[int, Any] = {}
-        self.has_iterator = False  # whose position cannot be read
+        self.is_beyond_undoing = False
         self._memos: list[tuple[Any, int]] = []
         self._copies: list[tuple[Any, Any, list[Any]]] = []
         pending: list[tuple[Any, frozenset[str]]] = [(function, frozenset())]
@@ -77,10 +77,11 @@ class SharedState:
             yield from value
         elif isinstance(value, (*_CONTAINERS, types.CellType)):
             yield from self._watch(value)
-        elif isinstance(value, Iterator):
-            self.has_iterator |= not hasattr(value, "write")
+        elif isinstance(value, Iterator) or hasattr(type(value), "__array_finalize__"):
+            self.is_beyond_undoing |= not hasattr(value, "write")  # a file is watched as it is written
         elif _has_own_state(value):
             yield from (type(value), getattr(value, "__dict__", None))
+            yield from self._watch(value, slots) if (slots := _slots_of(type(value))) else ()
 
 
 def _has_own_state(value: Any) -> bool:
@@ -89,11 +90,18 @@ def _has_own_state(value: Any) -> bool:
     return isinstance(value, nn.Module) or packages.isdisjoint(("torch", "triton", "logging"))
 
 
+def _slots_of(kind: type) -> list[str]:
+    own = [vars(x) for x in kind.__mro__ if "__slots__" in vars(x) and not is_framework(x.__module__)]
+    return [name for members in own for name, x in members.items() if inspect.ismemberdescriptor(x)]
+
+
 def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*map(_names_in, filter(inspect.iscode, code.co_consts)))
 
 
 def _contents(owner: Any, names: list[str] | None) -> list[Any]:
+    if names is not None and not isinstance(owner, (dict, type)):
+        return [getattr(owner, name, _ABSENT) for name in names]
     if names is not None:
         present = owner if isinstance(owner, dict) else vars(owner)
         return [present.get(name, _ABSENT) for name in names]
