@@ -101,7 +101,7 @@ def _again(call: Node, changed: dict[Node, Any]) -> Any:
 
 def _check_layout_is_free(result: Node) -> None:
     """Follows the new strides through the calls after it, until they are as they were."""
-    like = example(result)
+    like, outputs = example(result), list(map(example, result.graph.output_node().all_input_nodes))
     with like.fake_mode, enable_python_dispatcher(), torch.no_grad():
         changed = {result: torch.empty_permuted(like.shape, (0, 2, 1), dtype=like.dtype, device=like.device)}
         for node in result.graph.nodes:
@@ -118,10 +118,16 @@ def _check_layout_is_free(result: Node) -> None:
                 raise Decline("the convolution stays: what follows needs its positions last") from None
             if not all(map(_has_same_strides, _tensors(value), _tensors(example(node)))):
                 changed[node] = value
+            elif _share_memory(value, [changed[x] for x in read]) and _share_memory(example(node), outputs):
+                raise Decline("the convolution stays: a copy that is returned would become a view")
 
 
 def _tensors(values: Any) -> list[Tensor]:
     return list(filter(torch.is_tensor, tree_leaves(values)))
+
+
+def _share_memory(these: Any, those: Any) -> bool:
+    return any(x.untyped_storage() is y.untyped_storage() for x in _tensors(these) for y in _tensors(those))
 
 
 def _has_same_strides(x: Tensor, y: Tensor) -> bool:

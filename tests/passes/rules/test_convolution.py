@@ -46,29 +46,32 @@ FORMS = {
     "frozen": lambda x, w, b: convolved(x, w.detach(), b, -3, padding=3),
 }
 NEAR_MISSES = {
-    "strided": lambda x, w: convolved(x, w, stride=2).mT.contiguous(),
-    "in pairs of channels": lambda x, w: convolved(x, w.view(WIDTH, 2, 2), groups=WIDTH // 2).mT.contiguous(),
-    "two for each channel": lambda x, w: convolved(x, w.view(-1, 1, 2)).mT.contiguous(),
+    "strided": lambda x, w: convolved(x, w, stride=2).mT.contiguous() * 2,
+    "in pairs of channels": lambda x, w: (
+        convolved(x, w.view(WIDTH, 2, 2), groups=WIDTH // 2).mT.contiguous() * 2
+    ),
+    "two for each channel": lambda x, w: convolved(x, w.view(-1, 1, 2)).mT.contiguous() * 2,
     "viewed with positions last": lambda x, w: convolved(x, w).tanh().view(3, -1),
     "read by a library": lambda x, w: as_stored(convolved(x, w).detach()) * x.mean(),
     "read by a checkpointed block": lambda x, w: checkpoint(
         lambda y: y.tanh().view(3, -1), convolved(x, w), use_reentrant=False
     ),
     "returned": lambda x, w: convolved(x, w),
-    "overwritten": lambda x, w: convolved(x, w).relu_().mT.contiguous(),
+    "returned as a copy": lambda x, w: convolved(x, w).exp().mT.contiguous(),
+    "overwritten": lambda x, w: convolved(x, w).relu_().mT.contiguous() * 2,
 }
 
 
 def test_a_causal_convolution_at_lengths_down_to_one():
     def causal(x, w, b):
-        return F.silu(convolved(x, w, b, x.shape[1], padding=3)).mT.contiguous()
+        return F.silu(convolved(x, w, b, x.shape[1], padding=3)).mT.contiguous() * 2
 
     assert "convolution" in rules(agrees(causal, (WIDTH, 1, 4), WIDTH, lengths=(9, 20, 2, 1)))
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_other_forms(name):
-    report = agrees(lambda *x: F.silu(FORMS[name](*x)).mT.contiguous(), (WIDTH, 1, 4), WIDTH)
+    report = agrees(lambda *x: F.silu(FORMS[name](*x)).mT.contiguous() * 2, (WIDTH, 1, 4), WIDTH)
     assert "convolution" in rules(report)
 
 
