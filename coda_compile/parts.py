@@ -13,12 +13,15 @@ from coda_compile.options import Options
 from coda_compile.passes import hooks
 from coda_compile.passes.cost import CostModel
 from coda_compile.passes.graph import nodes
+from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.names import is_named, place_of
 from coda_compile.passes.repeats import cuts, pieces
 from coda_compile.passes.repeats.pieces import Piece
+from coda_compile.passes.rules.four_bit.calls import open_linears
+from coda_compile.passes.rules.four_bit.inputs import with_inner_tensors
 from coda_compile.passes.stages import Stage
-from coda_compile.report import journal, progress
+from coda_compile.report import failures, journal, progress
 from coda_compile.report.entries import Rewrite
 from coda_compile.report.report import Report
 from coda_compile.torch_internals import TracingContext, inductor_config, tracing
@@ -34,6 +37,34 @@ class Part:
     pieces: Sequence[Piece] = ()
 
 
+def with_weights_opened(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    settings: Mapping[str, Any],
+    compile: Callable[[GraphModule, Sequence[Any]], Any],
+    report: Report | None = None,
+) -> Any:
+    """Makes 4-bit layers plain ones first, since they would keep the padding and the graph whole."""
+    if "4bit" in options.disable:
+        return compile(graph, inputs)
+    context, opened = Context(options, TARGETS[options.target]), None
+    try:
+        with inductor_config.patch(dict(settings)):
+            open_linears(graph.graph, context)
+        opened = with_inner_tensors(graph)
+    except Exception as error:
+        if options.strict:
+            raise
+        failures.give_up(error, "the 4bit rule", "forward", report)
+    journal.publish(context.entries, report)
+    if not opened:
+        return compile(graph, inputs)
+    module, flatten = opened
+    compiled = compile(module, flatten(inputs))
+    return lambda *given: compiled(*flatten(given))
+
+
 def compile_each(
     graph: GraphModule,
     inputs: Sequence[Any],
@@ -41,6 +72,7 @@ def compile_each(
     settings: Mapping[str, Any],
     compile: Callable[[Part], Any],
     report: Report | None = None,
+    cuts_every_block: bool = False,
 ) -> Any:
     def with_hooks(**more: Any) -> dict[str, Any]:
         return {**settings, **hooks.hooks(options, TARGETS[options.target], settings, report, **more)}
@@ -55,7 +87,8 @@ def compile_each(
             # What is known of a mask or a pattern takes the whole graph.
             with_hooks()[Stage.DYNAMO.value](graph.graph)
             graph.recompile()
-            kinds = pieces.split(graph, label, CostModel(TARGETS[options.target], options.min_rows))
+            cost = CostModel(TARGETS[options.target], 0 if cuts_every_block else options.min_rows)
+            kinds = pieces.split(graph, label, cost)
     if not kinds:
         return compile(
             Part(graph, inputs, with_hooks() | ({} if kinds is None else {Stage.DYNAMO.value: None}))
@@ -67,7 +100,7 @@ def compile_each(
         # A backward graph is compiled later, and then reads from this context which buffers it may overwrite.
         with tracing(copy.copy(TracingContext.get())), progress.showing(f"part {number} of {len(kinds)}"):
             compiled |= dict.fromkeys(alike, compile(Part(piece.as_module(), examples, patches, alike)))
-        if len(alike) > 1:
+        if len(alike) > 1 and not cuts_every_block:
             detail = f"{len(alike)} blocks share one compiled graph"
             journal.publish([Rewrite("forward", *place_of(piece.calls[-1]), "repeats", detail)], report)
     return _chained(graph, compiled)

@@ -14,6 +14,8 @@ from coda_compile.passes.inductor import (
     combines,
     disguise,
     grouped_layouts,
+    input_tags,
+    random_sizes,
     repeatable,
     short_sums,
 )
@@ -26,23 +28,27 @@ from coda_compile.passes.rules import (
     choices,
     complex_numbers,
     convolution,
+    copies,
     embedding,
+    filled,
     folded_heads,
     merged,
     mutation,
     recompute,
     rounding,
 )
-from coda_compile.passes.rules.attention import causal, flash, masks, written_out
+from coda_compile.passes.rules.attention import causal, flash, joined_queries, masks, pair_order, written_out
 from coda_compile.passes.rules.experts import (
     bias_gradients,
     gates,
     interleaved,
     permutations,
     recomputed,
+    routers,
     routing_weights,
     unsorted,
 )
+from coda_compile.passes.rules.four_bit import calls, lifetimes
 from coda_compile.passes.rules.fp8 import choice, operands, preactivations, saved
 from coda_compile.passes.rules.loss import (
     chunked,
@@ -68,11 +74,14 @@ _FUSED = [Fact.LAUNCHES]
 PIPELINE = [
     Pass(DYNAMO, ddp.warn_of_cuts, any_graph=True),
     Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
+    Pass(DYNAMO, calls.open_linears, ("4bit",), any_graph=True),
     Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
+    Pass(DYNAMO, filled.as_concatenations, any_graph=True),
     Pass(DYNAMO, written_out.fuse_attention, ("attention",), gives=[Fact.MASKS], any_graph=True),
     Pass(DYNAMO, causal.drop_causal_masks, ("causal",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, masks.choose_kernels, ("masks",), [Fact.MASKS], [Fact.MASKS], any_graph=True),
     Pass(DYNAMO, flash.take_flash_4, ("flash",), [Fact.MASKS], any_graph=True),
+    Pass(DYNAMO, joined_queries.join_by_token, any_graph=True),
     Pass(DYNAMO, masks.drop_unread_masks, needs=[Fact.MASKS], any_graph=True),
     Pass(DYNAMO, convolution.shift_instead, ("convolution",), any_graph=True),
     # Remember what eager does.
@@ -89,10 +98,14 @@ PIPELINE = [
     # Bring spellings to one form.
     Pass(JOINT, complex_numbers.as_real_pairs, gives=[tags.IDIOM], ends=[Fact.AS_TRACED]),
     Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
+    Pass(JOINT, lifetimes.unpack_in_the_gemms_type, any_graph=True),
+    Pass(JOINT, copies.skip_inner_copies, needs=[Fact.TIDY]),
+    Pass(JOINT, pair_order.keep_pairs_adjacent, ("pairs",), needs=[Fact.TIDY]),
     Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, folded_heads.unfold_heads, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, biases.separate_biases, gives=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, labels.label_idioms, (), [Fact.PLAIN_GEMMS, Fact.IDIOMS_WHOLE], [tags.IDIOM], any_graph=True),
+    Pass(JOINT, routers.multiply_in_parts, ("experts",), needs=[Fact.PLAIN_GEMMS]),
     Pass(JOINT, permutations.gather_instead, ("experts",), needs=[Fact.TIDY]),
     Pass(JOINT, unsorted.sort_weighted_gradients, ("experts",), needs=[Fact.TIDY]),
     Pass(JOINT, routing_weights.move_routing_weights, ("experts",), needs=[Fact.IDIOMS_WHOLE]),
@@ -157,13 +170,17 @@ PIPELINE = [
     ),
     Pass(JOINT, saved.save_in_fp8, (), [Fact.POLICIES, tags.WHY_NOT_FP8]),
     Pass(JOINT, preactivations.save_preactivations, ("preactivations",), [Fact.POLICIES, tags.WHY_NOT_FP8]),
+    Pass(JOINT, random_sizes.keep_tags_from_spreading, any_graph=True, is_vital=True),
     Pass(JOINT, disguise.hide_from_inductor, (), [Fact.POLICIES], [tags.HIDDEN]),
     Pass(PARTITION, disguise.reveal, needs=[tags.HIDDEN], ends=[tags.HIDDEN], any_graph=True),
+    Pass(PARTITION, random_sizes.untag_inputs, any_graph=True, is_vital=True),
     # Inductor's joint patterns would drop these copies.
     Pass(PARTITION, mutation.protect_from_writes, (), [tags.READ_BY_EAGER], [tags.REASON], any_graph=True),
     Pass(PARTITION, choices.leave_unrounded, gives=[tags.PRECISE], any_graph=True),
     Pass(PARTITION, choices.save_choices, needs=[Fact.POLICIES], any_graph=True, is_vital=True),
+    Pass(PARTITION, lifetimes.never_save, gives=[tags.REASON], any_graph=True, is_vital=True),
     Pass(PARTITION, attention_layouts.mark_dropouts, any_graph=True, is_vital=True),
+    Pass(PARTITION, input_tags.forget_recomputed_inputs, any_graph=True, is_vital=True),
     Pass(FUSION, preactivations.spell_out_reads, needs=[Fact.UNFUSED], any_graph=True),
     Pass(
         FUSION, leftovers.note_smallest_activation, ("fuse",), [Fact.UNFUSED], [Fact.SMALLEST], any_graph=True
@@ -203,6 +220,7 @@ PIPELINE = [
     Pass(FUSION, repeatable.keep_roundings, ("fuse",), [*_FUSED, tags.PRECISE]),
     Pass(FUSION, mutation.copy_vectors_together, ("fuse",), _FUSED),
     Pass(FUSION, casts.cast_together, ("fuse",), _FUSED),
+    Pass(FUSION, lifetimes.unpack_for_each_reader, any_graph=True, is_vital=True),
     Pass(FUSION, grouped_layouts.force_row_major_wgrad_operand, is_vital=True),
     Pass(FUSION, attention_layouts.fix_layouts, any_graph=True, is_vital=True),
 ]
