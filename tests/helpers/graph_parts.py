@@ -109,6 +109,8 @@ NORMS = {
     "per head": lambda x, y, w, g, b: (heads(x) * inverse_rms(heads(x)) * g[:16]).flatten(-2),
     "unit length": lambda x, y, w, g, b: F.normalize(x, dim=-1) * g * WIDTH**0.5,
     "twice scaled": lambda x, y, w, g, b: x * inverse_rms(x) * inverse_rms(y) / (1 + g * g),
+    "masked rows": lambda x, y, w, g, b: x * inverse_rms(x) * g * (torch.arange(x.shape[-2])[:, None] % 3),
+    "learned rows": lambda x, y, w, g, b: x * inverse_rms(x) * g * y[..., :1].sin(),
     "squared": lambda x, y, w, g, b: (x * inverse_rms(x)).square(),
     "unbiased": lambda x, y, w, g, b: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-3).sqrt() + b,
     "steeper": lambda x, y, w, g, b: Steeper.apply(x * inverse_rms(x) * g),
@@ -198,6 +200,12 @@ OTHERS = {
     "convolved": lambda x, y, w, g, b: convolved(x, w[:, None, :4], b, 3)[..., :-3].mT.reshape(x.shape),
     "convolved in pairs": lambda x, y, w, g, b: convolved(x, w[:, :6].view(-1, 2, 3), b, 1).mT.reshape(
         x.shape
+    ),
+    "convolved, then viewed": lambda x, y, w, g, b: (
+        convolved(x, w[:, None, :3], b, 1).flatten(1).view(x.shape)
+    ),
+    "convolved, less its start": lambda x, y, w, g, b: (
+        x + convolved(x, w[:, None, :4], b, 3)[..., 3:].mT.reshape(x.shape)
     ),
     "folded heads": lambda x, y, w, g, b: ((h := x.reshape(-1, 16)) * inverse_rms(h) * g[:16]).view(x.shape),
     "folded rows": lambda x, y, w, g, b: ((h := x.reshape(-1, 16)) * inverse_rms(h, 0)).view(x.shape),

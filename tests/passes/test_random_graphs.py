@@ -202,6 +202,7 @@ def compiled_for(case, model):
         return compiled(*inputs)
 
     is_plain = case.parts.isdisjoint({*SQUARE, "in chunks"}) and case.slice != "last sample"
+    is_plain &= not any("convolved" in str(name) for name in case.parts)  # the CPU picks by batch size
     return call
 
 
