@@ -152,7 +152,8 @@ def _backward(
     if kernel.backward_overwrites is not False:  # some kernels use these as scratch memory
         given = [None if x is None else x.clone() for x in originals]
     found = tape.gradients(given[: len(seeds)], tensors_in(given[len(seeds) :]))
-    if kernel.backward_overwrites is None:
+    # Scaling zeros or NaN in place would change nothing.
+    if kernel.backward_overwrites is None and all(x.any() & x.isfinite().all() for x in tensors_in(seeds)):
         kernel.backward_overwrites = _differ(tensors_in(given), tensors_in(originals))
     forms = _gradient_forms(kernel, sizes)
     gradients = [_blank(form).zero_() if x is None else x for x, form in zip(found, forms)]
@@ -167,7 +168,12 @@ def _misbehaves(kernel: Kernel, how: str) -> RuntimeError:
 
 
 def _differ(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
-    return not all(torch.equal(*(x.view(-1).view(torch.uint8) for x in pair)) for pair in zip(these, those))
+    return not all(map(torch.equal, map(_bytes, these), map(_bytes, those)))
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """A contiguous tensor of one element may have any stride."""
+    return x.as_strided([x.numel()], [1]).view(torch.uint8)
 
 
 def _with_own_memory(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
@@ -231,6 +237,8 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(x is None for x in seeds):
+            return (None,) * len(ctx.needs_input_grad)
         ticket, *lent = ctx.saved_tensors
         dense = [None if x is None else x.contiguous() for x in seeds]
         found = iter(backward(ctx.key, dense, lent, ticket, ctx.sizes))

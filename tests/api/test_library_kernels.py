@@ -1,11 +1,16 @@
 """Which functions under `torch.compiler.disable` become operators of a prepared model, and which do not."""
 
 import copy
+import dataclasses
 import functools
 import gc
+import itertools
 import logging
+import os
 import sys
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from agreement import in_float32, results
@@ -47,6 +52,13 @@ class SineInScratch(Sine):
         return x
 
 
+class SineInGradient(Sine):
+    @staticmethod
+    def backward(ctx, gradient):
+        times_cosine[(1,)](gradient, *ctx.saved_tensors, out=[gradient])
+        return gradient
+
+
 class Exponential(torch.autograd.Function):
     """It saves its result."""
 
@@ -84,6 +96,16 @@ class TracedSine(torch.autograd.Function):
         return inner_backward(gradient.contiguous(), *ctx.saved_tensors)
 
 
+class FirstIsConstant(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, gradient
+
+
 class Model(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -119,6 +141,8 @@ KERNELS = {
     "saves a part of its argument": disable(lambda x: Sine.apply(x[0]) + x),
     "has other sizes": lambda x: longer(x).tanh(),
     "has a result that is not used": lambda x: pair(x)[0],
+    "gets no gradient": lambda x: FirstIsConstant.apply(kernel(x), x),
+    "has one element": lambda x: x * kernel(x.mean().view(1)).sum(),
     "is called twice": lambda x: kernel(x) * kernel(x),
     "overwrites what it saved": in_scratch,
     "is in a traced function": lambda x: TracedSine.apply(x),
@@ -136,6 +160,13 @@ def test_a_kernel_that_is_swapped_for_another(without_codegen):
     model, eager = prepared(kernel)
     agree(model, eager, SIZES[:1])
     model.function = eager.function = KERNELS["saves its result"]
+    agree(model, eager, SIZES[:1])
+
+
+def test_a_backward_that_overwrites_its_gradient_is_noticed_after_a_step_of_zeros(without_codegen):
+    in_place = disable(lambda x: SineInGradient.apply(x))
+    model, eager = prepared(lambda x: in_place(x) * 3 + in_place(x.cos()) * 3)
+    (model(torch.randn(2, 24, 16)) * 0).backward()
     agree(model, eager, SIZES[:1])
 
 
@@ -192,7 +223,7 @@ class Hoarding(Sine):
 
 BREAKS = {
     "reads a tensor's values": lambda x: x * Sine.apply(x[x > 0]).mean(),
-    "launches no kernel": lambda x: x.sin(),
+    "launches no kernel of its own": eval("lambda x: x.sin()", {}),  # generated code has no module
     "writes to an argument": overwrites,
     "not by save_for_backward": lambda x: Hoarding.apply(x),
     "not among its arguments": lambda x, y=torch.randn(32): Sine.apply(x) * y,  # noqa: B008
@@ -208,6 +239,24 @@ def test_any_other_function_stays_a_break(reason, without_codegen, caplog):
     assert reason in caplog.text
 
 
+half = np.float64(0.5)
+of_a_float = disable(lambda x, scale: Sine.apply(x) * (scale if not torch.is_tensor(scale) else 0))
+with_a_copy = disable(lambda x: (Sine.apply(x), x.contiguous()))
+by_strides = disable(lambda x, step: Sine.apply(x.as_strided([8], [step])))
+ARGUMENTS = {
+    "told the strides": lambda x: x * by_strides(y := x[0, 0, ::4], y.stride(0)).sum(),
+    "or a copy of it": lambda x: x * with_a_copy(x[..., :16])[1].view(-1).mean(),
+    "a value of NumPy's": lambda x: of_a_float(x, half),
+}
+
+
+@pytest.mark.parametrize("reason", ARGUMENTS)
+def test_an_argument_that_an_operator_would_change_stays_a_break(reason, without_codegen, caplog):
+    with caplog.at_level(logging.INFO, "coda_compile"):
+        agree(*prepared(ARGUMENTS[reason]), SIZES[:1])
+    assert reason in caplog.text
+
+
 def test_side_effects_happen_once_in_each_step(without_codegen, capsys):
     this, prints = sys.modules[__name__], lambda x: print("called") or Sine.apply(x)
     counting, noting, printing = map(disable, (counts, with_a_helper, prints))
@@ -216,6 +265,31 @@ def test_side_effects_happen_once_in_each_step(without_codegen, capsys):
         losses = [model(torch.ones(2, 24, 16)) for _ in range(2)]
         assert (losses[0] != losses[1]) == (function not in (noting, printing))
     assert (calls, seen, capsys.readouterr().out) == (2, [2, 2], "called\n" * 2)
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    count: int = 0
+
+
+def test_state_without_a_dictionary_changes_once(without_codegen, capfd):
+    tally, array, numbers = Tally(), np.zeros(1), itertools.count()
+    gone = [weakref.proxy(nn.Identity())]
+
+    def in_a_slot(x):
+        tally.count += 1
+        return Sine.apply(x)
+
+    functions = (
+        in_a_slot,
+        lambda x: array.fill(array[0] + 1) or Sine.apply(x),
+        lambda x: Sine.apply(x) * next(numbers),
+        lambda x: Sine.apply(x) * os.write(1, b"."),
+        lambda x: Sine.apply(x) * len(gone),
+    )
+    for function in functions:
+        prepared(disable(function))[0](torch.ones(2, 24, 16))
+    assert (tally.count, array[0], next(numbers), capfd.readouterr().out) == (1, 1, 1, ".")
 
 
 def test_state_that_the_model_has_just_set_is_seen(without_codegen):
@@ -234,9 +308,24 @@ def test_a_memo_keeps_no_fake_tensor(without_codegen):
     agree(*prepared(disable(lambda x: Sine.apply(x) * table(x.shape[-1]))), SIZES[:2])
 
 
-def test_hooks_that_copy_what_is_saved(without_codegen):
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
-        agree(*prepared(kernel), SIZES[:1])
+copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x)
+
+
+def test_hooks_that_copy_what_is_saved_and_come_after_the_compile(without_codegen):
+    agree(*(models := prepared(kernel)), SIZES[:1])
+    with copying:
+        agree(*models, SIZES[:1])
+
+
+def test_such_hooks_within_the_model(without_codegen):
+    def doubled(x):
+        return kernel(x * 2)
+
+    def function(x):
+        with copying:
+            return doubled(x)
+
+    agree(*prepared(function), SIZES[:1])
 
 
 def test_a_kernel_that_overwrites_its_argument_unseen_is_named(without_codegen):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from coda_compile.api.training.extension import replacing
-from coda_compile.api.training.rehearsal import RESULT, Operand, Refusal, rehearse
+from coda_compile.api.training.rehearsal import RESULT, Operand, Refusal, hint_of, rehearse
 from coda_compile.api.training.shared_state import SharedState
 from coda_compile.ops import opaque
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.torch_internals import (
+    AttrSource,
     FakeTensor,
     dynamo_variables,
     evaluate_size,
@@ -22,23 +24,34 @@ from coda_compile.torch_internals import (
     guard_identity,
     not_exporting,
     saved_tensor_hooks,
+    tree_leaves,
     tree_map,
     written_while_tracing,
 )
 
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_thread = threading.local()
 _OWN = ("coda_compile.", "torch.")
 _keys: dict[Any, str] = {}
 
 
+class _Thread(threading.local):
+    is_prepared = False
+
+    @property
+    def is_on(self) -> bool:
+        """Hooks that offload saved tensors would miss a kernel's own, and would part it from its ticket."""
+        hooks = saved_tensor_hooks(True)
+        is_kept = not hooks or getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+        return self.is_prepared and is_kept
+
+
+_thread = _Thread()
+
+
 @contextlib.contextmanager
 def as_operators() -> Iterator[None]:
-    """Hooks that offload saved tensors would miss a kernel's own, and would part it from its ticket."""
     _install()
-    hooks = saved_tensor_hooks(True)
-    is_on = not hooks or getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
-    with replacing(_thread, {"is_on": is_on}), not_exporting():
+    with replacing(_thread, {"is_prepared": True}), not_exporting():
         yield
 
 
@@ -51,7 +64,7 @@ def _install() -> None:
         marks = getattr(self.value, "__dict__", {})
         # Whoever gives a reason wants the break.
         is_wanted = marks.get("_torchdynamo_disable") and not marks.get("_torchdynamo_disable_msg")
-        if not (is_wanted and getattr(_thread, "is_on", False)) or self.value.__module__.startswith(_OWN):
+        if not (is_wanted and _thread.is_on) or str(self.value.__module__).startswith(_OWN):
             return breaking(self, tx, args, kwargs)
         try:
             if self.source is None:
@@ -71,7 +84,12 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     examples = [example(x.as_proxy().node) for x in operands]
     if not examples or not all(type(x) is FakeTensor and x.layout == torch.strided for x in examples):
         raise Refusal("it takes no plain tensors")
-    state = SharedState(function)
+    try:
+        state = SharedState(function)
+    except Exception as error:
+        raise Refusal(f"it can reach Python state that cannot be read ({type(error).__name__})") from None
+    if state.is_beyond_undoing:
+        raise Refusal("it can reach an iterator or an array, whose changes could not be undone")
     if not written_while_tracing(tx).isdisjoint(state.objects):
         raise Refusal("it may read Python state that the model has just changed")
     device = examples[0].device.type
@@ -85,9 +103,11 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return tree_map(lambda x: places.get(id(x), x), returned)
 
     found = rehearse(function.__name__, call, examples, state)
+    _check_copies_serve(examples, arguments, found.returned)
     symbols = found.kernel.symbols(examples)
     if not all(evaluate_size(symbols, condition) for condition in found.conditions):  # which guards them
         raise Refusal("its sizes do not fit")
+    guard_identity(AttrSource(AttrSource(tx.import_source(__name__), "_thread"), "is_on"))
     # Calls that are alike get one key, so that their blocks can share a compiled graph.
     kind = (
         function,
@@ -102,9 +122,25 @@ def _traced(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     return _variable(found.returned, operands, iter(results.items))
 
 
+def _check_copies_serve(examples: Sequence[Tensor], arguments: Any, returned: Any) -> None:
+    """The operator gets contiguous copies."""
+    numbers = {x for x in tree_leaves(arguments) if type(x) is int}
+    for place, x in enumerate(examples):
+        sizes, strides = list(map(hint_of, x.shape)), map(hint_of, x.stride())
+        odd = {
+            step for dim, step in enumerate(strides) if sizes[dim] > 1 and step != math.prod(sizes[dim + 1 :])
+        }
+        if odd & numbers:
+            raise Refusal("it may be told the strides of an argument that is not contiguous")
+        if odd and Operand(place) in tree_leaves(returned):
+            raise Refusal("it returns an argument that is not contiguous, or a copy of it")
+
+
 def _template(variable: Any, operands: list[Any]) -> Any:
     """An argument with an `Operand` for each tensor in it. Those go to `operands`."""
     variable = variable.realize()
+    if isinstance(variable, dynamo_variables.NumpyNdarrayVariable):  # which Dynamo holds as a tensor
+        raise Refusal("it takes a value of NumPy's")
     if isinstance(variable, dynamo_variables.TensorVariable):
         operands.append(variable)
         return Operand(len(operands) - 1)

@@ -4,6 +4,7 @@
 The sum keeps channels last, and is elementwise work that joins its neighbours in one kernel.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ _DEFAULTS = {
 }
 _PLACE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _ALL = slice(None)
+# Triton kernels, checkpointed blocks and a library's operators may count on eager's strides.
+_OPAQUE_MODULES = re.compile(r"torch\._?ops\.(?!(aten|coda)$)")
 
 
 def shift_instead(graph: Graph, context: Context) -> None:
@@ -72,16 +75,16 @@ def _dropped_end(call: Node, padding: int) -> tuple[Node, int]:
 def _rewrite(call: Node, given: dict[str, Any], context: Context) -> None:
     result, dropped = _dropped_end(call, given["padding"])
     _check_layout_is_free(result)
-    graph, like, before = call.graph, example(call), result.prev
+    graph, like, before = call.graph, example(call), call.prev
     proxy = GraphAppendingTracer(graph).proxy
-    with graph.inserting_before(result):
+    with graph.inserting_before(call):
         # Autocast has chosen the type.
         x, weight, bias = (given[x] and proxy(given[x]).to(like.dtype) for x in ("input", "weight", "bias"))
         ends = [given["padding"], given["padding"] - dropped]
         summed = shifted_products(x.transpose(1, 2), weight.squeeze(1), bias, ends, given["dilation"])
         new = summed.transpose(1, 2).node
     with like.fake_mode, enable_python_dispatcher(), torch.set_grad_enabled(like.requires_grad):
-        while (before := before.next) is not result:
+        while (before := before.next) is not call:
             before.meta |= {key: call.meta[key] for key in _PLACE if key in call.meta}
             before.meta["example_value"] = _again(before, {})
     context.rewrote(call, "convolution", "shifted products with channels last, and no transposed copy")
@@ -98,14 +101,15 @@ def _again(call: Node, changed: dict[Node, Any]) -> Any:
 
 def _check_layout_is_free(result: Node) -> None:
     """Follows the new strides through the calls after it, until they are as they were."""
-    like = example(result)
+    like, outputs = example(result), list(map(example, result.graph.output_node().all_input_nodes))
     with like.fake_mode, enable_python_dispatcher(), torch.no_grad():
         changed = {result: torch.empty_permuted(like.shape, (0, 2, 1), dtype=like.dtype, device=like.device)}
         for node in result.graph.nodes:
             read = [x for x in node.all_input_nodes if x in changed]
             if not read or nodes.op_name(node) in ("linear", "opaque"):
                 continue
-            is_seen = node.op == "output" or dynamo_graphs.body_of(node) or "stride" in nodes.op_name(node)
+            is_opaque = _OPAQUE_MODULES.match(getattr(node.target, "__module__", None) or "")
+            is_seen = node.op == "output" or is_opaque or "stride" in nodes.op_name(node)
             if is_seen or any(map(is_written, _tensors([example(x) for x in (node, *read)]))):
                 raise Decline("the convolution stays: its result is returned, overwritten or read by strides")
             try:
@@ -114,10 +118,16 @@ def _check_layout_is_free(result: Node) -> None:
                 raise Decline("the convolution stays: what follows needs its positions last") from None
             if not all(map(_has_same_strides, _tensors(value), _tensors(example(node)))):
                 changed[node] = value
+            elif _share_memory(value, [changed[x] for x in read]) and _share_memory(example(node), outputs):
+                raise Decline("the convolution stays: a copy that is returned would become a view")
 
 
 def _tensors(values: Any) -> list[Tensor]:
     return list(filter(torch.is_tensor, tree_leaves(values)))
+
+
+def _share_memory(these: Any, those: Any) -> bool:
+    return any(x.untyped_storage() is y.untyped_storage() for x in _tensors(these) for y in _tensors(those))
 
 
 def _has_same_strides(x: Tensor, y: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from agreement import Function, check, fusions, in_float32, recording, results, rules, weight
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.checkpoint import checkpoint
 
 from coda_compile.ops.shifted_products import shifted_products
 
@@ -31,6 +32,12 @@ def convolved(x, taps, bias=None, end=None, **settings):
     return F.conv1d(x.mT, taps, bias, **{"groups": WIDTH} | settings)[..., :end]
 
 
+@torch.library.custom_op("hybrids::as_stored", mutates_args=())
+def as_stored(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided([x.numel()], [1]).clone()
+
+
+as_stored.register_fake(lambda x: x.new_empty(x.numel()))
 FORMS = {
     "centred": lambda x, w, b: convolved(x, w[..., :3], b, padding=1),
     "dilated": lambda x, w, b: convolved(x, w, b, x.shape[1], padding=6, dilation=2),
@@ -39,26 +46,43 @@ FORMS = {
     "frozen": lambda x, w, b: convolved(x, w.detach(), b, -3, padding=3),
 }
 NEAR_MISSES = {
-    "strided": lambda x, w: convolved(x, w, stride=2).mT.contiguous(),
-    "in pairs of channels": lambda x, w: convolved(x, w.view(WIDTH, 2, 2), groups=WIDTH // 2).mT.contiguous(),
-    "two for each channel": lambda x, w: convolved(x, w.view(-1, 1, 2)).mT.contiguous(),
+    "strided": lambda x, w: convolved(x, w, stride=2).mT.contiguous() * 2,
+    "in pairs of channels": lambda x, w: (
+        convolved(x, w.view(WIDTH, 2, 2), groups=WIDTH // 2).mT.contiguous() * 2
+    ),
+    "two for each channel": lambda x, w: convolved(x, w.view(-1, 1, 2)).mT.contiguous() * 2,
     "viewed with positions last": lambda x, w: convolved(x, w).tanh().view(3, -1),
+    "read by a library": lambda x, w: as_stored(convolved(x, w).detach()) * x.mean(),
+    "read by a checkpointed block": lambda x, w: checkpoint(
+        lambda y: y.tanh().view(3, -1), convolved(x, w), use_reentrant=False
+    ),
     "returned": lambda x, w: convolved(x, w),
-    "overwritten": lambda x, w: convolved(x, w).relu_().mT.contiguous(),
+    "returned as a copy": lambda x, w: convolved(x, w).exp().mT.contiguous(),
+    "overwritten": lambda x, w: convolved(x, w).relu_().mT.contiguous() * 2,
 }
 
 
 def test_a_causal_convolution_at_lengths_down_to_one():
     def causal(x, w, b):
-        return F.silu(convolved(x, w, b, x.shape[1], padding=3)).mT.contiguous()
+        return F.silu(convolved(x, w, b, x.shape[1], padding=3)).mT.contiguous() * 2
 
     assert "convolution" in rules(agrees(causal, (WIDTH, 1, 4), WIDTH, lengths=(9, 20, 2, 1)))
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_other_forms(name):
-    report = agrees(lambda *x: F.silu(FORMS[name](*x)).mT.contiguous(), (WIDTH, 1, 4), WIDTH)
+    report = agrees(lambda *x: F.silu(FORMS[name](*x)).mT.contiguous() * 2, (WIDTH, 1, 4), WIDTH)
     assert "convolution" in rules(report)
+
+
+def test_what_happens_before_the_slice_comes_after_the_convolution():
+    def block(x, w):
+        with torch.no_grad():
+            y = F.conv1d((h := x.clone()).mT, w, padding=3, groups=WIDTH)
+            h.mul_(2)
+        return y[..., :-3].mT.contiguous() * x
+
+    assert "convolution" in rules(agrees(block, (WIDTH, 1, 4)))
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
