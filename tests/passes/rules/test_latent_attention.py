@@ -164,3 +164,28 @@ def test_what_happens_between_the_writes_to_a_buffer(between, without_codegen):
     model, inputs = Function(function, weight(32, 32)), [torch.randn(12, 32)]
     actual = results(model, torch.compile(model, backend="coda", options=in_float32()), inputs)
     torch.testing.assert_close(actual, results(model, model, inputs), rtol=1e-4, atol=1e-4)
+
+
+def assert_agrees_in_float32(function):
+    model, inputs = Function(function, weight(64, 32)), [torch.randn(2, 12, 32)]
+    actual = results(model, torch.compile(model, backend="coda", options=in_float32()), inputs)
+    torch.testing.assert_close(actual, results(model, model, inputs), rtol=1e-4, atol=1e-4)
+
+
+def heads_of(x, w):
+    return F.linear(x, w).unflatten(2, (2, 32)).transpose(1, 2)
+
+
+def attended(q, k):
+    return F.scaled_dot_product_attention(q, k, k, is_causal=True).transpose(1, 2).flatten(2)
+
+
+def test_queries_that_are_joined_without_autograd_get_no_gradient(without_codegen):
+    def function(w, x):
+        k = heads_of(x, w)
+        parts = k[..., :16].sin(), k[..., 16:].cos()
+        with torch.no_grad():
+            q = torch.cat(parts, -1)
+        return attended(q, k)
+
+    assert_agrees_in_float32(function)

@@ -4,11 +4,12 @@
 be copied for the output projection, in both passes.
 """
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from coda_compile.passes.analysis import writes
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.dynamo_graphs import example
@@ -23,10 +24,10 @@ def join_by_token(graph: Graph, context: Context) -> None:
             continue
         if call.is_transformed or call.why_no_tiles(context) or _is_by_token(example(call.node)):
             continue
-        if writes.first_write(query.graph.nodes, arg(query, 0, "tensors")):
-            continue
-        parts = [call.emit("transpose", x, 1, 2) for x in arg(query, 0, "tensors")]
-        joined = call.emit("transpose", call.emit(torch.cat, parts, -1), 1, 2)
+        # Where the model joins them: later, a part may be overwritten, or autograd turned on.
+        emit = replace(call, node=query).emit
+        parts = [emit("transpose", x, 1, 2) for x in arg(query, 0, "tensors")]
+        joined = emit("transpose", emit(torch.cat, parts, -1), 1, 2)
         with example(query).fake_mode:
             joined.meta["example_value"] = example(query).transpose(1, 2).contiguous().transpose(1, 2)
         trial = call.try_with(query=joined)
