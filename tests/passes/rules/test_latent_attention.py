@@ -189,3 +189,12 @@ def test_queries_that_are_joined_without_autograd_get_no_gradient(without_codege
         return attended(q, k)
 
     assert_agrees_in_float32(function)
+
+
+def test_joined_queries_may_be_the_keys_too(without_codegen):
+    def function(w, x):
+        y = heads_of(x, w)
+        q = torch.cat([y[..., :16].sin(), y[..., 16:]], -1)
+        return attended(q, q)
+
+    assert_agrees_in_float32(function)

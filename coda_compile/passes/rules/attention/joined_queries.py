@@ -33,7 +33,8 @@ def join_by_token(graph: Graph, context: Context) -> None:
         trial = call.try_with(query=joined)
         if trial and _is_by_token(trial.result):
             _attend(call, joined, trial.result)
-            query.graph.erase_node(query)
+            if not query.users:  # or it is the key too
+                query.graph.erase_node(query)
         else:
             for node in (joined, arg(joined, 0), *parts):
                 node.graph.erase_node(node)
