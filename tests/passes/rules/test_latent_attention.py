@@ -198,3 +198,12 @@ def test_joined_queries_may_be_the_keys_too(without_codegen):
         return attended(q, q)
 
     assert_agrees_in_float32(function)
+
+
+def test_queries_that_are_joined_into_a_buffer_fill_it(without_codegen):
+    def function(w, x):
+        k = heads_of(x, w)
+        y, buffer = k.detach(), torch.zeros(k.shape)
+        return attended(torch.cat([y[..., :16].sin(), y[..., 16:]], -1, out=buffer), k), buffer + 1
+
+    assert_agrees_in_float32(function)

@@ -42,7 +42,7 @@ def join_by_token(graph: Graph, context: Context) -> None:
 
 
 def _joins_columns(node: Node) -> bool:
-    parts = arg(node, 0, "tensors") if node.target is torch.cat else ()
+    parts = arg(node, 0, "tensors") if node.target is torch.cat and "out" not in node.kwargs else ()
     is_plain = isinstance(parts, (list, tuple)) and all(example(x).dim() == 4 for x in parts)
     return bool(parts) and is_plain and arg(node, 1, "dim") in (-1, 3) and len(node.users) == 1
 
