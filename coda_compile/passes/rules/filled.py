@@ -67,7 +67,9 @@ def _writes_that_fill(buffer: Node) -> list[_Write]:
     # A call without a result may be a write, or may turn autograd off.
     if is_read_early or any(example(x) is None for x in between):
         return []
-    if writes.first_write(between, [write.source for write in own]):
+    # A later `unsqueeze_` has already changed its source's example.
+    later = [x for write in own for x in write.source.users if max(calls) < x]
+    if writes.first_write([*between, *later], [write.source for write in own]):
         return []
     return own if all(_expansion(write, buffer) for write in own) else []
 

@@ -207,3 +207,14 @@ def test_queries_that_are_joined_into_a_buffer_fill_it(without_codegen):
         return attended(torch.cat([y[..., :16].sin(), y[..., 16:]], -1, out=buffer), k), buffer + 1
 
     assert_agrees_in_float32(function)
+
+
+def test_a_buffers_source_may_later_change_its_shape(without_codegen):
+    def function(w, x):
+        y = F.linear(x, w)
+        first, buffer = y[..., :16].sin(), y.new_empty(1, *y.shape)
+        buffer[..., :16] = first
+        buffer[..., 16:] = y[None, ..., 16:]
+        return buffer, first.unsqueeze_(0)
+
+    assert_agrees_in_float32(function)
