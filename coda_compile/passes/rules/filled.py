@@ -27,7 +27,11 @@ class _Write(NamedTuple):
 def as_concatenations(graph: Graph, context: Context | None = None) -> None:
     for buffer, _ in list(dynamo_graphs.in_order(graph)):
         is_new = buffer.op.startswith("call") and buffer.target in _MAKERS and "out" not in buffer.kwargs
-        if is_new and type(example(buffer)) is FakeTensor and (found := _writes_that_fill(buffer)):
+        if not is_new or type(example(buffer)) is not FakeTensor:
+            continue
+        # The CPU's autocast refuses to concatenate the other 16-bit type.
+        is_ours = not context or context.target.device_type in (None, example(buffer).device.type)
+        if is_ours and (found := _writes_that_fill(buffer)):
             _concatenate(buffer, found)
 
 

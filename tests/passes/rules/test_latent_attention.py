@@ -218,3 +218,15 @@ def test_a_buffers_source_may_later_change_its_shape(without_codegen):
         return buffer, first.unsqueeze_(0)
 
     assert_agrees_in_float32(function)
+
+
+def test_a_float16_buffer_under_the_cpus_autocast(without_codegen):
+    def function(x):
+        buffer = torch.empty(x.shape, dtype=torch.float16)
+        buffer[:, :16] = x[:, 16:]
+        buffer[:, 16:] = x[:, :16]
+        return buffer
+
+    x = torch.randn(12, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.compile(function, backend="coda", options={"coda.strict": True})(x).equal(function(x))
