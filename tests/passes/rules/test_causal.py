@@ -47,6 +47,11 @@ def test_an_additive_mask():
     assert "causal" in rules(check(model, x))
 
 
+def test_a_mask_without_which_the_result_is_laid_out_otherwise():
+    # With three dimensions, it keeps the call from the flash kernel.
+    assert "causal" in rules(check(*attention(lambda x: lower()[None])))
+
+
 def test_the_rule_can_be_turned_off():
     assert "causal" not in rules(check(*attention(lambda x: lower()), disable=["causal"]))
 

@@ -174,7 +174,8 @@ class Call:
         arguments = self.arguments | changes
         operands = [arguments.pop(name) for name in OPERANDS]
         result = self.emit(F.scaled_dot_product_attention, *operands, **arguments)
-        self.replace_with(result, trial.result if trial else example(self.node))
+        result.meta["example_value"] = trial.result if trial else example(self.node)  # later rules read it
+        self.replace_with(result, example(result))
 
     def without_repeats(self) -> dict[str, Any]:
         """A dense mask also makes callers copy each key and value head for its group of queries."""
