@@ -64,6 +64,20 @@ def test_a_power_of_it_is_finite(name, steps, low_memory_loss, device):
     assert fusions(report, "forward", *["amax"] * (name != "sample by sample"))
 
 
+def test_a_certain_label_has_a_probability_of_one_and_no_gradient(without_codegen):
+    def function(w, x, labels):
+        return at((F.linear(x, w).float() / 0.7).softmax(1), labels)
+
+    x, labels = torch.diag(torch.linspace(30, 90, 64)).bfloat16(), torch.arange(64)
+    compiled = torch.compile(function, backend="coda", options=options_for("cpu"))
+    w = torch.eye(64).bfloat16().requires_grad_()
+    with recording() as report:
+        probabilities = compiled(w, x, labels)
+        probabilities.sum().backward()
+    assert probabilities.eq(1).all() and w.grad.abs().max() < 1e-12
+    assert fusions(report, "forward", "amax")
+
+
 def test_a_maximum_of_rounded_logits_bounds_nothing(without_codegen):
     def function(w, x, labels):
         z = (x @ w).float() / 0.7

@@ -1,7 +1,8 @@
 """Keeps what eager guarantees of a softmax: no logit is above its maximum, and no total is below 1.
 
-Otherwise a confident token's cross-entropy can be -1e-7, and a power or a root of it NaN. Pinned logits need
-nothing. But an epilogue and Inductor may differ in the last bit of a float32 step, such as a temperature.
+Otherwise a confident token's cross-entropy can be -1e-7, and a power or a root of it NaN. Nor is the largest
+logit below the maximum, which would make a certain label's probability 1 - 4e-6. Pinned logits need nothing.
+But an epilogue and Inductor may differ in the last bit of a float32 step, such as a temperature.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, is_op
 from coda_compile.passes.rules.rounding import follows_our_gemm, pin_in_place
+
+_LAST_BITS = 2**-22  # of a float32 number: a quotient and a product with the reciprocal differ by less
 
 
 def keep_ranges(graph: Graph, context: Context) -> None:
@@ -67,6 +70,17 @@ def at_most_zero(emit: Emitter, value: Node) -> Node:
     return emit(aten.clamp_max.default, value, 0)
 
 
+def _zero_at_the_peak(emit: Emitter, difference: Node) -> Node:
+    """A log-sum-exp is rounded as coarsely in eager, so it is only a bound."""
+    found = AT_MOST_ZERO.match(difference)  # none, once a log-sum-exp's own total has been bounded
+    if not found or "offset" in found:
+        return at_most_zero(emit, difference)
+    glue = emit.as_glue()
+    least = glue(aten.mul.Tensor, glue(aten.abs.default, glue.cast(arg(difference, 1))), -_LAST_BITS)
+    zero = emit.full([], 0, nodes.fake(difference).dtype)
+    return emit(aten.where.self, emit(aten.gt.Tensor, difference, least), zero, difference)
+
+
 def _bound_difference(difference: Node) -> None:
     """An epilogue takes the row sums before it knows the maximum, so those are bounded afterwards."""
     powers = [user for user in difference.users if is_op(user, aten.exp)]
@@ -74,7 +88,7 @@ def _bound_difference(difference: Node) -> None:
     totals = [x for power in powers for x in power.users if TOTAL.match(x)]
     weighted = [x for product in products for x in product.users if WEIGHTED_TOTAL.match(x)]
     emit = Emitter.after(difference)
-    _hand_over(difference, at_most_zero(emit, difference))
+    _hand_over(difference, _zero_at_the_peak(emit, difference))
     for total in (x for x in (*totals, *weighted) if is_op(x, aten.sum)):
         terms = emit(aten.exp.default, difference)
         total.update_arg(0, terms if total in totals else emit(aten.mul.Tensor, terms, difference))
