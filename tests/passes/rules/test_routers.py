@@ -33,6 +33,16 @@ def test_a_router_keeps_the_precision_of_float32(stored, device):
         assert (ours - truth).norm() <= 1.1 * (eager - truth).norm() + 2**-19 * truth.norm()
 
 
+def test_an_infinite_token_or_weight_saturates_its_scores(without_codegen):
+    x, w = torch.randn(TOKENS, WIDTH).bfloat16(), weight(EXPERTS, WIDTH).bfloat16().float()
+    x[3, 4], w[5, 6] = torch.inf, -torch.inf
+    inputs = x, w, weight(WIDTH, WIDTH).bfloat16()
+    with recording() as report:
+        scores = torch.compile(routed, backend="coda", options=options_for("cpu"))(*inputs)[0]
+    assert any("router" in rewrite.detail for rewrite in report.rewrites)
+    torch.testing.assert_close(scores, routed(*inputs)[0], equal_nan=True)
+
+
 @pytest.mark.parametrize("case", ["nothing is chosen", "float32 tokens"])
 def test_other_float32_products_stay(case, without_codegen):
     def function(x, w, other):

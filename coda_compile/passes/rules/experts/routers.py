@@ -80,7 +80,10 @@ def _joined(emit: Emitter, parts: list[Node], dim: int) -> Node:
 def _sum_of_parts(emit: Emitter, joined: Node, count: int, dim: int) -> Node:
     size = shape(joined)[dim] // count
     parts = [emit.slice(joined, dim, index * size, (index + 1) * size) for index in reversed(range(count))]
-    return emit.total(parts) if count > 1 else joined
+    if count == 1:
+        return joined
+    # An infinity makes the smaller parts NaN.
+    return emit(aten.where.self, emit(aten.isinf.default, parts[-1]), parts[-1], emit.total(parts))
 
 
 def _replace_wgrad(wgrad: Node) -> None:
