@@ -27,7 +27,11 @@ class _Write(NamedTuple):
 def as_concatenations(graph: Graph, context: Context | None = None) -> None:
     for buffer, _ in list(dynamo_graphs.in_order(graph)):
         is_new = buffer.op.startswith("call") and buffer.target in _MAKERS and "out" not in buffer.kwargs
-        if is_new and type(example(buffer)) is FakeTensor and (found := _writes_that_fill(buffer)):
+        if not is_new or type(example(buffer)) is not FakeTensor:
+            continue
+        # The CPU's autocast refuses to concatenate the other 16-bit type.
+        is_ours = not context or context.target.device_type in (None, example(buffer).device.type)
+        if is_ours and (found := _writes_that_fill(buffer)):
             _concatenate(buffer, found)
 
 
@@ -67,7 +71,9 @@ def _writes_that_fill(buffer: Node) -> list[_Write]:
     # A call without a result may be a write, or may turn autograd off.
     if is_read_early or any(example(x) is None for x in between):
         return []
-    if writes.first_write(between, [write.source for write in own]):
+    # A later `unsqueeze_` has already changed its source's example.
+    later = [x for write in own for x in write.source.users if max(calls) < x]
+    if writes.first_write([*between, *later], [write.source for write in own]):
         return []
     return own if all(_expansion(write, buffer) for write in own) else []
 

@@ -164,3 +164,69 @@ def test_what_happens_between_the_writes_to_a_buffer(between, without_codegen):
     model, inputs = Function(function, weight(32, 32)), [torch.randn(12, 32)]
     actual = results(model, torch.compile(model, backend="coda", options=in_float32()), inputs)
     torch.testing.assert_close(actual, results(model, model, inputs), rtol=1e-4, atol=1e-4)
+
+
+def assert_agrees_in_float32(function):
+    model, inputs = Function(function, weight(64, 32)), [torch.randn(2, 12, 32)]
+    actual = results(model, torch.compile(model, backend="coda", options=in_float32()), inputs)
+    torch.testing.assert_close(actual, results(model, model, inputs), rtol=1e-4, atol=1e-4)
+
+
+def heads_of(x, w):
+    return F.linear(x, w).unflatten(2, (2, 32)).transpose(1, 2)
+
+
+def attended(q, k):
+    return F.scaled_dot_product_attention(q, k, k, is_causal=True).transpose(1, 2).flatten(2)
+
+
+def test_queries_that_are_joined_without_autograd_get_no_gradient(without_codegen):
+    def function(w, x):
+        k = heads_of(x, w)
+        parts = k[..., :16].sin(), k[..., 16:].cos()
+        with torch.no_grad():
+            q = torch.cat(parts, -1)
+        return attended(q, k)
+
+    assert_agrees_in_float32(function)
+
+
+def test_joined_queries_may_be_the_keys_too(without_codegen):
+    def function(w, x):
+        y = heads_of(x, w)
+        q = torch.cat([y[..., :16].sin(), y[..., 16:]], -1)
+        return attended(q, q)
+
+    assert_agrees_in_float32(function)
+
+
+def test_queries_that_are_joined_into_a_buffer_fill_it(without_codegen):
+    def function(w, x):
+        k = heads_of(x, w)
+        y, buffer = k.detach(), torch.zeros(k.shape)
+        return attended(torch.cat([y[..., :16].sin(), y[..., 16:]], -1, out=buffer), k), buffer + 1
+
+    assert_agrees_in_float32(function)
+
+
+def test_a_buffers_source_may_later_change_its_shape(without_codegen):
+    def function(w, x):
+        y = F.linear(x, w)
+        first, buffer = y[..., :16].sin(), y.new_empty(1, *y.shape)
+        buffer[..., :16] = first
+        buffer[..., 16:] = y[None, ..., 16:]
+        return buffer, first.unsqueeze_(0)
+
+    assert_agrees_in_float32(function)
+
+
+def test_a_float16_buffer_under_the_cpus_autocast(without_codegen):
+    def function(x):
+        buffer = torch.empty(x.shape, dtype=torch.float16)
+        buffer[:, :16] = x[:, 16:]
+        buffer[:, 16:] = x[:, :16]
+        return buffer
+
+    x = torch.randn(12, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.compile(function, backend="coda", options={"coda.strict": True})(x).equal(function(x))

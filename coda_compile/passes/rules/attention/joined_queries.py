@@ -4,11 +4,12 @@
 be copied for the output projection, in both passes.
 """
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from coda_compile.passes.analysis import writes
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.dynamo_graphs import example
@@ -23,16 +24,17 @@ def join_by_token(graph: Graph, context: Context) -> None:
             continue
         if call.is_transformed or call.why_no_tiles(context) or _is_by_token(example(call.node)):
             continue
-        if writes.first_write(query.graph.nodes, arg(query, 0, "tensors")):
-            continue
-        parts = [call.emit("transpose", x, 1, 2) for x in arg(query, 0, "tensors")]
-        joined = call.emit("transpose", call.emit(torch.cat, parts, -1), 1, 2)
+        # Where the model joins them: later, a part may be overwritten, or autograd turned on.
+        emit = replace(call, node=query).emit
+        parts = [emit("transpose", x, 1, 2) for x in arg(query, 0, "tensors")]
+        joined = emit("transpose", emit(torch.cat, parts, -1), 1, 2)
         with example(query).fake_mode:
             joined.meta["example_value"] = example(query).transpose(1, 2).contiguous().transpose(1, 2)
         trial = call.try_with(query=joined)
         if trial and _is_by_token(trial.result):
             _attend(call, joined, trial.result)
-            query.graph.erase_node(query)
+            if not query.users:  # or it is the key too
+                query.graph.erase_node(query)
         else:
             for node in (joined, arg(joined, 0), *parts):
                 node.graph.erase_node(node)
@@ -40,7 +42,7 @@ def join_by_token(graph: Graph, context: Context) -> None:
 
 
 def _joins_columns(node: Node) -> bool:
-    parts = arg(node, 0, "tensors") if node.target is torch.cat else ()
+    parts = arg(node, 0, "tensors") if node.target is torch.cat and "out" not in node.kwargs else ()
     is_plain = isinstance(parts, (list, tuple)) and all(example(x).dim() == 4 for x in parts)
     return bool(parts) and is_plain and arg(node, 1, "dim") in (-1, 3) and len(node.users) == 1
 
