@@ -94,10 +94,10 @@ def _replace_wgrad(wgrad: Node) -> None:
 
 
 def _replace_dgrad(dgrad: Node) -> None:
-    """What is left out is 2^-14 of a product, which the result's rounding hides."""
+    """The products that are left out are as small as float32's rounding."""
     emit = Emitter(dgrad)
-    gradients, weights = (_parts(emit, arg(dgrad, side), 2) for side in (0, 1))
-    pairs = [(x, weights[0]) for x in gradients] + [(gradients[0], x) for x in weights[1:]]
+    gradients, weights = (_parts(emit, arg(dgrad, side), _EXACT) for side in (0, 1))
+    pairs = [(x, y) for place, x in enumerate(gradients) for y in weights[: _EXACT - place]]
     lefts, rights = map(list, zip(*pairs))
     product = emit(gemms.MM, _joined(emit, lefts, 1), _joined(emit, rights, 0))
     for cast in list(dgrad.users):
