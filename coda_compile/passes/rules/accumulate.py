@@ -47,8 +47,9 @@ def add_into_gradients(graph: Graph, context: Context) -> None:
     if inductor_config.triton.cudagraphs or inductor_config.cpp_wrapper:
         return
     end = graph.output_node()
-    for slot, output in enumerate(outputs := list(arg(end, 0))):
-        is_weight = slot in end.meta.get(tags.WEIGHTS, ()) and nodes.is_tensor(output)
+    outputs = list(arg(end, 0)) if tags.WEIGHTS in end.meta else []
+    for slot, output in enumerate(outputs):
+        is_weight = slot in end.meta[tags.WEIGHTS] and nodes.is_tensor(output)
         sizes = [static(size) or 0 for size in shape(output)] if is_weight else []
         if len(sizes) < 2 or not all(sizes) or outputs.count(output) > 1 or _is_copied(end, slot, sizes):
             continue
