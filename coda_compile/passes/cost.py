@@ -35,7 +35,7 @@ _LONGER_AFTER_A_WAIT = 4
 # flash-attn-4 costs the host more than cuDNN does. GPT-2, with 1.3e10, gains nothing from it.
 _PRODUCTS_THAT_HIDE_FLASH_4 = 4e10
 # The rest are not fitted. They follow from bytes moved, and from losing under 1% with nothing to skip.
-_LEAST_ROWS_PER_COPIED_DEPTH = 4
+_LEAST_ROWS_PER_COPIED_DEPTH = 2
 _FLOPS_PER_BYTE = 230
 _LEAST_BUSY_SHARE = 0.9
 _LEAST_ACCUMULATED_BYTES, _FEW_ELEMENTS = 2**23, 2**19

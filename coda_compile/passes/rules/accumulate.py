@@ -154,7 +154,7 @@ def _add_last(gradient: _Gradient, total: Node) -> bool:
     last = nodes.strip(total, lambda x: is_op(x, *nodes.RESHAPES) and len(x.users) == 1)
     # Siblings' wgrads are computed transposed, and then copied.
     is_turned = is_op(last, aten.permute) and _is_launched(arg(last, 0)) and not nodes.is_plain(last)
-    is_copied = is_turned or (nodes.is_pointwise(last) and nodes.is_plain(total))
+    is_copied = is_turned or ((nodes.is_pointwise(last) or is_op(last, aten.cat)) and nodes.is_plain(total))
     if len(last.users) != 1 or not is_copied or fake(last).dtype not in nodes.FLOATS:
         return False
     (user,), emit = total.users, Emitter.after(total).as_glue()

@@ -83,6 +83,11 @@ def swiglu(gate, up, down, x):
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down).float().square().mean()
 
 
+def head_by_head(merged, x):
+    gate, up = F.linear(x, merged).unflatten(1, (2, 2, 64)).unbind(2)
+    return F.silu(gate) * up
+
+
 # The model, its inputs, options, and the operator that adds to a gradient.
 OWN_KERNELS = {
     "experts": lambda: (SortedTokens(), [torch.randn(150, WIDTH), routing("even", 150)], {}, "add_launch"),
@@ -93,6 +98,12 @@ OWN_KERNELS = {
         "add_launch",
     ),
     "fp8": lambda: (*OWN_KERNELS["dense"]()[:2], {"precision": "fp8"}, "add_launch"),
+    "regrouped": lambda: (
+        Function(head_by_head, weight(256, 64)),
+        [torch.randn(150, 64, requires_grad=True)],
+        OPTIONS,
+        "add_into",
+    ),
     "chunks of rows": lambda: with_a_head("mean", "add_into"),
     "chunks of the vocabulary": lambda: with_a_head("none", "add_launch"),
 }
