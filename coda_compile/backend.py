@@ -1,7 +1,9 @@
 """`torch.compile(backend="coda")`: Inductor, with our passes hooked into one compile."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +47,17 @@ def devices_of(inputs: Sequence[Any]) -> set[torch.device]:
     return {x.device for x in inputs if isinstance(x, torch.Tensor)}
 
 
+@contextlib.contextmanager
+def rarely_collecting() -> Iterator[None]:
+    """A full garbage collection walks through torch and transformers. They take 8% of a compile."""
+    youngest, *older = gc.get_threshold()
+    gc.set_threshold(youngest and max(youngest, 100_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(youngest, *older)
+
+
 def compile_graph(
     graph: GraphModule,
     inputs: Sequence[Any],
@@ -67,7 +80,7 @@ def compile_graph(
         def compile_without(rules: tuple[str, ...]) -> Any:
             return parts.compile_each(graph, inputs, own.without(rules), settings, _compile_part)
 
-        with progress.showing(""):
+        with progress.showing(""), rarely_collecting():
             return fallbacks.attempt(
                 compile_without, graph, () if ours.strict else fallbacks.OF_DYNAMOS_GRAPH, "forward"
             )
@@ -110,7 +123,7 @@ def _compile_partition(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any)
         return compiled
 
     phase = "backward" if kwargs.get("is_backward") else "forward"
-    with progress.showing(f"the {phase} pass"):
+    with progress.showing(f"the {phase} pass"), rarely_collecting():
         return fallbacks.attempt(
             compile_without, graph, () if hook.options.strict else fallbacks.OF_A_PARTITION, phase
         )
