@@ -57,6 +57,7 @@ from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch._inductor.lowering import fallback_handler, lowerings, make_fallback, register_lowering
 from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
+from torch._inductor.scheduler import FusedSchedulerNode, SchedulerNode
 from torch._inductor.virtualized import V, ops
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
@@ -142,6 +143,17 @@ def mend_nested_graph_breaks() -> None:
 
     InstructionTranslatorBase.create_resume = create_resume  # type: ignore[method-assign]
     PyCodegen.make_function_with_closure = make_function  # type: ignore[assignment, method-assign]
+
+
+@functools.cache
+def mend_loop_reordering() -> None:
+    """torch 2.11 fails an assertion where it reorders the loops of a `_foreach` call with fused readers."""
+    reorder = FusedSchedulerNode.reorder_loops_by_dep_pair
+
+    def reorder_if_flat(self: Any, *dependencies: Any) -> bool:
+        return all(isinstance(x, SchedulerNode) for x in self.snodes) and reorder(self, *dependencies)
+
+    FusedSchedulerNode.reorder_loops_by_dep_pair = reorder_if_flat  # type: ignore[assignment, method-assign]
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ from coda_compile.torch_internals import (
     forget_node_order,
     inductor_config,
     is_inside_a_transform,
+    mend_loop_reordering,
     min_cut_rematerialization_partition,
     view_to_reshape,
 )
@@ -91,6 +92,7 @@ class Hook(InferenceAwarePass):
         if not (target := self.target_for(graph)):
             return
         allow_guards_on_declared_ranges()
+        mend_loop_reordering()
         snapshot = None if self.options.strict else Snapshot(graph)
         context = Context(
             self.options,

@@ -325,7 +325,7 @@ class Region:
                 )
                 if is_reader and tags.KEEP_APART not in user.meta:
                     found |= made & set(map(nodes.without_views, user.all_input_nodes))
-        return {node for node in found if self._is_recomputable(node)}
+        return {x for x in found if self._is_recomputable(x) and self._schedule.is_read_soon(x)}
 
     def _can_delay(self, node: Node) -> bool:
         return not any(map(nodes.is_impure, nodes.descendants_before([node], self._schedule.point)))

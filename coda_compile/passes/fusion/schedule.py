@@ -51,6 +51,13 @@ class Schedule:
             return False
         return True
 
+    def is_read_soon(self, node: Node) -> bool:
+        """Whether no attention lies before its first reader, or it would wait through a layer's peak."""
+        step, reader = self.point, min(nodes.consumers(node), default=self.point)
+        while step < reader and not nodes.is_attention(step):
+            step = step.next
+        return not step < reader
+
     def hoist(self, operands: Iterable[Node]) -> None:
         for node in sorted(nodes.ancestors_after(operands, self.point)):
             self.point.prepend(node)

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from coda_compile.ops.launch import run
 from coda_compile.passes.hooks import FUSE, Hook
+from coda_compile.torch_internals import mend_loop_reordering
 
 aten = torch.ops.aten
 
@@ -34,6 +35,9 @@ def test_through_inductor(device, monkeypatch):
     )
     (swiglu,) = fusions(report, "backward", "exp", module="gate_proj")
     assert [x.kind for x in swiglu.program.sections[0].inputs].count("tile") == 2
+    # The layer's normed input is made for its wgrads, and does not wait through the MLP.
+    (residual,) = fusions(report, "backward", "add", "mean", module="o_proj")
+    assert [x.kind for x in residual.program.outputs].count("tile") == 2
     assert any(sum(place >= 0 for place in args[4]) == 2 for target, args in calls if target is run)
     casts = [len(args[0]) for target, args in calls if target is aten._foreach_copy.default]
     assert len(casts) >= 2 and min(casts) >= 13
@@ -49,3 +53,15 @@ def test_casts_share_one_triton_kernel():
         given[0] = given[0].bfloat16()
     code = code_of(step, given, mode)
     assert build_triton_kernels(code) == 1 and code.count("= empty_strided_cuda(") <= 6
+
+
+@pytest.mark.quick
+def test_such_a_kernel_may_take_in_readers_of_two_layouts():
+    def step(*weights):
+        first, second = aten._foreach_copy(list(map(torch.empty_like, weights)), weights)
+        return first, second, first.exp(), second.exp(), first.t().contiguous()
+
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        given = [torch.empty(rows, 8, device="cuda:0") for rows in (64, 32)]
+    mend_loop_reordering()
+    assert "triton_for_fused" in code_of(step, given, mode)
