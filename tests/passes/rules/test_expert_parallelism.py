@@ -60,7 +60,7 @@ def test_any_count_of_tokens(function, min_rows, device):
         and fusions(report, "forward", "exp")
         and fusions(report, "backward", "mul")
     )
-    assert any(x.bytes for x in report.leftovers) and all("_plain)(" in x for x in code)
+    assert any(x.bytes for x in report.leftovers) and all(" >= 2 else " in x for x in code)
 
 
 def test_under_fp8_they_stay_in_bfloat16():
