@@ -9,7 +9,7 @@ from functools import partial
 
 from benchmarks.harness import training
 from benchmarks.harness.command import make_parser, positive_int, recording, render_stored
-from benchmarks.harness.compilers import BY_HAND, FP8, PREPARED
+from benchmarks.harness.compilers import BY_HAND, FP8, PORTABLE, PREPARED
 from benchmarks.workloads.models import (
     LIGER_FAMILIES,
     OTHER_WORKLOADS,
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--sequence", type=positive_int, help="their length, instead of the workload's")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["plain"], help="ways to train each")
     contenders = ["eager", "inductor", "liger", "coda", "coda-low-memory"]
-    others = [PREPARED, "coda-no-masks", "coda-no-flash-4", BY_HAND, *FP8]
+    others = [PREPARED, PORTABLE, "coda-no-masks", "coda-no-flash-4", BY_HAND, *FP8]
     training.add_arguments(parser, contenders, others)
     arguments = parser.parse_args()
     if arguments.render:

@@ -25,6 +25,8 @@ _COLOURS = {
     "coda": "#d55e00",
     "coda-low-memory": "#e69f00",
     "coda-prepare": "#661100",
+    "coda-epilogue": "#661100",
+    "coda-portable": "#ddcc77",
     "scaled-mm": "#999999",
     "scaled-mm-fast": "#000000",
     "grouped-mm": "#999999",

@@ -18,6 +18,8 @@ Function = Callable[..., Any]
 FP8 = ("torchao-rowwise", "torchao-tensorwise", "coda-fp8")
 BY_HAND = "inductor-by-hand"
 PREPARED = "coda-prepare"
+WITH_EPILOGUE = "coda-epilogue"
+PORTABLE = "coda-portable"
 COMPILED = (
     *FP8,
     "inductor",
@@ -25,6 +27,8 @@ COMPILED = (
     BY_HAND,
     "coda",
     PREPARED,
+    WITH_EPILOGUE,
+    PORTABLE,
     "coda-low-memory",
     "coda-no-masks",
     "coda-no-flash-4",
@@ -87,6 +91,8 @@ def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Funct
         options = strict_options(device)
         if contender == "coda-low-memory":
             options["coda.low_memory_loss"] = True
+        if contender == PORTABLE:
+            options["coda.target"] = "portable"
         if contender == "coda-fp8":
             options["coda.precision"] = "fp8"
         if contender == "coda-no-flash-4":

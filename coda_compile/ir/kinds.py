@@ -13,6 +13,8 @@ from coda_compile.ir import fp8
 LOWEST_FLOAT = -3.4028234663852886e38
 ROW_BLOCK = 16  # the rows of a block sum, and the fewest that a sample may have
 SAMPLE_ALIGNMENT = 128  # of the rows at which aligned samples start
+BLOCK_KINDS = ("block_sum", "block_max", "block_argmax")
+GROUP_PARTS = (64, 32)  # the columns of one part of a group's maximum
 SAMPLE_KINDS = ("sample", "aligned_sample")
 
 
@@ -102,6 +104,24 @@ def _row_reduction(operator: str, identity: float) -> OutputKind:
     )
 
 
+def _by_block(operator: str, identity: float) -> OutputKind:
+    """One partial result for each column of each block of rows."""
+    return OutputKind(
+        lambda e: (e.blocks, e.width),
+        collect=lambda x, *sizes: getattr(in_tiles(x.T, ROW_BLOCK, identity), operator)(2),
+    )
+
+
+def _by_period(operator: str) -> OutputKind:
+    """One result for each row of each period."""
+    return OutputKind(
+        lambda e: (e.groups, e.rows),
+        is_grouped=True,
+        collect=lambda x, period, tile_width: getattr(in_tiles(x, period, -math.inf), operator)(2),
+        reduces="columns",
+    )
+
+
 def _below_peak(x: Any, tile_width: int) -> Any:
     tiles = in_tiles(x, tile_width, -math.inf)
     return tiles - tiles.amax(2, keepdim=True).clamp(min=LOWEST_FLOAT)
@@ -148,9 +168,11 @@ OUTPUT_KINDS = {
     "column_sum": OutputKind(
         lambda e: (e.width,), collect=lambda x, *sizes: x.sum(0), reduces="rows", operator="sum"
     ),
-    "block_sum": OutputKind(
-        lambda e: (e.blocks, e.width), collect=lambda x, *sizes: in_tiles(x.T, ROW_BLOCK, 0).sum(2)
-    ),
+    "block_sum": _by_block("sum", 0.0),
+    "block_max": _by_block("amax", -math.inf),
+    "block_argmax": _by_block("argmax", -math.inf),
+    "group_max": _by_period("amax"),
+    "group_argmax": _by_period("argmax"),
     "row_sum": _row_reduction("sum", 0.0),
     "row_max": _row_reduction("amax", -math.inf),
     # Within each tile, the first column that holds a row's maximum.

@@ -31,12 +31,9 @@ def run(program: Program, tensors: Sequence[Tensor]) -> None:
             inputs = [_numbers(x) if x.dtype == torch.uint8 else x for x in own.inputs]
             values = evaluate(section, accumulators, inputs, (problem.rows, width))
             for spec, output in zip(section.outputs, own.outputs):
-                results.append(
-                    (
-                        output,
-                        spec.traits.collect(values[spec.value], spec.period, program.tile_width(section)),
-                    )
-                )
+                result = spec.traits.collect(values[spec.value], spec.period, program.tile_width(section))
+                is_cast = spec.traits.is_matrix and spec.dtype == fp8.BYTES
+                results.append((output, _bytes(result) if is_cast else result))
         # Written last, since an output may be an input's buffer.
         for output, result in results:
             if given.flags and not program.terms:
@@ -60,6 +57,10 @@ def dequantized_weights(data: Tensor, scales: Tensor) -> Tensor:
 
 def _numbers(data: Tensor) -> Tensor:
     return torch.arange(256, device=data.device).byte().view(torch.float8_e4m3fn).float()[data.int()]
+
+
+def _bytes(numbers: Tensor) -> Tensor:
+    return numbers.clamp(-fp8.LARGEST, fp8.LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def _dequantize_operands(given: Grouped[Tensor], height: int) -> None:

@@ -36,6 +36,7 @@ from coda_compile.passes.rules import (
     mutation,
     recompute,
     rounding,
+    single_products,
 )
 from coda_compile.passes.rules.attention import causal, flash, joined_queries, masks, pair_order, written_out
 from coda_compile.passes.rules.experts import (
@@ -98,6 +99,7 @@ PIPELINE = [
     ),
     # Bring spellings to one form.
     Pass(JOINT, complex_numbers.as_real_pairs, gives=[tags.IDIOM], ends=[Fact.AS_TRACED]),
+    Pass(JOINT, single_products.as_matrices),
     Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
     Pass(JOINT, lifetimes.unpack_in_the_gemms_type, any_graph=True),
     Pass(JOINT, copies.skip_inner_copies, needs=[Fact.TIDY]),

@@ -3,13 +3,22 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, assert_close_enough, fusions, options_for, planned, recording, results, weight
+from agreement import (
+    Function,
+    assert_close_enough,
+    fusions,
+    options_for,
+    planned,
+    recording,
+    results,
+    weight,
+)
 from agreement import check as check_model
 
 import coda_compile
 from coda_compile.api.epilogues import GemmEpilogue
 from coda_compile.cli import check
-from examples import paper_kernels, siglip
+from examples import paper_kernels, retrieval, siglip
 
 pytestmark = pytest.mark.quick
 
@@ -106,6 +115,9 @@ def gaps(acc):
 IDEAS = {
     "maximum": ("amax", lambda acc, step: acc.amax(1)),
     "maximum of a map": ("amax", lambda acc, step: (acc * step).clamp(max=3).relu().log1p().amax(1)),
+    "best of a row": ("argmax", lambda acc, step: (acc * step).max(1).values),
+    "best of a column": ("argmax", lambda acc, step: (acc * step).max(0).values),
+    "maximum of a column": ("amax", lambda acc, step: (acc * step).amax(0)),
     "clamp": ("clamp_max", lambda acc, step: acc.clamp(-3, 2) + acc.clamp(-step, step)),
     "round": ("round", lambda acc, step: (acc * step).round() * acc),
     "floor": ("floor", lambda acc, step: (acc * step).floor() * acc + (acc / 4).ceil() - (acc / 4).trunc()),
@@ -206,3 +218,40 @@ def test_siglip_as_an_epilogue(device, without_codegen):
         actual = run(siglip.EpilogueLoss.apply, torch.bfloat16)
     assert_close_enough(actual, *(run(siglip.plain_loss, x) for x in (torch.bfloat16, torch.float32)))
     assert fusions(report, "forward", "sigmoid", "log1p", "sum")
+
+
+def with_a_mask(*tensors):
+    """Whole numbers, so that every run picks the same tokens, among many ties."""
+    weights = [(x * 1.5).round() / 4 for x in tensors]
+    return weights, torch.arange(96) < torch.randint(1, 97, (5, 1))
+
+
+RETRIEVAL = {
+    "max_sim": ("group_argmax", lambda: with_a_mask(torch.randn(6, 32, 16), torch.randn(5, 96, 16))),
+    "pooling": (
+        "block_argmax",
+        lambda: with_a_mask(torch.randn(5, 96, 16), torch.randn(203, 16), torch.randn(203) - 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RETRIEVAL)
+@pytest.mark.parametrize("form", ["plain", "epilogue", "compiled epilogue"])
+def test_retrieval(name, form, device, without_codegen):
+    (kind, draw), plain = RETRIEVAL[name], getattr(retrieval, f"plain_{name}")
+    weights, mask = draw()
+    own = plain if form == "plain" else getattr(retrieval, name)
+    if form != "epilogue":
+        own = torch.compile(own, backend="coda", options=options_for(device), fullgraph=True)
+
+    def run(function, dtype):
+        model = Function(function, *weights).to(device, dtype)
+        return results(model, model, [mask.to(device)])
+
+    for epilogue in (retrieval.best_in_documents, retrieval.best_in_texts):
+        epilogue._compiled.clear()
+    with recording() as report:
+        actual = run(own, torch.bfloat16)
+    assert_close_enough(actual, run(plain, torch.bfloat16), run(plain, torch.float32))
+    kinds = {output.kind for output in fusions(report, "forward", "argmax")[-1].program.outputs}
+    assert kind in kinds and ("tile" in kinds) == (form == "plain" and name == "pooling")

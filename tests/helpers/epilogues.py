@@ -80,8 +80,34 @@ def entropy(m, n, k):
 
 def best_column(m, n, k):
     def function(x, w, scores):
-        # Whole numbers, so that no rounding decides between columns, and many of them tie.
-        return ((x @ w).float() * 0 + scores.float().floor()).argmax(1)
+        return whole_scores(x, w, scores).argmax(1)
+
+    return function, (*linear(m, n, k), draw(m, n))
+
+
+def whole_scores(x, w, scores):
+    """No rounding decides between them, and many tie."""
+    return ((x @ w).float() * 0 + scores.float().floor()).bfloat16()
+
+
+def best_of_groups(m, n, k):
+    def function(*operands):
+        return tuple(whole_scores(*operands).unflatten(1, (-1, 96)).max(2))
+
+    return function, (*linear(m, n + -n % 96, k), draw(m, n + -n % 96))
+
+
+def best_of_samples(m, n, k):
+    def function(*operands):
+        return tuple(whole_scores(*operands).unflatten(0, (2, -1)).max(1))
+
+    return function, (*linear(m + m % 2, n, k), draw(m + m % 2, n))
+
+
+def in_fp8(m, n, k):
+    def function(x, w, scores):
+        # Exact, with many ties between two FP8 numbers.
+        return ((x @ w).float() * 0 + scores.float() * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
 
     return function, (*linear(m, n, k), draw(m, n))
 
@@ -185,7 +211,8 @@ def rounded_band(m, n, k):
 CASES = (
     *(plain, transposed, left_transposed, residual_rms, swiglu, geglu_with_row_major_weights, cross_entropy),
     *(swiglu_backward, norm_backward, column_sums, qk_norm_rope, interleaved_rope, mixed_types, many_maps),
-    *(modulation, aligned_modulation, entropy, best_column, rounded_band),
+    *(modulation, aligned_modulation, entropy, best_column, best_of_groups, best_of_samples),
+    *(rounded_band, in_fp8),
 )
 
 

@@ -342,7 +342,27 @@ SLICES = {
     "last sample": lambda z, n: z[-1:],
     "two overlapping": lambda z, n: torch.cat((z[..., :n, :], z[..., -n:, :]), -2),
 }
+
+
 # Each takes the logits, an earlier value, and labels.
+def pooled(x, dim):
+    return x * x.max(dim, True).values.tanh()
+
+
+# Each takes a value and a matrix. Those that end in a launch say in which kind of output.
+MAXIMA = {
+    "of samples": ("block_argmax", lambda x, w: pooled(x @ w, -2)),
+    "of all rows": ("block_argmax", lambda x, w: pooled(x.flatten(0, 1) @ w, 0).view_as(x)),
+    "of rows, by einsum": ("row_argmax", lambda x, w: pooled(torch.einsum("...d,hd->...h", x, w), -1)),
+    "of groups": (
+        "group_argmax",
+        lambda x, w: pooled((x @ torch.cat([w, w.T], 1)).unflatten(-1, (2, WIDTH)), -1).sum(-2),
+    ),
+    "of small groups": (None, lambda x, w: pooled(heads(x @ w), -1).flatten(-2)),
+    "across groups": (None, lambda x, w: pooled(heads(x @ w), -2).flatten(-2)),
+    "across samples": (None, lambda x, w: pooled(x @ w, 0)),
+    "of a batched product": (None, lambda x, w: pooled(torch.einsum("bsd,btd->bst", x, x @ w), -1) @ x / 9),
+}
 ENDS = {
     "value": lambda x, y, labels: x,
     "two values": lambda x, y, labels: (x, y, x.clone()),

@@ -37,6 +37,10 @@ def Int32(value):
     return register(value, np.int32)
 
 
+def Boolean(value):
+    return register(value, bool)
+
+
 def _rounded_bits(x, dtype):
     bits = torch.from_numpy(np.array(x)).to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
     return Int32(bits.int().numpy() & 0xFFFF)
@@ -115,7 +119,8 @@ class Machine:
         return Int32(self.memory.view(np.int32)[address // 4])
 
     def float_op(self, name, *operands):
-        meanings = {"abs": np.abs, "rcp.approx.ftz": np.reciprocal, "fma.rn": lambda x, y, z: x * y + z}
+        meanings = {"max": np.maximum, "min": np.fmin}
+        meanings |= {"abs": np.abs, "rcp.approx.ftz": np.reciprocal, "fma.rn": lambda x, y, z: x * y + z}
         return Float32(meanings[name](*(x.astype(np.float64) for x in operands)))
 
     def pack(self, dtype, even, odd):

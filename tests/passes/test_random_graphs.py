@@ -20,6 +20,7 @@ from graph_parts import (
     ENDS,
     GEMMS,
     MASKS,
+    MAXIMA,
     NORMS,
     ODD_BLOCKS,
     OTHERS,
@@ -350,3 +351,18 @@ def test_a_random_block_around_a_4_bit_gemm_agrees_with_eager(name, without_code
 
     found = rules_where_it_agrees(Function(function, vectors_of_blocks()[0], matrices[1].clone()))
     assert ("4bit" in found) == (name in OPENED)
+
+
+@pytest.mark.parametrize("name", MAXIMA)
+def test_a_random_block_around_a_maximum_agrees_with_eager(name, without_codegen):
+    pick, (kind, pool) = random.Random(f"{SEED} {name}"), MAXIMA[name]
+    norm, step = (table[pick.choice(sorted(table.keys() - SQUARE))] for table in (NORMS, OTHERS))
+
+    def function(vectors, first, second, x, labels, real):
+        y = step(pool(norm(x * vectors[0], x, first, *vectors), first), x, second, *vectors)
+        return ENDS["cross-entropy"](F.linear(y, second), y, labels)
+
+    with recording() as report:
+        rules_where_it_agrees(Function(function, vectors_of_blocks()[0], *torch.randn(2, WIDTH, WIDTH) / 6))
+    kinds = {x.kind for fusion in report.fusions for x in fusion.program.outputs if "argmax" in x.kind}
+    assert kind in kinds if kind else kinds <= {"row_argmax"}

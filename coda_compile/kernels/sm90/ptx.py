@@ -226,6 +226,9 @@ def load_shared_pair(dtype: str, address: Int32) -> list[Int32]:
 def store_shared_pair(dtype: str, address: Int32, even: Any, odd: Any) -> None:
     if dtype == "float32":
         asm("st.shared.v2.f32 [$0], {$1, $2};", [], address, even, odd, ordered=True)
+    elif dtype == fp8.BYTES:
+        text = "{.reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $2, $1; st.shared.b16 [$0], h;}"
+        asm(text, [], address, even, odd, ordered=True)
     else:
         bits = select(even, Int32(1), Int32(0)) | select(odd, Int32(256), Int32(0))
         asm("st.shared.u16 [$0], $1;", [], address, bits, ordered=True)

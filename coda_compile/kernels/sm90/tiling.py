@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from coda_compile.ir import fp8
-from coda_compile.ir.kinds import SAMPLE_ALIGNMENT
+from coda_compile.ir.kinds import BLOCK_KINDS, SAMPLE_ALIGNMENT
 from coda_compile.ir.program import Problem, Program, Tiling
 from coda_compile.ir.sections import Input, Output, Section
 from coda_compile.ir.sizes import ITEM_BYTES, ceil_div
@@ -231,7 +231,7 @@ def _registers(section: Section, tiling: Tiling) -> int:
     total = blocks * tiling.columns // 2
     total += sum(held.get(x.kind) or ITEM_BYTES[x.dtype] * tiling.box // 8 for x in section.inputs)
     total += sum(tiling.box // 2 for output in section.outputs if output.traits.reduces == "rows")
-    total += sum(tiling.box // 4 for output in section.outputs if output.kind == "block_sum")
+    total += sum(tiling.box // 4 for output in section.outputs if output.kind in BLOCK_KINDS)
     # Each element of a ragged row's reduction is masked.
     total += 24 * (tiling.ragged and any(output.traits.reduces == "columns" for output in section.outputs))
     # Values that wait for their FP8 scale mostly take the place of the accumulators that they came from.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from coda_compile.ir.kinds import SAMPLE_KINDS
+from coda_compile.ir.kinds import BLOCK_KINDS, SAMPLE_KINDS
 from coda_compile.ir.sections import Input, Output
 from coda_compile.passes.fusion.operands import Operand
 from coda_compile.passes.graph import frames, gemms, grouped, nodes
@@ -13,7 +13,7 @@ from coda_compile.passes.graph.context import Context, Decline, accepts
 from coda_compile.passes.graph.nodes import arg, aten, is_op, shape
 from coda_compile.report import reasons
 
-_ACROSS_ROWS = ("column_sum", "block_sum", "block_scales", *SAMPLE_KINDS)
+_ACROSS_ROWS = ("column_sum", "block_scales", *BLOCK_KINDS, *SAMPLE_KINDS)
 
 
 def check(gemm: Node, context: Context) -> None:

@@ -6,11 +6,13 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_compile import notices
+from coda_compile.ir import fp8
 from coda_compile.ops.quantize import quantize
 from coda_compile.passes.fusion import (
     experts,
     gathers,
     gemm_groups,
+    maxima,
     memory_passes,
     speculation,
     weight_gradients,
@@ -48,6 +50,7 @@ class _Fuser:
         self._skips = Skips.of(context)
 
     def run(self) -> None:
+        maxima.split_pairs(self._graph)
         widening.make_room_for_shared_columns(self._graph, self._context)
         # Weight gradients go last, so that other epilogues can first adopt their operands.
         self._fuse_gemms(over_tokens=False)
@@ -224,6 +227,7 @@ def _taken_over(plan: Plan) -> tuple[tuple[str, ...], tuple[str, ...]]:
         needed = nodes.ancestors_after(ends, min(region.roots))
         own = [node for node in region.tracer.traced if node in needed and node not in region.roots]
         own += [node for reduction in region.reductions for node in (*reduction.covers, reduction.node)]
+        own += [x.node for x in region.exports if x.node.target is nodes.CAST and x.output.dtype == fp8.BYTES]
         own += [node for node in region.adopted if not nodes.is_getitem(node)]
         own += [nodes.arg(x.node, 0) for x in region.exports if x.output.traits.fp8_height]
         steps += [node for node in sorted(set(own)) if not nodes.is_view(node)]

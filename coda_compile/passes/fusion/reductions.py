@@ -1,26 +1,22 @@
 """Reductions that end an epilogue. A launch finishes its column sums; Inductor finishes each row's parts."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
 
-from coda_compile.ir.kinds import OUTPUT_KINDS, ROW_BLOCK
+from coda_compile.ir.kinds import OUTPUT_KINDS
 from coda_compile.ir.sections import Output
 from coda_compile.ir.sizes import dtype_name
-from coda_compile.passes.fusion import sample_sums
+from coda_compile.passes.fusion import maxima, samples
+from coda_compile.passes.fusion.maxima import Finish
 from coda_compile.passes.fusion.schedule import Schedule
 from coda_compile.passes.fusion.tracer import Tracer
 from coda_compile.passes.graph import frames, gemms, nodes
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.frames import UNIT, Axis, Frame
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
-
-Finish = Callable[
-    [Emitter, list[Node], int], Node
-]  # from the outputs and the tile's width, up to shape and type
 
 _KINDS: dict[tuple[str | None, str], str] = {
     (x.reduces, x.operator): name for name, x in OUTPUT_KINDS.items() if x.operator
@@ -65,12 +61,13 @@ def find(user: Node, tracer: Tracer, schedule: Schedule) -> list[Reduction]:
     ):
         return []
     found = None
-    if nodes.is_row_argmax(user):
-        found = _argmax(user, tracer)
+    if is_op(user, aten.argmax):
+        found = _maximum(user, tracer, schedule)
     elif not nodes.is_tensor(user) or not {fake(user).dtype, fake(source).dtype} <= set(nodes.FLOATS):
         return []
     elif is_op(user, aten.mean, *(getattr(aten, operator) for _, operator in _KINDS)):
-        found = _reduction(user, tracer) or _sum_by_sample(user, tracer, schedule)
+        partial = _maximum if is_op(user, aten.amax) else _sum_by_sample
+        found = _reduction(user, tracer) or partial(user, tracer, schedule)
     elif is_op(user, aten.gather):
         found = _pick(user, tracer, schedule)
     elif user.target is aten.sub.Tensor and not user.kwargs:
@@ -103,10 +100,6 @@ def _are_added(first: Reduction, second: Reduction, tracer: Tracer) -> bool:
     return total in second.node.users and gemms.is_plain_sum(total) and forms[0] == forms[1]
 
 
-def _without(frame: Frame, axis: Axis) -> Frame:
-    return frame.with_dims([UNIT if dim.axis == axis else dim for dim in frame.dims])
-
-
 def _reduced_axis(node: Node, frame: Frame) -> Axis | None:
     axes: tuple[Axis, ...] = ("column", "row")
     return next((axis for axis in axes if set(frame.along(axis)) <= nodes.reduced_dims(node)), None)
@@ -123,7 +116,7 @@ def _reduction(node: Node, tracer: Tracer) -> Reduction | None:
         return None
     packet = getattr(aten, operator)
     target = packet.dim_IntList if packet is aten.sum else packet.default
-    dims, kept = nodes.reduced_dims(node), _without(source.frame, axis)
+    dims, kept = nodes.reduced_dims(node), source.frame.without(axis)
     others = [index for index in sorted(dims) if kept.dims[index].axis]
 
     def finish(emit: Emitter, outputs: list[Node], width: int) -> Node:
@@ -146,39 +139,18 @@ def _sum_by_sample(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction 
     kept = source.frame.with_dims([UNIT if i in dims else dim for i, dim in enumerate(source.frame.dims)])
     if not is_op(node, aten.sum) or (length := kept.sample_rows) is None:
         return None
-    samples, ops, values = kept.count("row"), tracer.ops, [source.value]
-    if not nodes.same(length % ROW_BLOCK, 0):
-        if kept.key not in tracer.odd_samples:
-            emit = Emitter(schedule.point, node).as_glue()
-            tracer.odd_samples[kept.key] = frames.from_matrix(
-                emit, sample_sums.is_odd(emit, samples), _without(kept, "column")
-            )
-        is_odd, zero = tracer.value(tracer.odd_samples[kept.key], source.frame), ops.constant(0)
-        values = [ops("where", is_odd, zero, source.value), ops("where", is_odd, source.value, zero)]
+    values = samples.kept_apart(node, source.value, kept, 0, tracer, schedule)
 
     def finish(emit: Emitter, sums: list[Node], width: int) -> Node:
-        blocks = sample_sums.blocks_by_sample(emit, sums, samples, length)
+        blocks = samples.blocks_by_sample(emit, sums, kept.count("row"), length, 0)
         return frames.from_matrix(emit, emit(aten.sum.dim_IntList, blocks, [1]), kept)
 
     return Reduction(node, arg(node, 0), [Output("block_sum", value) for value in values], finish)
 
 
-def _argmax(node: Node, tracer: Tracer) -> Reduction | None:
-    """The first tile that holds a row's maximum tells the column."""
-    matrix = arg(node, 0)
-    source, dtype = tracer.traced[matrix], fake(nodes.narrowest(matrix)).dtype
-    if dtype not in nodes.FLOATS or source.frame.along("column") != [len(shape(matrix)) - 1]:
-        return None
-    # Rounding makes ties, which a reader of the stored matrix must see broken in the same way.
-    value = tracer.ops.pinned(source.value, dtype)
-
-    def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
-        tiles = emit(aten.argmax.default, partials[0], 0, True)
-        within = emit.cast(emit(aten.gather.default, partials[1], 0, tiles), torch.int64)
-        columns = emit(aten.add.Tensor, emit(aten.mul.Tensor, tiles, width), within)
-        return frames.from_matrix(emit, columns, _without(source.frame, "column"))
-
-    return Reduction(node, matrix, [Output("row_max", value), Output("row_argmax", value)], finish)
+def _maximum(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
+    found = maxima.find(node, tracer, schedule)
+    return found and Reduction(node, arg(node, 0), *found)
 
 
 def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
@@ -189,7 +161,7 @@ def _pick(node: Node, tracer: Tracer, schedule: Schedule) -> Reduction | None:
     schedule.check_ready([index])
     is_picked = tracer.is_column(index, source.frame, source.frame)
     value = tracer.ops("where", is_picked, source.value, tracer.ops.constant(0))
-    kept = _without(source.frame, "column")
+    kept = source.frame.without("column")
 
     def finish(emit: Emitter, partials: list[Node], width: int) -> Node:
         columns = emit.permute(frames.to_matrix(emit, arg(node, 2), kept), [1, 0])
@@ -211,7 +183,7 @@ def _sums_of_exponentials(difference: Node, tracer: Tracer, schedule: Schedule) 
     source, offset = tracer.traced[arg(difference, 0)], arg(difference, 1)
     if not nodes.is_tensor(offset) or offset in tracer.traced or schedule.is_ready([offset]):
         return []
-    kept = _without(source.frame, "column")
+    kept = source.frame.without("column")
     if not nodes.same_shape(shape(offset), kept.shape):
         return []
     powers = [user for user in difference.users if is_op(user, aten.exp)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from coda_compile.ir import fp8
 from coda_compile.ir.sections import Output
 from coda_compile.ir.sizes import dtype_name
 from coda_compile.ops.pin import pin
@@ -36,7 +37,9 @@ class Export:
 
     def view(self, emit: Emitter, result: Node) -> Node:
         """The node, from the launch's result."""
-        if fake(result).dtype != fake(self.node).dtype:  # it holds pairs
+        if fake(self.node).dtype == torch.float8_e4m3fn:
+            result = emit(aten.view.dtype, result, torch.float8_e4m3fn)
+        elif fake(result).dtype != fake(self.node).dtype:  # it holds pairs
             return emit.like(emit(aten.view.dtype, result, fake(self.node).dtype), self.node)
         return frames.from_matrix(emit, result, self.frame)
 
@@ -44,7 +47,9 @@ class Export:
     def keeps_strides(self) -> bool:
         if self.output.traits.fp8_height:
             return True
-        is_unpadded = self.frame.group or same(self.frame.columns % 8, 0)
+        is_unpadded = self.frame.group or same(
+            self.frame.columns % (16 // min(fake(self.node).itemsize, 2)), 0
+        )
         return bool(is_unpadded) and frames.is_row_major(self.node, self.frame)
 
 
@@ -67,7 +72,7 @@ class Region:
         self.exports: list[Export] = []
         self.adopted: list[Node] = []
         self._quantized: list[Node] = []
-        self._paired: list[Export] = []
+        self._encoded: list[Export] = []  # in a form that no later step reads
         self.refusals: dict[Node, str] = {}
         self._schedule, self._gemm_operands = schedule, gemm_operands
         self._limit, self._target, self._cost = limit, context.target, context.cost
@@ -133,6 +138,8 @@ class Region:
                 experts.check_epilogue(output for _, output in quantized.as_outputs(node, 0))
             self._quantized.append(node)
             return
+        if node.target is nodes.CAST and fake(node).dtype == torch.float8_e4m3fn:
+            return self._store_as_fp8(node)
         halves = interleaved.halves_paired_by(node) if self._is_grouped else []
         if halves and all(x in traced and traced[x].frame.is_whole for x in halves):
             return self._pair(node, halves)
@@ -154,12 +161,18 @@ class Region:
                 raise Decline("an operand is not laid out in the GEMM's rows, and would have to be copied")
         traced[node] = result
 
+    def _store_as_fp8(self, cast: Node) -> None:
+        source = self.tracer.traced[arg(cast, 0)]
+        if not source.frame.is_whole or fake(arg(cast, 0)).dtype not in nodes.FLOATS:
+            raise Decline("only floats of the result's size can be stored in FP8")
+        self._encoded.append(Export(cast, source.frame, Output("tile", source.value, fp8.BYTES)))
+
     def _pair(self, node: Node, halves: Sequence[Node]) -> None:
         frame = self.tracer.traced[halves[0]].frame
         if not frames.is_matrix(matrix := frame.reshape(shape(node)[:2])) or not same(frame.columns % 4, 0):
             raise Decline("the parts of a stack have other rows or columns than the GEMM")
         pairs = self.tracer.ops("pair", *(self.tracer.value(x, frame) for x in halves))
-        self._paired.append(Export(node, matrix, Output("tile", pairs, "float32")))
+        self._encoded.append(Export(node, matrix, Output("tile", pairs, "float32")))
 
     def _is_stored(self, node: Node) -> bool:
         """Whether a node will be in memory before the launch, whatever the epilogue does."""
@@ -200,11 +213,11 @@ class Region:
         inside = {
             *traced,
             *self._quantized,
-            *(export.node for export in self._paired),
+            *(export.node for export in self._encoded),
             *(node for reduction in self.reductions for node in (reduction.node, *reduction.covers)),
         }
         costs = self._costs(inside)
-        self.exports = list(self._paired)
+        self.exports = list(self._encoded)
         for node in sorted(traced, reverse=True):
             if all(user in inside for user in node.users):
                 continue

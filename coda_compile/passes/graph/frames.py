@@ -106,6 +106,9 @@ class Frame:
         dims[index] = dim
         return self.with_dims(dims, **changes)
 
+    def without(self, axis: Axis) -> Frame:
+        return self.with_dims([UNIT if dim.axis == axis else dim for dim in self.dims])
+
     def permute(self, order: Sequence[int]) -> Frame:
         return self.with_dims([self.dims[index] for index in order])
 

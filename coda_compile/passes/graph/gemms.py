@@ -121,6 +121,16 @@ def eligible(
     return [node for node in nodes.find(graph, MM, aten.addmm.default) if test(node, context)]
 
 
+def single_products(graph: Graph, context: Context) -> list[Node]:
+    """Each `bmm` with a batch of one, in a type that our kernels take."""
+    return [
+        node
+        for node in nodes.find(graph, aten.bmm.default)
+        if same(shape(node)[0], 1) and dtype_name(fake(node).dtype) in context.target.gemm_dtypes
+        if context.target.device_type in (None, fake(node).device.type) and context.cost.has_epilogues
+    ]
+
+
 def is_weight_gradient(gemm: Node) -> bool:
     """Whether a GEMM sums over the tokens."""
     return (nodes.is_backward(gemm) or tags.EARLY_WEIGHT_GRADIENT in gemm.meta) and is_transpose(arg(gemm, 0))

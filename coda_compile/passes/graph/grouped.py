@@ -56,7 +56,8 @@ def eligible(graph: Graph, context: Context) -> list[Node]:
 
 def has_our_gemms(graph: Graph, context: Context) -> bool:
     """Whether any GEMM, plain or grouped, is ours to take."""
-    return bool(gemms.eligible(graph, context, gemms.is_large) or eligible(graph, context))
+    dense = gemms.eligible(graph, context, gemms.is_large) or gemms.single_products(graph, context)
+    return bool(dense or eligible(graph, context))
 
 
 def as_masked(node: Node) -> tuple[Node, Node | None]:

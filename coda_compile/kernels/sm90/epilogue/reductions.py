@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -71,7 +72,16 @@ class RowReduction(Reduction):
     is_cheap_in_pieces = True
     identity = 0.0
 
+    @property
+    def span(self) -> int:
+        """The columns of one result."""
+        return self.output.period or self.place.width
+
     def visit(self, block: int, columns: list[int]) -> None:
+        for part, own in itertools.groupby(columns, lambda column: column // self.span):
+            self._visit_part(block, part, list(own))
+
+    def _visit_part(self, block: int, part: int, columns: list[int]) -> None:
         place = self.place
         for row in (2 * block, 2 * block + 1):
             elements = [self.value.at(row, column) for column in columns]
@@ -87,10 +97,12 @@ class RowReduction(Reduction):
                 self.state[row] = [
                     ptx.select(inside, *pair) for pair in zip(self.update(state, elements, columns), state)
                 ]
-            if columns[-1] >= place.width - 8:
-                self.store(
-                    (place.column_tile, place.row(row)), self.finish(self.state[row]), place.leads_row(row)
-                )
+            if columns[-1] % self.span >= self.span - 8:
+                index, enabled = place.column_tile, place.leads_row(row)
+                if self.output.period:
+                    index = index * (place.width // self.span) + part
+                    enabled &= index * self.span < place.columns
+                self.store((index, place.row(row)), self.finish(self.state.pop(row)), enabled)
 
     def combine(self, x: Float32, y: Float32) -> Float32:
         return x + y
@@ -122,15 +134,21 @@ class RowArgmax(RowMax):
         peak, position = state
         for element, column in zip(elements, columns):
             wins = (peak == peak) & ((element <= peak) ^ Boolean(True))
-            peak, position = scalar_maximum(peak, element), ptx.select(wins, Float32(column), position)
+            position = ptx.select(wins, Float32(column % self.span), position)
+            peak = scalar_maximum(peak, element)
         return [peak, position]
 
     def finish(self, state: list[Float32]) -> Float32:
-        loses = (state[0] == state[0]) ^ (state[0] == super().finish(state))
         position = state[1] + Float32((self.place.lane & 3) * 2)
-        return across_row(
-            functools.partial(ptx.float_op, "min"), ptx.select(loses, Float32(math.inf), position)
-        )
+        return across_row(_earlier, _unless_beaten(state[0], position, super().finish(state)))
+
+
+def _unless_beaten(own: Float32, position: Float32, peak: Float32) -> Float32:
+    return ptx.select((own == own) ^ (own == peak), Float32(math.inf), position)
+
+
+def _earlier(first: Float32, second: Float32) -> Float32:
+    return ptx.float_op("min", first, second)
 
 
 class RowSumExp(RowMax):
@@ -179,46 +197,76 @@ def _finite(peak: Float32) -> Float32:
     return scalar_maximum(peak, Float32(LOWEST_FLOAT))
 
 
-class ColumnSum(Reduction):
+class BlockSum(Reduction):
+    """Down each column of a block. A column's state is a list of numbers, of which the last is stored."""
+
+    identity = 0.0
+
+    def visit(self, block: int, columns: list[int]) -> None:
+        self._take(block, columns, starts=True)
+        first = self.place.block_row(block)
+        self._store_columns(columns, first // ROW_BLOCK, self.place.in_range & (first < self.place.rows))
+
+    def start(self, element: Float32, row: int) -> list[Float32]:
+        return [element]
+
+    def combine(self, first: list[Float32], second: list[Float32]) -> list[Float32]:
+        return [first[0] + second[0]]
+
+    def _take(self, block: int, columns: list[int], starts: bool) -> None:
+        for row in (2 * block, 2 * block + 1):
+            valid = self.place.row(row) < self.place.rows
+            for column in columns:
+                own = self.start(ptx.select(valid, self.value.at(row, column), Float32(self.identity)), row)
+                is_first = starts and row == 2 * block
+                self.state[column] = own if is_first else self.combine(self.state[column], own)
+
+    def _store_columns(self, columns: list[int], row: Any, enabled: Any) -> None:
+        # Eight lanes hold each column. Each exchange halves the columns that a lane still has.
+        place = self.place
+        states, first = [self.state[column] for column in columns], 0
+        for distance in (16, 8, 4):
+            upper, half = (place.lane & distance) != 0, len(states) // 2
+            states = [
+                self.combine(
+                    [ptx.select(upper, y, x) for x, y in zip(low, high)],
+                    [ptx.shuffle("bfly", ptx.select(upper, x, y), distance) for x, y in zip(low, high)],
+                )
+                for low, high in zip(states[:half], states[half:])
+            ]
+            first += (place.lane & distance) // distance * half
+        for offset, state in enumerate(states):
+            index = first + offset
+            column = place.thread_column + columns[0] + (index >> 1) * 8 + (index & 1)
+            self.store((row, column), state[-1], enabled & (column < place.columns))
+
+
+class BlockMax(BlockSum):
+    identity = -math.inf
+
+    def combine(self, first: list[Float32], second: list[Float32]) -> list[Float32]:
+        return [scalar_maximum(first[0], second[0])]
+
+
+class BlockArgmax(BlockMax):
+    def start(self, element: Float32, row: int) -> list[Float32]:
+        return [element, Float32((self.place.lane >> 2) + 8 * (row % 2))]
+
+    def combine(self, first: list[Float32], second: list[Float32]) -> list[Float32]:
+        (peak,) = super().combine(first, second)
+        return [peak, _earlier(*(_unless_beaten(own, position, peak) for own, position in (first, second)))]
+
+
+class ColumnSum(BlockSum):
     """Its tensor is a float32 workspace, which `column_sums` adds up and rounds."""
 
     def __init__(self, output: Output, value: Value, tensor: Any, place: Place) -> None:
         super().__init__(Output(output.kind, output.value), value, tensor, place)
 
     def visit(self, block: int, columns: list[int]) -> None:
-        self._add(block, columns, starts=block == 0)
+        self._take(block, columns, starts=block == 0)
         if block == self.place.blocks - 1:
-            self._store_sums(columns, self.place.partial_row, self.place.in_range)
-
-    def _add(self, block: int, columns: list[int], starts: bool) -> None:
-        for row in (2 * block, 2 * block + 1):
-            valid = self.place.row(row) < self.place.rows
-            for column in columns:
-                element = ptx.select(valid, self.value.at(row, column), Float32(0))
-                self.state[column] = element if starts and row == 2 * block else self.state[column] + element
-
-    def _store_sums(self, columns: list[int], row: Any, enabled: Any) -> None:
-        # Eight lanes hold each column. Each exchange halves the columns that a lane still sums.
-        place = self.place
-        sums, first = [self.state[column] for column in columns], 0
-        for distance in (16, 8, 4):
-            upper, half = (place.lane & distance) != 0, len(sums) // 2
-            sums = [
-                ptx.select(upper, high, low) + ptx.shuffle("bfly", ptx.select(upper, low, high), distance)
-                for low, high in zip(sums[:half], sums[half:])
-            ]
-            first += (place.lane & distance) // distance * half
-        for offset, total in enumerate(sums):
-            index = first + offset
-            column = place.thread_column + columns[0] + (index >> 1) * 8 + (index & 1)
-            self.store((row, column), total, enabled & (column < place.columns))
-
-
-class BlockSum(ColumnSum):
-    def visit(self, block: int, columns: list[int]) -> None:
-        self._add(block, columns, starts=True)
-        first = self.place.block_row(block)
-        self._store_sums(columns, first // ROW_BLOCK, self.place.in_range & (first < self.place.rows))
+            self._store_columns(columns, self.place.partial_row, self.place.in_range)
 
 
 REDUCTIONS: dict[str, type[Reduction]] = {
@@ -231,4 +279,8 @@ REDUCTIONS: dict[str, type[Reduction]] = {
     "row_weighted_sum": RowWeightedSum,
     "column_sum": ColumnSum,
     "block_sum": BlockSum,
+    "block_max": BlockMax,
+    "block_argmax": BlockArgmax,
+    "group_max": RowMax,
+    "group_argmax": RowArgmax,
 }
