@@ -1,4 +1,4 @@
-"""`check file.py:name`: an epilogue's accuracy, its registers and, on an H100, its speed."""
+"""`check file.py:name`: an epilogue's accuracy, registers, instructions and, on an H100, its speed."""
 
 import functools
 import json
@@ -59,6 +59,7 @@ def measure(epilogue: GemmEpilogue, size: Sequence[int] | None = None) -> dict[s
         "agrees": all(x <= 1.5 * y + 2**-8 for x, y in zip(ours, eager)),
         "registers": built and built.registers,
         "spilled_bytes": built and built.spilled_bytes,
+        "instructions": built and round(binary.instructions_per_element(program), 1),
     }
     timed: dict[str, Any] = {"ms": epilogue, "inductor_ms": torch.compile(epilogue.unfused)}
     for key, call in timed.items():
@@ -77,5 +78,5 @@ def _built(program: Program) -> binary.Binary | None:
             return binary.inspect(program)
         except FileNotFoundError as error:
             obstacle = str(error)
-    print(f"Registers and spills are unknown: {obstacle}.", file=sys.stderr)
+    print(f"Registers, spills and instructions are unknown: {obstacle}.", file=sys.stderr)
     return None

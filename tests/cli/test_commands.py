@@ -123,6 +123,8 @@ def test_check_prints_json():
     findings = json.loads(run.stdout)
     assert findings["agrees"]
     assert findings["registers"] > 0
+    # Two scales, an exponential, a reciprocal, three products and a sum, and the stores.
+    assert 8 <= findings["instructions"] <= 14
 
 
 def test_the_reference_target_and_check_need_no_cutedsl():
