@@ -11,6 +11,7 @@ import torch
 from coda_compile.ir.primitives import PRIMITIVES
 from coda_compile.ir.sections import Op, Output, Section
 from coda_compile.ir.sizes import dtype_name
+from coda_compile.passes.fusion.algebra.search import simplified
 from coda_compile.passes.fusion.operands import Operand
 
 
@@ -47,9 +48,7 @@ class Ops:
 
     def pinned(self, value: int, dtype: torch.dtype) -> int:
         """The value with a rounding that its readers will see."""
-        if dtype.itemsize != 2:
-            return value
-        rounded = self("round", value, attrs=(dtype_name(dtype),))
+        rounded = self("round", value, attrs=(dtype_name(dtype),)) if dtype.itemsize == 2 else value
         self._pinned.add(rounded)
         return rounded
 
@@ -60,8 +59,10 @@ class Ops:
     def tiles(self, *values: int) -> set[int]:
         return {slot for slot in self.reads(*values) if self.operands[slot].spec.kind == "tile"}
 
-    def section(self, accumulators: int, outputs: Sequence[Output]) -> tuple[Section, list[Operand]]:
-        """What the outputs need. As in Inductor, values are not rounded between ops.
+    def section(
+        self, accumulators: int, outputs: Sequence[Output], is_forward: bool = True
+    ) -> tuple[Section, list[Operand]]:
+        """What the outputs need, simplified. As in Inductor, values are not rounded between ops.
 
         But a pinned value is used as it would read back, and so is all that a memory pass stores.
         """
@@ -76,6 +77,8 @@ class Ops:
         finished = [
             dataclasses.replace(out, value=plain._before_store(renamed[out.value], out)) for out in outputs
         ]
+        exact = {renamed[x] for x in self._pinned if x in renamed}
+        exact |= {new.value for old, new in zip(outputs, finished) if new.value != renamed[old.value]}
         final = Ops()
         numbers: dict[int, int] = {}
         for number in plain._live([output.value for output in finished]):
@@ -83,7 +86,8 @@ class Ops:
             numbers[number] = final._copy(op, [numbers[arg] for arg in op.args], plain)
         finished = [dataclasses.replace(output, value=numbers[output.value]) for output in finished]
         inputs = tuple(operand.spec for operand in final.operands)
-        return Section(accumulators, inputs, tuple(final.table), tuple(finished)), final.operands
+        section = Section(accumulators, inputs, tuple(final.table), tuple(finished))
+        return simplified(section, [numbers[x] for x in exact if x in numbers], is_forward), final.operands
 
     def _copy(self, op: Op, args: list[int], source: Ops) -> int:
         return (

@@ -50,7 +50,7 @@ class Plan:
         is_forward: bool = False,
     ) -> None:
         self._target, self.schedule, self._returned = target, schedule, returned
-        self._parts = [self._part(region, accumulators) for region, accumulators in zip(regions, gemm_sums)]
+        self._parts = [self._part(region, sums, is_forward) for region, sums in zip(regions, gemm_sums)]
         self.regions = regions
         self.device = fake(regions[0].roots[0]).device
         self.gemm_sums = [gemm_sum for accumulators in gemm_sums for gemm_sum in accumulators]
@@ -85,11 +85,11 @@ class Plan:
             for output in reduction.stored
         ]
 
-    def _part(self, region: Region, accumulators: Sequence[GemmSum]) -> _Part:
+    def _part(self, region: Region, accumulators: Sequence[GemmSum], is_forward: bool) -> _Part:
         distinct: dict[Any, Output] = {self._key(x.output, x.node): x.output for x in region.exports}
         for reduction in region.reductions:
             distinct |= zip(self._reduction_keys(reduction), reduction.stored)
-        section, operands = region.tracer.ops.section(len(accumulators), list(distinct.values()))
+        section, operands = region.tracer.ops.section(len(accumulators), list(distinct.values()), is_forward)
         return _Part(
             region, accumulators, section, operands, {key: slot for slot, key in enumerate(distinct)}
         )

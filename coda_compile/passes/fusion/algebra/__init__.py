@@ -1,0 +1,1 @@
+"""Cheaper forms of an epilogue's arithmetic."""
