@@ -56,7 +56,7 @@ def _group_sum(x: Any, period: int) -> Any:
 
 _FUNCTIONS = (
     *("abs", "reciprocal", "floor", "sqrt", "rsqrt"),
-    *("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"),
+    *("exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"),
 )
 PRIMITIVES: dict[str, Primitive] = {
     # accumulator(index), load(input) and constant(number) take only an attribute.
@@ -82,6 +82,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "where": Primitive(lambda condition, x, y: x.where(condition, y)),
     "to_float": Primitive(lambda x: x.float()),
     "precise_tanh": Primitive(lambda x: x.tanh()),
+    # with_sign(x, y): the size of x, and the sign of y.
+    "with_sign": Primitive(lambda x, y: x.copysign(y)),
     # nearest(x): the nearest whole number, and of two, the even one.
     "nearest": Primitive(lambda x: x.round()),
     # round(x; dtype): x as it reads back from memory.

@@ -88,7 +88,6 @@ _ARITHMETIC: dict[str, Rule] = {name: _primitive(name) for name, x in PRIMITIVES
     "clamp_min": _primitive("maximum"),
     "clamp_max": _primitive("minimum"),
     "relu": lambda ops, x: ops("maximum", x, ops.constant(0)),
-    "exp2": lambda ops, x: ops("exp", ops("mul", x, ops.constant(math.log(2)))),
     "log2": lambda ops, x: ops("mul", ops("log", x), ops.constant(1 / math.log(2))),
     "fma": lambda ops, x, y, z: ops("add", ops("mul", x, y), z),
 }

@@ -192,6 +192,7 @@ def as_they_come(monkeypatch, make):
 ACTIVATIONS = {
     "tanh": (lambda z: F.gelu(z, approximate="tanh"), 2, 4),
     "written-out": (written_out_gelu, 2, 4),
+    "erf": (F.gelu, 4, 9),
 }
 
 

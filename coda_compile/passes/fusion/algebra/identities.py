@@ -5,11 +5,14 @@ is not. What moves is a constant factor, to a place where it costs nothing, such
 """
 
 import math
+import struct
 from collections.abc import Collection, Iterator
 
 from coda_compile.passes.fusion.algebra.terms import Term, as_term
 
 _MODERATE = 2.0**40  # a product of two such numbers is far from the ends of float32
+# Abramowitz and Stegun 7.1.26, as in the kernels' erf. In float32 they add up to one, so erf(0) is zero.
+_ERF_SLOPE, _ERF_SERIES = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 class Identities:
@@ -24,10 +27,14 @@ class Identities:
                 yield from self._scaled(y, factor, is_last=True)
             for factor, rest in self._peeled(x):
                 yield from (rest * scaled for scaled in self._scaled(y, factor))
+        for factor, rest in self._peeled(term.args[0]) if term.name == "exp" else ():
+            yield Term("exp2", rest * (factor * math.log2(math.e)))
         for x, y in _both_ways(term, "add", "sub"):
             # x + x * q = x * (1 + q)
             for quotient in self._quotients(y, x):
                 yield x * _with_operands(term, {x: as_term(1), y: quotient})
+            if x.name == "erf" and abs(_number(y)) >= 0.5:
+                yield _with_operands(term, {x: _erf_beside_a_constant(x.args[0])})
 
     def _may_skip(self, term: Term, *factors: float) -> bool:
         return term in self._private or any(map(_is_power_of_two, factors))
@@ -74,6 +81,18 @@ class Identities:
                         yield self._times(rest, factor)
 
 
+def _erf_beside_a_constant(argument: Term) -> Term:
+    """There it needs no series near zero. Written out, it shares its Gaussian with its derivative."""
+    products = ((_number(c), x) for c, x in _both_ways(argument, "mul") if _number(c) > 0)
+    factor, x = next(products, (1.0, argument))
+    t = Term("reciprocal", Term("abs", x) * (factor * _ERF_SLOPE) + 1)
+    series = t * -_ERF_SERIES[0]
+    for coefficient in _ERF_SERIES[1:]:
+        series = (series + -coefficient) * t
+    size = series * Term("exp", x * x * _as_float32(-factor * factor)) + 1
+    return Term("with_sign", size, x)
+
+
 def _both_ways(term: Term, *names: str) -> tuple[tuple[Term, ...], ...]:
     return (term.args, term.args[::-1]) if term.name in names else ()
 
@@ -90,3 +109,7 @@ def _number(term: Term) -> float:
 
 def _is_power_of_two(number: float) -> bool:
     return abs(math.frexp(number)[0]) == 0.5
+
+
+def _as_float32(number: float) -> float:
+    return struct.unpack("f", struct.pack("f", number))[0]

@@ -54,7 +54,7 @@ class Term:
             return self.attrs[0], self.attrs[0]
         if self.name in ("tanh", "erf"):
             return -1.0, 1.0
-        if self.name in ("abs", "exp"):
+        if self.name in ("abs", "exp", "exp2"):
             return 0.0, math.inf
         if self.name not in ("add", "sub", "mul"):
             return -math.inf, math.inf
