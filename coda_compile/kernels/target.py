@@ -14,7 +14,7 @@ class Reference(Sm90):
     """Plans as for an H100, and runs the plan in plain PyTorch."""
 
     name = "reference"
-    device_type = None
+    device_type: str | None = None
 
     def tune(self, program: Program, problem: Problem, device: Any, may_unfuse: bool) -> Program | None:
         return program

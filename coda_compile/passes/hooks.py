@@ -150,7 +150,7 @@ class Hook(InferenceAwarePass):
             is_inside_a_transform(),
             self.boundary and list(map(sorted, self.boundary)),
             self.float32_gradients,
-            self.choose and getattr(self.choose(())[0], "name", ""),
+            getattr(self.choose(())[0], "name", "") if self.choose else None,
         )
         # No pass runs for a cached graph, so a process that dumps has keys of its own.
         process = failures.generation(), dumps.folder() and os.getpid()

@@ -59,12 +59,15 @@ def start():
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def child_of(pid):
+def child_of(pid, folder=""):
+    """One that works in a folder of this name. Imports start short processes of their own."""
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
         for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            if children := listing.read_text().split():
-                return int(children[0])
+            for child in listing.read_text().split():
+                with contextlib.suppress(OSError):
+                    if folder in os.readlink(f"/proc/{child}/cwd"):
+                        return int(child)
         time.sleep(0.02)
     raise AssertionError("no worker started")
 
@@ -135,7 +138,9 @@ def test_eight_processes_on_a_cold_cache(folder):
     assert len(cache.read(path)) in sizes
 
 
-@pytest.mark.parametrize("find", [child_of, lambda pid: child_of(child_of(pid))], ids=["server", "worker"])
+@pytest.mark.parametrize(
+    "find", [child_of, lambda pid: child_of(child_of(pid), "coda-build-")], ids=["server", "worker"]
+)
 def test_a_killed_worker_is_an_error_and_leaves_no_entry(find, folder):
     process = start()
     os.kill(find(process.pid), signal.SIGKILL)
@@ -146,7 +151,7 @@ def test_a_killed_worker_is_an_error_and_leaves_no_entry(find, folder):
 def test_a_worker_dies_with_its_parent(folder):
     process = start()
     server = child_of(process.pid)
-    worker = child_of(server)
+    worker = child_of(server, "coda-build-")
     os.kill(worker, signal.SIGSTOP)  # so that it cannot simply finish
     process.kill()
     process.wait()
