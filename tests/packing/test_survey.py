@@ -52,3 +52,18 @@ def test_it_builds(monkeypatch):
     buffers = re.findall(r"empty_strided_cuda\(\((.*?)\), ", code)
     assert buffers and not any(x.count(str(length)) > 1 for x in buffers), "no buffer holds a mask"
     assert "ks0" in code and build_triton_kernels(code)
+
+
+def test_masks_that_are_built_alike_are_surveyed_once(monkeypatch):
+    def layers(x, real):
+        for width in (40, 40, 41, 40):
+            keys = torch.arange(x.shape[1])
+            seen = (keys <= keys[:, None]) & (keys > keys[:, None] - width) & real[:, None, None]
+            x = F.scaled_dot_product_attention(*[x[:, None]] * 3, seen)[:, 0]
+        return (x * real[..., None]).sum()
+
+    plans = []
+    monkeypatch.setattr(running._Runner, "run", lambda self, *inputs: plans.append(self._plan) or inputs[-1:])
+    x = torch.randn(3, 200, 32, dtype=torch.bfloat16, requires_grad=True)
+    torch.compile(layers, backend="coda", options=options_for("cpu"))(x, torch.ones(3, 200).bool())
+    assert plans[0].masks == 2

@@ -19,6 +19,7 @@ from coda_compile.passes.rules.attention.calls import OPERANDS, Call, masked_cal
 class Attention:
     call: Call
     spelling: spellings.Spelling | None  # if it is written out
+    same_mask: Node | None = None  # an earlier one with the same values
 
     @property
     def grid(self) -> Grid:
@@ -40,7 +41,7 @@ class Attention:
     @property
     def sight(self) -> tuple[Node, bool, bool]:
         """The mask; whether a query may see no key; and whether the lowest number then hides a key too."""
-        return self.call.mask, not self.spelling or bool(self.sinks), bool(self.sinks)
+        return self.same_mask or self.call.mask, not self.spelling or bool(self.sinks), bool(self.sinks)
 
 
 def attend(query: Any, key: Any, value: Any, sinks: Any) -> Any:

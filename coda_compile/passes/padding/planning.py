@@ -71,6 +71,8 @@ def _plan(graph: Any, context: Context, takes_packed: bool, gives_packed: bool) 
     masks = [x.call.mask for x in attentions.values()]
     if not is_early(masks):
         raise Decline("the attention mask is learned or random")
+    for own in attentions.values():
+        own.same_mask = is_early.first_like[own.call.mask]
     like = example(next(iter(attentions), None) or next(filter(region.is_hidden_state, ordered), ordered[-1]))
     if like is None or context.target.device_type not in (None, like.device.type):
         return None

@@ -36,17 +36,24 @@ class Early:
     """Tells which values can be computed ahead of the graph, and come out the same again within it."""
 
     def __init__(self, ordered: list[Node]) -> None:
-        self._known: set[Node] = set()
+        self.first_like: dict[Node, Node] = {}  # as where each layer builds the same mask
+        by_recipe: dict[str, Node] = {}
         for node in ordered:
             takes_gradient = any(x.requires_grad for x in flat.tensors_of(node))
             is_repeatable = node.op == "placeholder" or flat.is_size(node) or _is_repeatable(node)
-            if is_repeatable and not takes_gradient and self._known.issuperset(flat.operands(node)):
-                self._known.add(node)
+            if is_repeatable and not takes_gradient and self(flat.operands(node)):
+                self.first_like[node] = by_recipe.setdefault(self._recipe(node), node)
 
     def __call__(self, *arguments: Any) -> bool:
         found: list[Node] = []
         map_arg(arguments, found.append)
-        return self._known.issuperset(found)
+        return all(x in self.first_like for x in found)
+
+    def _recipe(self, node: Node) -> str:
+        if flat.is_size(node):
+            return repr(example(node))
+        operands = map_arg((node.args, node.kwargs), lambda x: f"%{self.first_like.get(x, x).name}")
+        return repr((node.op, node.target, operands, [x.dtype for x in flat.tensors_of(node)]))
 
 
 def _is_repeatable(call: Node) -> bool:
