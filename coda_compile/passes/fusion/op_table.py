@@ -73,8 +73,13 @@ class Ops:
             args = [renamed[arg] for arg in op.args]
             is_skipped = op.name == "round" and number not in rounded and not self._keeps_roundings
             renamed[number] = args[0] if is_skipped else plain._copy(op, args, self)
+        # Rounding makes ties, which the search for a maximum's place must see.
+        ranked = {out.value for out in outputs if out.kind.endswith("argmax")}
         finished = [
-            dataclasses.replace(out, value=plain._before_store(renamed[out.value], out)) for out in outputs
+            dataclasses.replace(out, value=renamed[out.value])
+            if out.value in ranked and not out.traits.is_matrix
+            else dataclasses.replace(out, value=plain._before_store(renamed[out.value], out))
+            for out in outputs
         ]
         final = Ops()
         numbers: dict[int, int] = {}
