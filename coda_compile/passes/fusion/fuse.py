@@ -15,6 +15,7 @@ from coda_compile.passes.fusion import (
     maxima,
     memory_passes,
     speculation,
+    strides,
     weight_gradients,
     widening,
 )
@@ -36,7 +37,8 @@ Roots = Sequence[tuple[Node, Frame]]
 
 
 def fuse(graph: Graph, context: Context) -> None:
-    _Fuser(graph, context).run()
+    with strides.kept_where_needed(graph):
+        _Fuser(graph, context).run()
 
 
 class _Fuser:

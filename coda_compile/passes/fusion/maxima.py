@@ -78,7 +78,10 @@ def find(node: Node, tracer: Tracer, schedule: Schedule) -> tuple[list[Output], 
         else:
             result = emit(aten.amax.default, peaks, [1], True)
         matrix = emit(aten.select.int, result, 1, 0)
-        return frames.from_matrix(emit, emit.permute(matrix, [1, 0] if along.axis == "column" else []), kept)
+        result = frames.from_matrix(
+            emit, emit.permute(matrix, [1, 0] if along.axis == "column" else []), kept
+        )
+        return result if fake(result).is_contiguous() else emit.contiguous(result)
 
     # A row's maxima are float32, since a softmax may share them.
     own = "float32" if parts.kind == "row" else dtype_name(dtype)

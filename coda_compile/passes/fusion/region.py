@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from coda_compile.ir import fp8
 from coda_compile.ir.sections import Output
-from coda_compile.ir.sizes import dtype_name
+from coda_compile.ir.sizes import ALIGNMENT, dtype_name
 from coda_compile.ops.pin import pin
 from coda_compile.ops.quantize import quantize
 from coda_compile.passes.fusion import elementwise, experts, interleaved, reductions
@@ -165,6 +165,7 @@ class Region:
         source = self.tracer.traced[arg(cast, 0)]
         if not source.frame.is_whole or fake(arg(cast, 0)).dtype not in nodes.FLOATS:
             raise Decline("only floats of the result's size can be stored in FP8")
+        gemms.check_padding(source.frame.columns, ALIGNMENT)
         self._encoded.append(Export(cast, source.frame, Output("tile", source.value, fp8.BYTES)))
 
     def _pair(self, node: Node, halves: Sequence[Node]) -> None:

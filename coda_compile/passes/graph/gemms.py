@@ -17,9 +17,10 @@ from coda_compile.report import reasons
 from coda_compile.torch_internals import inductor_config, saved_tensor_hooks
 
 MM = aten.mm.default
+SCALED_PRODUCTS = (aten._scaled_mm, aten._scaled_mm_v2, aten._scaled_grouped_mm, aten._scaled_grouped_mm_v2)
 _PRODUCTS = (
     *nodes.GEMMS,
-    *(aten._scaled_mm, aten._scaled_mm_v2, aten._scaled_grouped_mm, aten._scaled_grouped_mm_v2),
+    *SCALED_PRODUCTS,
     *(aten._int_mm, aten._weight_int8pack_mm, aten._weight_int4pack_mm),
 )
 
@@ -55,7 +56,7 @@ def check(gemm: Node, context: Context) -> None:
 def _check_form(gemm: Node, context: Context) -> None:
     a, b = (arg(gemm, index) for index in (-2, -1))
     check_operands(gemm, a, b, context)
-    _check_padding(shape(b)[1])
+    check_padding(shape(b)[1])
     contiguous_axis(a), contiguous_axis(b)
 
 
@@ -86,14 +87,16 @@ def check_operands(gemm: Node, a: Node, b: Node, context: Context, token_axis: i
         )
 
 
-def _check_padding(width: nodes.Size) -> None:
+def check_padding(width: nodes.Size, grain: int = 8) -> None:
     """We pad a ragged result's rows, and the backward pass is compiled for the one pitch that it has seen."""
-    if same(width % 8, 0):
+    if same(width % grain, 0):
         return
     if nodes.static(width) is None:
         raise Decline("the GEMM's width changes between calls; fix it with torch._dynamo.mark_static")
     if may_copy_saved_tensors():
-        raise Decline("a saved-tensor hook could undo our padding of rows; make the width a multiple of 8")
+        raise Decline(
+            f"a saved-tensor hook could undo our padding of rows; make the width a multiple of {grain}"
+        )
 
 
 def may_copy_saved_tensors() -> bool:
@@ -122,12 +125,14 @@ def eligible(
 
 
 def single_products(graph: Graph, context: Context) -> list[Node]:
-    """Each `bmm` with a batch of one, in a type that our kernels take."""
+    """Each `bmm` with a batch of one, in a type and of sizes that our kernels take."""
     return [
         node
         for node in nodes.find(graph, aten.bmm.default)
         if same(shape(node)[0], 1) and dtype_name(fake(node).dtype) in context.target.gemm_dtypes
         if context.target.device_type in (None, fake(node).device.type) and context.cost.has_epilogues
+        if not free_unbacked_symbols(sides := (*shape(node)[1:], shape(arg(node, 0))[2]))
+        if all(nodes.static(side) not in (0, 1) for side in sides)
     ]
 
 
