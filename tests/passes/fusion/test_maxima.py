@@ -1,10 +1,12 @@
 """Maxima and their places over groups of columns and over samples, and casts to FP8."""
 
+import functools
 import itertools
 
 import pytest
 import torch
-from agreement import Function, check, fusions, options_for, recording, weight
+from agreement import Function, check, fusions, options_for, recording, rules, saved_bytes, weight
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 DEPTH, WIDTH = 32, 384
 
@@ -69,6 +71,28 @@ def test_samples_of_any_length_through_inductor(device):
     assert kinds(agrees(function, device, *batches, dynamic=True)) - {"tile"} == {"block_max", "block_argmax"}
 
 
+def test_ties_that_rounding_makes(device, without_codegen):
+    def places(z):
+        return z.argmax(1), z.unflatten(2, (-1, 64)).argmax(3), z.argmax(2)
+
+    def function(x, w):
+        z = (x @ w) * 0.01 + 4
+        return z, places(z)
+
+    compiled = torch.compile(function, backend="coda", options=options_for(device))
+    with recording() as report:
+        z, found = compiled(whole(3, 48, DEPTH).to(device), whole(DEPTH, WIDTH).to(device))
+    assert kinds(report) >= {"block_argmax", "group_argmax", "row_argmax"}
+    torch.testing.assert_close(found, places(z))
+
+
+def test_maxima_have_eagers_strides(without_codegen):
+    def function(x, w):
+        return (x @ w).unflatten(1, (-1, 64)).amax(2).as_strided((8, 4), (4, 1)) + 1
+
+    assert kinds(agrees(function, "cpu", (whole(48, DEPTH), whole(DEPTH, WIDTH)))) == {"group_max"}
+
+
 NEAR_MISSES = {
     "groups of 48": lambda z: z.unflatten(2, (-1, 48)).max(3),
     "every twelfth column": lambda z: z.unflatten(2, (32, -1)).max(2),
@@ -100,6 +124,46 @@ def test_a_cast_to_fp8(transposed, device):
     assert [(x.kind, x.dtype) for x in report.fusions[0].program.outputs] == [("tile", "uint8")]
 
 
+def test_operators_that_mind_strides_after_a_transposed_copy(device, monkeypatch):
+    # torch checks the layouts of an FP8 product only for a GPU.
+    monkeypatch.setattr(torch._meta_registrations, "device_hint", lambda tensor: "cuda")
+
+    def function(x, w, other, one):
+        turned = ((x @ w) / 4).T.contiguous()
+        product = torch._scaled_mm(turned.to(torch.float8_e4m3fn), other.T, one, one, out_dtype=torch.float32)
+        return product, turned.view(torch.int32) + 1
+
+    batches = [
+        (whole(n, DEPTH), whole(DEPTH, 64), whole(32, n).to(torch.float8_e4m3fn)) for n in (48, 80, 32)
+    ]
+    report = agrees(function, device, *((*batch, torch.ones(())) for batch in batches))
+    assert all("uint8" in {x.dtype for x in fusion.program.outputs} for fusion in report.fusions)
+    assert report.fusions
+
+
+class SavesFp8(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        ctx.save_for_backward(z.to(torch.float8_e4m3fn))
+        return z.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].to(gradient.dtype)
+
+
+@pytest.mark.parametrize("width", [72, 80])
+def test_a_hook_gets_no_fp8_with_padded_rows(width, without_codegen):
+    def pack(tensor):
+        assert tensor.itemsize > 1 or tensor.is_contiguous()
+        return tensor
+
+    model = Function(lambda w, x: SavesFp8.apply(x @ w), weight(64, width))
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        report = check(model, torch.randn(40, 64))
+    assert ("uint8" in {x.dtype for x in report.fusions[0].program.outputs}) == (width == 80)
+
+
 @pytest.mark.parametrize(("first", "second"), itertools.product(["bsd,hd->bsh", "bsd,hd->sbh"], [0, 1]))
 def test_einsum_is_a_gemm(first, second, device, without_codegen):
     def function(gain, up, down, x):
@@ -109,3 +173,31 @@ def test_einsum_is_a_gemm(first, second, device, without_codegen):
     model = Function(function, torch.rand(64) + 0.5, weight(64, 64), weight(64, 64))
     report = check(model, torch.randn(3, 40, 64, requires_grad=True), device=device, draws=2)
     assert fusions(report, "forward", "tanh") and fusions(report, "backward", "mul")
+    assert ({"scale", "adjoint"} <= set(rules(report))) == first.endswith("bsh")
+
+
+def test_einsum_of_nothing(without_codegen):
+    def function(x, w):
+        return torch.einsum("bsd,hd->bsh", x, w[:0]).sum(2) + (x @ w.T).tanh().sum(2)
+
+    model = Function(lambda w, x: function(x, w), weight(64, 64))
+    check(model, torch.randn(3, 40, 64, requires_grad=True), compile={"dynamic": True})
+
+
+def test_einsum_of_rows_that_data_picks(without_codegen):
+    def function(x, y):
+        return torch.einsum("td,sd->ts", x[x[:, 0] > 0], y).sum(0)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        agrees(function, "cpu", (whole(6, DEPTH), whole(40, DEPTH)), dynamic=True)
+
+
+def test_selective_checkpointing_saves_no_operand_of_einsum(without_codegen):
+    def block(up, down, x):
+        return torch.einsum("bsh,dh->bsd", torch.einsum("bsd,hd->bsh", x, up).sin(), down)
+
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+    function = functools.partial(checkpoint, block, use_reentrant=False, context_fn=policy)
+    model, x = Function(function, weight(256, 64), weight(64, 256)).bfloat16(), whole(3, 40, 64)
+    compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
+    assert saved_bytes(model, compiled, x) == 3 * 40 * (64 + 256) * x.itemsize
