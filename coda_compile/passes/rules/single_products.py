@@ -18,12 +18,21 @@ _REARRANGEMENTS = (*nodes.RESHAPES, aten.permute)
 
 def as_matrices(graph: Graph, context: Context) -> None:
     for product in gemms.single_products(graph, context):
-        inner = gemms.inner_emitter(product)
-        result = Emitter(product)(gemms.MM, *(_matrix(inner, arg(product, side)) for side in (0, 1)))
-        for view, frame in reversed(_views(product, frames.of_stack(shape(product)))):
-            if not view._erased and (is_transposed := _is_transposed(frame)) is not None:
-                emit = inner if view is product else Emitter(view)
-                replace(view, emit.like(emit.permute(result, [1, 0] if is_transposed else []), view))
+        with context.attempt(product):
+            for old, new in reversed(_replacements(product)):
+                if not old._erased:
+                    replace(old, new)
+
+
+def _replacements(product: Node) -> list[tuple[Node, Node]]:
+    """For the product, and for each view that only reshapes or transposes it."""
+    inner, found = gemms.inner_emitter(product), []
+    result = Emitter(product)(gemms.MM, *(_matrix(inner, arg(product, side)) for side in (0, 1)))
+    for view, frame in _views(product, frames.of_stack(shape(product))):
+        if (is_transposed := _is_transposed(frame)) is not None:
+            emit = inner if view is product else Emitter(view)
+            found.append((view, emit.like(emit.permute(result, [1, 0] if is_transposed else []), view)))
+    return found
 
 
 def _matrix(emit: Emitter, stack: Node) -> Node:

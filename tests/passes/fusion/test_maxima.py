@@ -184,6 +184,14 @@ def test_einsum_of_nothing(without_codegen):
     check(model, torch.randn(3, 40, 64, requires_grad=True), compile={"dynamic": True})
 
 
+def test_einsum_of_a_slice_whose_length_changes(without_codegen):
+    def function(x, w, prompt):
+        return torch.einsum("bsd,hd->bsh", x[:, : len(prompt) % 7 + 9].contiguous(), w).relu()
+
+    batches = [(whole(b, s, DEPTH), whole(64, DEPTH), whole(n)) for b, s, n in [(3, 40, 12), (4, 23, 9)]]
+    agrees(function, "cpu", *batches, dynamic=True)
+
+
 def test_einsum_of_rows_that_data_picks(without_codegen):
     def function(x, y):
         return torch.einsum("td,sd->ts", x[x[:, 0] > 0], y).sum(0)
