@@ -209,3 +209,14 @@ def test_selective_checkpointing_saves_no_operand_of_einsum(without_codegen):
     model, x = Function(function, weight(256, 64), weight(64, 256)).bfloat16(), whole(3, 40, 64)
     compiled = torch.compile(model, backend="coda", options=options_for("cpu"))
     assert saved_bytes(model, compiled, x) == 3 * 40 * (64 + 256) * x.itemsize
+
+
+def test_attention_that_inductors_patterns_leave_out_of_order(without_codegen):
+    def function(w, x):
+        for _ in range(2):
+            q, k = (z.view(1, 32, 2, 16).transpose(1, 2) for z in (x @ w, x @ w.T))
+            x = x + ((q @ k.mT * 0.25).softmax(-1) @ k.cos()).transpose(1, 2).reshape(x.shape)
+        return x
+
+    model, x = Function(function, weight(32, 32)), torch.randn(1, 32, 32, requires_grad=True)
+    check(model, x, min_rows=4096, strict=False)
