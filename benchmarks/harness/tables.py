@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from benchmarks.harness.profiling import KINDS
 from benchmarks.harness.results import Cases, Entry, Record
@@ -79,6 +79,7 @@ def _training_table(cases: Cases) -> str:
                     "Checked against": entry.get("checked_against", ""),
                     "Output error": _cell(entry.get("output_error"), "{:.1e}"),
                     "Worst gradient error": _cell(entry.get("gradient_error"), "{:.1e}"),
+                    "FP8 yardstick's": _cell(entry.get("yardstick_error"), "{:.1e}"),
                     "Note": _note(entry),
                 }
             )
@@ -153,6 +154,16 @@ def _error_table(cases: Cases) -> str:
     return f"The gradient's relative error against float32, for {case}.\n\n{_markdown(rows)}"
 
 
+def gaps_to_eager(cases: Cases, contender: str) -> list[float]:
+    """For each seed, the share by which the final loss is above eager's."""
+    return [row[contender]["final_loss"] / row["eager"]["final_loss"] - 1 for row in cases.values()]
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    mean, count = statistics.fmean(values), len(values)
+    return (sum((value - mean) ** 2 for value in values) / (count * (count - 1))) ** 0.5
+
+
 def _final_loss_table(cases: Cases) -> str:
     finals = {
         case: {name: entry["final_loss"] for name, entry in row.items() if "final_loss" in entry}
@@ -164,7 +175,12 @@ def _final_loss_table(cases: Cases) -> str:
         {"": case, **{name: f"{row[name]:.4f}" for name in means}}
         for case, row in (finals | {"mean": means}).items()
     ]
-    rows.append({"": "of eager's", **{name: f"{mean / means['eager']:.4f}" for name, mean in means.items()}})
+    gaps = {name: gaps_to_eager(cases, name) for name in means}
+    summaries: dict[str, Callable[[list[float]], float]] = {"above eager's": statistics.fmean}
+    if len(cases) > 1:
+        summaries |= {"its standard error": _standard_error, "worst seed": max}
+    for label, summary in summaries.items():
+        rows.append({"": label, **{name: f"{summary(values):.2%}" for name, values in gaps.items()}})
     return f"The mean loss of the last twentieth of the steps.\n\n{_markdown(rows)}"
 
 

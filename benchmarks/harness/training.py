@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.harness.command import add_contenders, positive_int
 from benchmarks.harness.compilers import COMPILED, FP8
+from benchmarks.harness.fp8_yardstick import Yardstick
 from benchmarks.harness.results import Entry, Results
 from benchmarks.harness.trainer import Builder, Samples, Trainer
 from benchmarks.harness.workers import Pool, Worker, call_together, retire, shuffled_rounds
@@ -21,8 +22,11 @@ from benchmarks.harness.workers import Pool, Worker, call_together, retire, shuf
 # Two right bf16 runs differ by a few percent in the gradients of a deep model, but far less in outputs.
 _OUTPUT_TOLERANCE = 0.02
 _GRADIENT_TOLERANCE = 0.1
-_FP8_GRADIENT_TOLERANCE = 0.5  # three bits of mantissa, against seven
 _ROUTED_GRADIENT_TOLERANCE = 0.3  # a rounding can send a token to another expert
+# FP8's noise grows with a model's depth, so each gradient's tolerance comes from a run of the yardstick.
+_OVER_YARDSTICK = 1.5
+_LOOSEST_TOLERANCE = 1.0  # A gradient that has nothing to do with the right one is 1.4 away.
+_SIZE_TOLERANCE = 2**0.5  # Under that much noise, only its size shows that a gradient is halved.
 # A key bias has a gradient of zero, since softmax ignores it. Two runs then share no digit of their noise.
 _NOISE_LEVEL = 0.03  # of the median gradient
 
@@ -73,6 +77,11 @@ def run(builders: Mapping[str, Builder], arguments: argparse.Namespace, results:
             case: {name: start(case, name, environment) for name in results.runnable(case)}
             for case in builders
         }
+        yardsticks = {
+            case: pool.start(f"{case} / FP8 yardstick", partial(Yardstick, build, arguments.device), {})
+            for case, build in builders.items()
+            if any(name in FP8 for name in teams[case])
+        }
         print(f"Building and compiling in {len(pool.workers)} workers", flush=True)
         # Eager needs the most memory and no compiler, so it waits until the others have freed their weights.
         early = [worker for team in teams.values() for name, worker in team.items() if name != "eager"]
@@ -81,7 +90,8 @@ def run(builders: Mapping[str, Builder], arguments: argparse.Namespace, results:
             if "eager" in team:
                 first_steps |= call_together([team["eager"]], "first_step")
             entries = results.runnable(case)
-            check_samples({name: first_steps[w][1] for name, w in team.items() if w in first_steps}, entries)
+            samples = {name: first_steps[w][1] for name, w in team.items() if w in first_steps}
+            check_samples(samples, entries, _run_once(yardsticks[case]) if case in yardsticks else None)
             _measure(team, entries, arguments)
             results.save()
             retire(team.values())
@@ -92,6 +102,12 @@ def _compile_threads(compiling_workers: int) -> str:
     cores = len(os.sched_getaffinity(0))
     share = min(cores, max(4, 2 * cores // max(1, compiling_workers)))
     return os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", str(share))
+
+
+def _run_once(worker: Worker) -> Samples | None:
+    reply = worker.call("first_step")
+    retire([worker])
+    return reply[1] if reply else None
 
 
 def _measure_cold_start(worker: Worker, entry: Entry) -> None:
@@ -109,19 +125,29 @@ def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(error) if np.isfinite(error) else float("inf")
 
 
+def _size(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
 def _without_noise(actual: Samples, expected: Samples) -> Samples:
     """`expected`, less the gradients that are next to zero in both."""
-
-    def size(values: np.ndarray) -> float:
-        return float(np.sqrt(np.mean(values**2)))
-
     gradients = [name for name in expected if not name.startswith("output ")]
-    limit = _NOISE_LEVEL * statistics.median(size(expected[name]) for name in gradients)
-    noise = {name for name in gradients if size(expected[name]) < limit and size(actual[name]) < limit}
+    limit = _NOISE_LEVEL * statistics.median(_size(expected[name]) for name in gradients)
+    noise = {name for name in gradients if _size(expected[name]) < limit and _size(actual[name]) < limit}
     return {name: values for name, values in expected.items() if name not in noise}
 
 
-def check_samples(samples: Mapping[str, Samples], entries: Mapping[str, Entry]) -> None:
+def _is_within_fp8_noise(actual: np.ndarray, expected: np.ndarray, rounded: np.ndarray | None) -> bool:
+    noise = np.inf if rounded is None else _relative_error(rounded, expected)
+    smaller, larger = sorted(map(_size, (actual, expected)))
+    is_near = _relative_error(actual, expected) <= min(_OVER_YARDSTICK * noise, _LOOSEST_TOLERANCE)
+    return is_near and larger <= _SIZE_TOLERANCE * smaller
+
+
+def check_samples(
+    samples: Mapping[str, Samples], entries: Mapping[str, Entry], yardstick: Samples | None = None
+) -> None:
+    """`yardstick` holds the results of eager with operands that are rounded to FP8."""
     reference = next((name for name in ("eager", "inductor") if name in samples), None)
     for contender, actual in samples.items():
         entry = entries[contender]
@@ -134,16 +160,21 @@ def check_samples(samples: Mapping[str, Samples], entries: Mapping[str, Entry]) 
         expected = _without_noise(actual, samples[reference])
         errors = {name: _relative_error(actual[name], values) for name, values in expected.items()}
         output_error = max(errors.pop(name) for name in list(errors) if name.startswith("output "))
-        worst = max(errors, key=errors.__getitem__)
         tolerance = _ROUTED_GRADIENT_TOLERANCE if entry.get("has_router") else _GRADIENT_TOLERANCE
-        tolerance = _FP8_GRADIENT_TOLERANCE if contender in FP8 else tolerance
+        wrong = [name for name, error in errors.items() if error > tolerance]
+        if contender in FP8:
+            rounded = yardstick or {}
+            wrong = [x for x in wrong if not _is_within_fp8_noise(actual[x], expected[x], rounded.get(x))]
+        worst = max(wrong or errors, key=errors.__getitem__)
+        if contender in FP8 and yardstick:
+            entry["yardstick_error"] = _relative_error(yardstick[worst], expected[worst])
         entry.update(
             checked_against=reference,
             output_error=output_error,
             gradient_error=errors[worst],
             median_gradient_error=statistics.median(errors.values()),
             worst_gradient=worst,
-            mismatch=output_error > _OUTPUT_TOLERANCE or errors[worst] > tolerance,
+            mismatch=output_error > _OUTPUT_TOLERANCE or bool(wrong),
         )
         print(
             f"  {contender} against {reference}: output error {output_error:.1e}, gradient error up to "

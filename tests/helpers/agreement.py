@@ -116,36 +116,6 @@ class QuickMatmuls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class Fp8Matmuls(QuickMatmuls):
-    """The yardstick for FP8: eager with e4m3 operands and a scale for each row and column, as torchao's
-    rowwise recipe has them. A GEMM with a side among `spared` is left alone.
-    """
-
-    def __init__(self, *spared):
-        super().__init__()
-        self._spared = set(spared)
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-            *bias, left, right = args
-            if left.dtype == torch.bfloat16 and self._spared.isdisjoint([*left.shape, *right.shape]):
-                args = *bias, self._rounded(left, 1), self._rounded(right, 0)
-        if (
-            op is torch.ops.aten._grouped_mm.default
-            and args[1].dim() == 3
-            and args[0].dtype == torch.bfloat16
-        ):
-            left, right, *rest = args
-            if self._spared.isdisjoint(right.shape[1:]):
-                args = self._rounded(left, 1), torch.empty_like(right).copy_(self._rounded(right, 1)), *rest
-        return super().__torch_dispatch__(op, types, args, kwargs)
-
-    @staticmethod
-    def _rounded(x, axis):
-        scales = (x.abs().amax(axis, keepdim=True).float() / 448).clamp(min=2**-126).log2().ceil().exp2()
-        return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
-
-
 def _sum_of_squares(x):
     quick = torch.dot(x.flatten(), x.flatten()) if x.numel() > 2**16 else None
     return quick.double() if quick is not None and 1e-20 < quick < 1e30 else x.double().square().sum()

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Fp8Matmuls, Function, check, rules, weight
+from agreement import Function, check, rules, weight
+
+from benchmarks.harness.fp8_yardstick import Fp8Matmuls
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
 ROWS, WIDTH = 256, 128

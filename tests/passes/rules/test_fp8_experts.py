@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from agreement import Fp8Matmuls, check, options_for, trained
+from agreement import check, options_for, trained
 from experts import EXPERTS, ROUTINGS, WIDTH, Routed, SortedTokens, empty_is_nan, routing, stock_model
 from language_models import VOCABULARY, predictable_tokens, tokens
 
+from benchmarks.harness.fp8_yardstick import Fp8Matmuls
 from coda_compile.api.explaining import explain_without_running
 
 HIDDEN, TOKENS = 256, 150
