@@ -25,7 +25,7 @@ _STORED: dict[str, list[tuple[str, ...]]] = {
     "up": [("",)],
     "o": [("",), ("rows",)],
     "down": [("",), ("rows",)],
-    "gate-up": [("rows",)] * 3,
+    "gate-up": [("",), ("",), ("rows",)],
     "swiglu-backward": [_BOTH, _BOTH, ("transposed",)],
     "norm-backward": [("", *_BOTH)],
 }

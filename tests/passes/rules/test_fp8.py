@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import (
-    Fp8Matmuls,
     Function,
     check,
     fusions,
@@ -31,11 +30,13 @@ from language_models import (
 )
 
 import coda_compile
+from benchmarks.harness.fp8_yardstick import Fp8Matmuls
 from coda_compile.api.explaining import explain_without_running
 from coda_compile.ir.target import KernelError
 from coda_compile.kernels.target import Reference
 
 PROJECTIONS = 7
+LEAN = {"fp8_preactivations": True}
 interpreted = pytest.mark.usefixtures("without_codegen")
 
 
@@ -81,7 +82,7 @@ def test_epilogues_make_the_operands(device):
     assert_layers_are_fp8(report)
     assert {x.dtype for x in report.precisions if "lm_head" in x.module} == {"bfloat16"}
     for swiglu in fusions(report, "forward", "exp", module="up_proj"):
-        assert [x.kind for x in swiglu.program.outputs] == ["fp8_rows", "row_scales"] * 3
+        assert [x.kind for x in swiglu.program.outputs] == ["tile", "tile", "fp8_rows", "row_scales"]
     for swiglu in fusions(report, "backward", "quantize", module="down_proj"):
         kinds = [x.kind for x in swiglu.program.outputs]
         assert (kinds.count("fp8_rows"), kinds.count("fp8_transposed"), kinds.count("tile")) == (2, 3, 0)
@@ -127,6 +128,15 @@ def test_other_families(family, device):
 def test_settings(setting, device):
     report = check_fp8(Loss(llama(num_hidden_layers=1)), tokens, device=device, draws=3, **setting)
     assert_layers_are_fp8(report, PROJECTIONS)
+
+
+@interpreted
+def test_gate_and_up_are_saved_in_fp8_on_request(device):
+    model = Loss(llama(intermediate_size=384, num_hidden_layers=1))
+    (swiglu,) = fusions(
+        check_fp8(model, tokens, device=device, draws=3, **LEAN), "forward", "exp", module="up_proj"
+    )
+    assert [x.kind for x in swiglu.program.outputs] == ["fp8_rows", "row_scales"] * 3
 
 
 @interpreted
@@ -233,23 +243,26 @@ def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: x.relu().square()])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_what_enters_an_activation_is_saved_in_fp8(activation, dynamic, device):
+def test_what_enters_an_activation_is_saved_in_fp8_on_request(activation, dynamic, device):
     def function(a, b, x):
         return F.linear(activation(F.linear(x, a)), b)
 
     model, x = Function(function, weight(1024, 128), weight(128, 1024)), torch.randn(3, 101, 128)
-    report = check_fp8(model, x.requires_grad_(), device=device, compile={"dynamic": dynamic or None})
+    report = check_fp8(model, x.requires_grad_(), device=device, compile={"dynamic": dynamic or None}, **LEAN)
     (dgrad,) = fusions(report, "backward", "quantize")
     assert [x.dtype for x in dgrad.program.sections[0].matrix_inputs] == ["uint8"]
     x = x.to(device, torch.bfloat16)
     in_bfloat16 = torch.compile(model, backend="coda", options=options_for(device))
-    assert saved_bytes(model, in_fp8(model, device), x) < 0.6 * saved_bytes(model, in_bfloat16, x)
+    assert saved_bytes(model, in_fp8(model, device, **LEAN), x) < 0.6 * saved_bytes(model, in_bfloat16, x)
 
 
 @interpreted
-def test_it_can_be_saved_in_bfloat16_instead():
+@pytest.mark.parametrize(
+    "options", [{}, {"disable": ["preactivations"]}, {"disable": ["preactivations"], **LEAN}]
+)
+def test_otherwise_it_is_saved_in_bfloat16(options):
     model = Function(lambda a, b, x: F.linear(F.gelu(F.linear(x, a)), b), weight(256, 128), weight(128, 256))
-    report = check_fp8(model, torch.randn(200, 128, requires_grad=True), disable=["preactivations"])
+    report = check_fp8(model, torch.randn(200, 128, requires_grad=True), **options)
     (dgrad,) = fusions(report, "backward", "quantize")
     assert dgrad.program.scaling
     assert [x.dtype for x in dgrad.program.sections[0].matrix_inputs] == ["bfloat16"]
@@ -261,7 +274,7 @@ def test_a_large_bias_is_added_after_the_rounding(device):
         return F.linear(F.linear(x, a, bias).sin(), b)
 
     model = Function(function, weight(256, 128), torch.full((256,), 20.0), weight(128, 256))
-    report = check_fp8(model, torch.randn(200, 128, requires_grad=True), device=device)
+    report = check_fp8(model, torch.randn(200, 128, requires_grad=True), device=device, **LEAN)
     assert any("its result is saved" in str(rewrite) for rewrite in report.rewrites)
 
 
@@ -270,7 +283,7 @@ def test_a_result_that_meets_its_own_statistic_stays_in_bfloat16():
     def function(a, b, x):
         return F.linear(F.layer_norm(F.silu(F.linear(x, a)), (256,)), b)
 
-    report = check_fp8(Function(function, weight(256, 128), weight(128, 256)), torch.randn(200, 128))
+    report = check_fp8(Function(function, weight(256, 128), weight(128, 256)), torch.randn(200, 128), **LEAN)
     assert len(fp8_modules(report, "forward")) == 2
     assert not any("its result is saved" in str(rewrite) for rewrite in report.rewrites)
 
@@ -330,13 +343,16 @@ def test_an_option_that_does_nothing_says_so(options, dtype, message):
         planned(Loss(llama(num_hidden_layers=1).to(dtype)), tokens(), **options)
 
 
-def test_names_without_fp8_say_that_they_do_nothing():
-    with pytest.warns(UserWarning, match="does nothing without coda.precision"):
-        report = coda_compile.explain(mlp(), options_for("cpu", keep_bfloat16=["up"]))(torch.randn(8, 200))
+@pytest.mark.parametrize(("name", "value"), [("keep_bfloat16", ["up"]), ("fp8_preactivations", True)])
+def test_its_options_say_that_they_do_nothing_without_fp8(name, value):
+    with pytest.warns(UserWarning, match=f"coda.{name} does nothing without coda.precision"):
+        report = coda_compile.explain(mlp(), options_for("cpu", **{name: value}))(torch.randn(8, 200))
     assert not report.precisions
 
 
-@pytest.mark.parametrize(("name", "value"), [("precision", "fp4"), ("keep_bfloat16", "down_proj")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("precision", "fp4"), ("keep_bfloat16", "down_proj"), ("fp8_preactivations", "yes")]
+)
 def test_bad_values_are_refused(name, value):
     with pytest.raises(ValueError, match=f"coda.{name} must be"):
         coda_compile.explain(mlp(), {f"coda.{name}": value})

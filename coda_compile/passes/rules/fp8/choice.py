@@ -25,8 +25,9 @@ _FORCED = " to gain; coda.min_rows = 0 forces it"
 def choose_precisions(graph: Graph, context: Context) -> None:
     options = context.options
     if options.precision != "fp8":
-        if options.keep_bfloat16:
-            warn_once('coda.keep_bfloat16 does nothing without coda.precision="fp8"')
+        for name in ("keep_bfloat16", "fp8_preactivations"):
+            if getattr(options, name):
+                warn_once(f'coda.{name} does nothing without coda.precision="fp8"')
         return
     products = list(filter(is_product, nodes.find(graph, gemms.MM, aten.addmm.default, grouped.GROUPED_MM)))
     forward = [gemm for gemm in products if not nodes.is_backward(gemm)]

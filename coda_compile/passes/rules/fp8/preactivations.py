@@ -1,4 +1,4 @@
-"""What enters an activation between two FP8 GEMMs is saved in FP8, with scales for each 1 x 128."""
+"""On request, what enters an activation between two FP8 GEMMs is saved in FP8, with 1 x 128 scales."""
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -15,7 +15,7 @@ _FORM = "rows"
 
 
 def save_preactivations(graph: Graph, context: Context) -> None:
-    if context.options.precision != "fp8":
+    if context.options.precision != "fp8" or not context.options.fp8_preactivations:
         return
     for gemm in nodes.find(graph, gemms.MM):
         if is_backward(gemm) or not _is_fp8(gemm, context) or (nodes.static(shape(gemm)[1]) or 1) % fp8.BLOCK:
