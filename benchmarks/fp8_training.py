@@ -1,4 +1,8 @@
-"""Train a small Llama with all its layers in FP8, beside bfloat16, and compare the final losses."""
+"""Train a small Llama with all its layers in FP8, beside bfloat16, and compare the final losses.
+
+The runs are paired: under one seed, every contender gets the same weights and batches. `inductor` runs in
+bfloat16 too, and so shows how far chance alone takes a run from eager's.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +18,19 @@ from typing import Any
 
 from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
 from benchmarks.harness.compilers import FP8, convert_for, strict_options
+from benchmarks.harness.tables import gaps_to_eager
 from examples.train import train
 
-_TOLERANCE = 0.01  # of bfloat16's final loss, over all seeds
+_LEAN = "coda-fp8-preactivations"
+_MEAN_TOLERANCE, _SEED_TOLERANCE = 0.003, 0.01  # above bfloat16's final loss
 
 
 def _losses(contender: str, text: bytes, settings: argparse.Namespace) -> list[float]:
     if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if contender == "coda-fp8":
+    if contender.startswith("coda"):
         options: dict[str, Any] = {"coda.precision": "fp8", "coda.min_rows": 0}
-        options["coda.disable"] = settings.disable
+        options |= {"coda.disable": settings.disable, "coda.fp8_preactivations": contender == _LEAN}
         return train("coda", text, settings, strict_options(settings.device) | options)
     backend = "eager" if contender == "eager" else "inductor"
     return train(backend, text, settings, convert=partial(convert_for, contender, device=settings.device))
@@ -35,10 +41,14 @@ def main() -> None:
     add = parser.add_argument
     add("--text", nargs="+", type=Path, default=[], help="files, instead of Python's standard library")
     add("--disable", nargs="+", default=[], metavar="RULE", help="rules to turn off in coda-fp8")
-    sizes = {"seeds": 3, "steps": 1000, "width": 512, "layers": 4, "batch": 16, "sequence": 512, "jobs": 12}
+    sizes = {"seeds": 5, "steps": 1000, "width": 512, "layers": 4, "batch": 16, "sequence": 512, "jobs": 12}
     for name, default in sizes.items():
         add(f"--{name}", type=positive_int, default=default, help=name)
-    add_contenders(parser, ["eager", *FP8], default=["eager", "torchao-rowwise", "coda-fp8"])
+    add_contenders(
+        parser,
+        ["eager", "inductor", *FP8, _LEAN],
+        default=["eager", "inductor", "torchao-rowwise", "coda-fp8"],
+    )
     arguments = parser.parse_args()
     if arguments.render:
         return render_stored(arguments)
@@ -66,10 +76,10 @@ def main() -> None:
             entry["final_loss"] = statistics.fmean(losses[-max(len(losses) // 20, 1) :])
             results.save()
         if "coda-fp8" in arguments.contenders:
-            rows = results.cases.values()
-            ours, theirs = (sum(row[name]["final_loss"] for row in rows) for name in ("coda-fp8", "eager"))
-            for row in rows:
-                row["coda-fp8"]["mismatch"] = not abs(ours / theirs - 1) <= _TOLERANCE
+            gaps = gaps_to_eager(results.cases, "coda-fp8")
+            is_near = statistics.fmean(gaps) <= _MEAN_TOLERANCE
+            for row, gap in zip(results.cases.values(), gaps):
+                row["coda-fp8"]["mismatch"] = not (is_near and gap <= _SEED_TOLERANCE)
 
 
 if __name__ == "__main__":
