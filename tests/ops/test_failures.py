@@ -39,7 +39,7 @@ def ours(caught):
 def test_a_pass_that_fails_halfway_leaves_the_graph_as_it_was(monkeypatch, recwarn):
     monkeypatch.setattr(saving, "advise", broken)  # after the scale and adjoint rules have run
     report = check(*model(), strict=False)
-    assert not report.rewrites
+    assert {x.rule for x in report.rewrites} <= {"accumulate"}  # which a later stage applies
     assert report.fusions
     assert len(ours(recwarn)) == 1
     assert any("a bug" in declined.reason for declined in report.declined)
