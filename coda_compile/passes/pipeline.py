@@ -175,6 +175,7 @@ PIPELINE = [
     Pass(JOINT, preactivations.save_preactivations, ("preactivations",), [Fact.POLICIES, tags.WHY_NOT_FP8]),
     Pass(JOINT, random_sizes.keep_tags_from_spreading, any_graph=True, is_vital=True),
     Pass(JOINT, disguise.hide_from_inductor, (), [Fact.POLICIES], [tags.HIDDEN]),
+    Pass(JOINT, disguise.hide_other_softmaxes, gives=[tags.HIDDEN], any_graph=True),
     Pass(PARTITION, disguise.reveal, needs=[tags.HIDDEN], ends=[tags.HIDDEN], any_graph=True),
     Pass(PARTITION, random_sizes.untag_inputs, any_graph=True, is_vital=True),
     # Inductor's joint patterns would drop these copies.

@@ -18,10 +18,6 @@ def hide_from_inductor(graph: Graph, context: Context) -> None:
         for peak in readers_of_rows(head):
             if peak.target is aten.amax.default:
                 _hide_maximum(peak)
-    # Its attention patterns would take a softmax over any dimension for one over the last.
-    for peak in nodes.find(graph, aten.amax.default):
-        if not nodes.reduces_last(peak, aten.amax):
-            _hide_maximum(peak)
     # It would pad these by copying their weights, which TMA makes needless.
     for gemm in filter(gemms.is_ragged, gemms.eligible(graph, context)):
         replace(gemm, Emitter(gemm, **{**gemm.meta, tags.HIDDEN: True})(aten.matmul.default, *gemm.args))
@@ -33,6 +29,13 @@ def hide_from_inductor(graph: Graph, context: Context) -> None:
         if is_rounding or saving.is_saved(cast):
             emit = Emitter(cast, **{**cast.meta, tags.HIDDEN: True})
             replace(cast, emit(aten._to_copy.default, arg(cast, 0), dtype=arg(cast, 1)))
+
+
+def hide_other_softmaxes(graph: Graph, context: Context) -> None:
+    """Its attention patterns would take a softmax over any dimension for one over the last."""
+    for peak in nodes.find(graph, aten.amax.default):
+        if not nodes.reduces_last(peak, aten.amax):
+            _hide_maximum(peak)
 
 
 def _hide_maximum(peak: Node) -> None:

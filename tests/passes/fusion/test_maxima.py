@@ -1,7 +1,6 @@
 """Maxima and their places over groups of columns and over samples, and casts to FP8."""
 
 import functools
-import itertools
 
 import pytest
 import torch
@@ -66,7 +65,7 @@ def test_samples_of_any_length_through_inductor(device):
     def function(x, w):
         return tuple((x @ w).max(1))
 
-    w = torch.nn.Parameter(whole(DEPTH, 72), requires_grad=False)
+    w = torch.nn.Parameter(whole(DEPTH, 72).to(device), requires_grad=False)  # so that its width is fixed
     batches = [(whole(b, s, DEPTH), w) for b, s in [(3, 41), (4, 16), (7, 150), (5, 9)]]
     assert kinds(agrees(function, device, *batches, dynamic=True)) - {"tile"} == {"block_max", "block_argmax"}
 
@@ -164,7 +163,8 @@ def test_a_hook_gets_no_fp8_with_padded_rows(width, without_codegen):
     assert ("uint8" in {x.dtype for x in report.fusions[0].program.outputs}) == (width == 80)
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product(["bsd,hd->bsh", "bsd,hd->sbh"], [0, 1]))
+@pytest.mark.parametrize("first", ["bsd,hd->bsh", "bsd,hd->sbh"])
+@pytest.mark.parametrize("second", [0, 1])
 def test_einsum_is_a_gemm(first, second, device, without_codegen):
     def function(gain, up, down, x):
         hidden = torch.einsum(first, torch.rms_norm(x, [64], gain, 1e-6), up).tanh()

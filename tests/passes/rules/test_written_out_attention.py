@@ -200,3 +200,18 @@ def test_a_key_that_changes_between_the_products():
 
     report = planned(Function(function, weight(32, 32)).bfloat16(), torch.randn(2, 24, 32).bfloat16())
     assert any("changes between its two products" in x.reason for x in report.declined)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_softmax_over_the_queries_is_no_attention(trains, without_codegen):
+    """As in slot attention. Inductor's own patterns would take it."""
+
+    def slots(q, k, v):
+        return (q @ k.transpose(-2, -1)).div(4.0).softmax(2) @ v
+
+    operands = [torch.randn(2, 2, 16, 16, requires_grad=trains) for _ in range(3)]
+    runs = slots(*operands), torch.compile(slots, backend="coda", options=options_for("cpu"))(*operands)
+    torch.testing.assert_close(*runs)
+    if trains:
+        torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), operands) for x in runs))
