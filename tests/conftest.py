@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest import mock
 
 # Otherwise each process first compiles and loads a probe for every instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
@@ -10,6 +11,7 @@ from interpreting import interpret
 
 from coda_compile import backend
 from coda_compile.kernels.sm90.machine import why_no_hopper
+from coda_compile.ops import flash_kernels
 from coda_compile.passes.graph.context import Context
 
 # Inductor's scalar C++ builds in half the time, and the tests' tensors are small.
@@ -62,6 +64,17 @@ def trainer_state(monkeypatch):
     monkeypatch.setattr(training_args, "enable_tf32", lambda enable: None)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def one_process(monkeypatch, trainer_state):
+    """Undoes what a benchmark's worker leaves to its exit."""
+    monkeypatch.setattr("benchmarks.harness.compilers._tune_under", lambda lock: None)
+    monkeypatch.setattr("benchmarks.harness.compilers._compile_variants_outside", lambda lock: None)
+    monkeypatch.setattr(flash_kernels, "flash_4", flash_kernels.flash_4)  # to be put back
+    monkeypatch.setattr(flash_kernels, "version", flash_kernels.version)
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=False), mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

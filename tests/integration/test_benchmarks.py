@@ -29,7 +29,6 @@ from benchmarks.harness.trainer import Trainer
 from benchmarks.harness.training import check_samples
 from benchmarks.harness.workers import Pool, call_together
 from benchmarks.workloads import batches, kernel_rows, models
-from coda_compile.ops import flash_kernels
 
 pytest.importorskip("matplotlib")
 from examples import train
@@ -98,17 +97,6 @@ def shrunk(name, setup, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 512}
     config = workload.config | sizes | changes
     return dataclasses.replace(workload, config=config, layers=1, batch=2, sequence=64, setup=setup)
-
-
-@pytest.fixture
-def one_process(monkeypatch, trainer_state):
-    """Undoes what a worker leaves to its exit."""
-    monkeypatch.setattr("benchmarks.harness.compilers._tune_under", lambda lock: None)
-    monkeypatch.setattr("benchmarks.harness.compilers._compile_variants_outside", lambda lock: None)
-    monkeypatch.setattr(flash_kernels, "flash_4", flash_kernels.flash_4)  # to be put back
-    monkeypatch.setattr(flash_kernels, "version", flash_kernels.version)
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=False), mock.patch.dict(os.environ):
-        yield
 
 
 @pytest.mark.parametrize(

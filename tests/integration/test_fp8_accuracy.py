@@ -14,7 +14,6 @@ import transformers
 from agreement import Errors, options_for, recording, results, rules
 from language_models import Loss, causal_model, tokens
 
-from benchmarks.harness import compilers, trainer
 from benchmarks.harness.fp8_yardstick import Fp8Matmuls, Yardstick
 from benchmarks.harness.tables import render_table
 from benchmarks.harness.trainer import Trainer
@@ -129,11 +128,7 @@ def test_the_step_benchmark_allows_each_gradient_the_yardsticks_noise(name, shar
     assert entries["coda"]["mismatch"]
 
 
-def test_the_step_benchmark_holds_fp8_against_a_run_of_the_yardstick(device, without_codegen, monkeypatch):
-    # A worker's backend changes settings for its whole process.
-    monkeypatch.setattr(
-        trainer, "backend_outside_turn", lambda name, device, lock, own: compilers._backend(name, device, own)
-    )
+def test_the_step_benchmark_holds_fp8_against_a_run_of_the_yardstick(device, without_codegen, one_process):
     build, lock = functools.partial(build_problem, WORKLOADS["tiny"]), mock.Mock()
     entries = {"eager": {}, "coda-fp8": {}}
     samples = {x: Trainer(build, x, device, {"coda.min_rows": 0}, lock).first_step()[1] for x in entries}
