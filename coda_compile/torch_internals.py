@@ -157,6 +157,20 @@ def mend_loop_reordering() -> None:
     FusedSchedulerNode.reorder_loops_by_dep_pair = reorder_if_flat  # type: ignore[assignment, method-assign]
 
 
+@functools.cache
+def mend_reshapes() -> None:
+    """torch 2.11 reshapes a buffer with padded rows, may then drop the padding, and so misreads it."""
+    create = ir.View.create
+
+    def create_frozen(*given: Any) -> Any:
+        view = create(*given)
+        if isinstance(view, ir.ReinterpretView):
+            view.data.freeze_layout()
+        return view
+
+    ir.View.create = staticmethod(create_frozen)  # type: ignore[assignment, method-assign]
+
+
 @contextlib.contextmanager
 def not_exporting() -> Iterator[None]:
     """torch 2.11 tells traced code that it is being exported, and libraries then avoid their kernels."""

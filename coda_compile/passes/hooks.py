@@ -36,6 +36,7 @@ from coda_compile.torch_internals import (
     inductor_config,
     is_inside_a_transform,
     mend_loop_reordering,
+    mend_reshapes,
     min_cut_rematerialization_partition,
     stable_topological_sort,
     view_to_reshape,
@@ -94,6 +95,7 @@ class Hook(InferenceAwarePass):
             return
         allow_guards_on_declared_ranges()
         mend_loop_reordering()
+        mend_reshapes()
         if self.stage is Stage.PARTITION:  # Inductor puts its patterns' nodes in order only after this hook
             stable_topological_sort(graph)
         snapshot = None if self.options.strict else Snapshot(graph)

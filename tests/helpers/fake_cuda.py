@@ -44,13 +44,18 @@ def h100():
         yield
 
 
-def code_of(function, inputs, mode):
+def code_of(function, inputs, mode, visible=()):
+    """`visible` numbers the outputs that a user sees. The others are as if saved for the backward pass."""
     with h100():
         with mode, enable_python_dispatcher():
             module = make_fx(function, select_decomp_table())(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
         fake_tensor_prop(module, inputs)
+        end = module.graph.output_node()
+        if visible:
+            strides = [x.meta["val"].stride() for x in end.args[0]]
+            end.meta.update(user_visible_output_idxs=visible, original_output_strides=strides)
         lowering = GraphLowering(module, inputs, shape_env=mode.shape_env)
         with V.set_fake_mode(mode), V.set_graph_handler(lowering), V.set_debug_handler(DebugContext()):
             lowering.run(*inputs)
