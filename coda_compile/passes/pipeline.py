@@ -15,6 +15,7 @@ from coda_compile.passes.inductor import (
     disguise,
     grouped_layouts,
     input_tags,
+    pitches,
     random_sizes,
     repeatable,
     short_sums,
@@ -34,6 +35,7 @@ from coda_compile.passes.rules import (
     folded_heads,
     merged,
     mutation,
+    picks,
     recompute,
     rounding,
     single_products,
@@ -103,6 +105,7 @@ PIPELINE = [
     Pass(JOINT, cleanup.simplify, gives=[Fact.TIDY]),
     Pass(JOINT, lifetimes.unpack_in_the_gemms_type, any_graph=True),
     Pass(JOINT, copies.skip_inner_copies, needs=[Fact.TIDY]),
+    Pass(JOINT, picks.compare_with_winners, ("maxima",), needs=[Fact.TIDY]),
     Pass(JOINT, pair_order.keep_pairs_adjacent, ("pairs",), needs=[Fact.TIDY]),
     Pass(JOINT, merged.split_merged, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
     Pass(JOINT, folded_heads.unfold_heads, ("merged",), needs=[Fact.TIDY, Fact.PHASES]),
@@ -217,6 +220,7 @@ PIPELINE = [
         FUSION, leftovers.report_leftovers, ("fuse",), [*_FUSED, Fact.SMALLEST, tags.REASON], any_graph=True
     ),
     Pass(FUSION, shares.leave_shares_unrounded, needs=[tags.SHARE, tags.EARLY_WEIGHT_GRADIENT]),
+    Pass(FUSION, pitches.pad_operand_rows, ("fuse",), _FUSED),
     Pass(FUSION, accumulate.add_into_gradients, ("accumulate",), [*_FUSED, tags.SUMMED_BY_ENTRY]),
     # Steer Inductor's own kernels.
     Pass(FUSION, short_sums.keep_short_sums_whole, ("fuse",), _FUSED),

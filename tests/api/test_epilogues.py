@@ -11,6 +11,7 @@ from agreement import (
     planned,
     recording,
     results,
+    rules,
     weight,
 )
 from agreement import check as check_model
@@ -233,6 +234,25 @@ RETRIEVAL = {
         lambda: with_a_mask(torch.randn(5, 96, 16), torch.randn(203, 16), torch.randn(203) - 3),
     ),
 }
+
+
+def test_pooling_over_an_odd_vocabulary_through_inductor(device):
+    """On a GPU, Inductor pads rows of over 1,024 elements."""
+    weights, mask = with_a_mask(torch.randn(5, 96, 16), torch.randn(1202, 16), torch.randn(1202) - 3)
+
+    def loss(*given):
+        return retrieval.plain_pooling(*given).float().square().mean()
+
+    def run(function, dtype):
+        model = Function(function, *weights).to(device, dtype)
+        return results(model, model, [mask.to(device)])
+
+    compiled, graphs = torch.compile(loss, backend="coda", options=options_for(device)), []
+    with recording() as report, torch._inductor.config.patch(post_grad_custom_post_pass=graphs.append):
+        actual = run(compiled, torch.bfloat16)
+    assert_close_enough(actual, run(loss, torch.bfloat16), run(loss, torch.float32))
+    assert "maxima" in rules(report) and "scatter" not in str(graphs[-1])
+    assert str(graphs[-1]).count("aten.constant_pad_nd") == 1  # for the dgrad and the wgrad together
 
 
 @pytest.mark.parametrize("name", RETRIEVAL)

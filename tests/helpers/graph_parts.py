@@ -344,7 +344,6 @@ SLICES = {
 }
 
 
-# Each takes the logits, an earlier value, and labels.
 def pooled(x, dim):
     return x * x.max(dim, True).values.tanh()
 
@@ -362,7 +361,17 @@ MAXIMA = {
     "across groups": (None, lambda x, w: pooled(heads(x @ w), -2).flatten(-2)),
     "across samples": (None, lambda x, w: pooled(x @ w, 0)),
     "of a batched product": (None, lambda x, w: pooled(torch.einsum("bsd,btd->bst", x, x @ w), -1) @ x / 9),
+    "least of samples": (None, lambda x, w: x * (x @ w).min(1).values[:, None].tanh()),
+    "best two": (None, lambda x, w: x * (x @ w).topk(2, 1).values.sum(1, True).tanh()),
+    "picked by another's": (None, lambda x, w: x * (x @ w).gather(1, x.argmax(1, True)).tanh()),
+    "scattered over ones": (None, lambda x, w: torch.ones_like(x).scatter(1, *(x @ w).min(1, True)[::-1])),
+    "scattered further": (
+        None,
+        lambda x, w: x + torch.zeros_like(x).scatter(1, *(x @ w)[:, 1:].min(1, True)[::-1]),
+    ),
 }
+NEAR_MAXIMA = ("best two", "picked by another's")  # whose gradients stay scattered
+# Each takes the logits, an earlier value, and labels.
 ENDS = {
     "value": lambda x, y, labels: x,
     "two values": lambda x, y, labels: (x, y, x.clone()),

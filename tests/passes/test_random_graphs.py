@@ -21,6 +21,7 @@ from graph_parts import (
     GEMMS,
     MASKS,
     MAXIMA,
+    NEAR_MAXIMA,
     NORMS,
     ODD_BLOCKS,
     OTHERS,
@@ -366,3 +367,4 @@ def test_a_random_block_around_a_maximum_agrees_with_eager(name, without_codegen
         rules_where_it_agrees(Function(function, vectors_of_blocks()[0], *torch.randn(2, WIDTH, WIDTH) / 6))
     kinds = {x.kind for fusion in report.fusions for x in fusion.program.outputs if "argmax" in x.kind}
     assert kind in kinds if kind else kinds <= {"row_argmax"}
+    assert ("maxima" in rules(report)) == (name not in NEAR_MAXIMA)
