@@ -19,6 +19,11 @@ from coda_compile.notices import warn_once
 _BUILD_SECONDS = 900
 
 
+def search_path() -> str:
+    """With this PYTHONPATH, another process sees the packages that we see."""
+    return os.pathsep.join([str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)])
+
+
 class Builder:
     """`module.build(folder)` turns `program.json` into `kernel.o`. `toolchain()` completes the cache key."""
 
@@ -71,9 +76,7 @@ class Builder:
         with self._lock:
             if not self._server or self._server[0].poll() is not None:
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-                # The worker sees the packages that we see.
-                search_path = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
-                environment = {**self._environment(), "PYTHONPATH": os.pathsep.join(search_path)}
+                environment = {**self._environment(), "PYTHONPATH": search_path()}
                 command, quiet = [sys.executable, "-m", worker.__name__, self._module], subprocess.DEVNULL
                 with theirs:
                     process = subprocess.Popen(

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from coda_compile.kernels.target import TARGETS
+from coda_compile.ops import flash_builds
+from coda_compile.ops.documents import Documents
 from coda_compile.options import Options
 from coda_compile.packing import deferred, layout
 from coda_compile.packing.deferred import completed, state_of
@@ -169,6 +171,9 @@ class _Runner:
         if not self._has_packed:
             journal.publish(plan.entries, self._report)
             self._has_packed = True
+            for mask, operands, settings in plan.calls if self._report is None else ():
+                documents = Documents.read(found[f"table_{mask}"], found[f"header_{mask}"])
+                flash_builds.start(operands, settings._replace(documents=documents))
         try:
             compiled = self._packed.compiled_for(given)
         except Exception as error:

@@ -8,7 +8,7 @@ from agreement import Function, assert_close_enough, check, options_for, recordi
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from coda_compile.ops import documents, flash_kernels
+from coda_compile.ops import documents, flash_builds, flash_kernels
 from coda_compile.ops.flash_attention import attention_by_flash
 
 needs_flash_4 = pytest.mark.skipif(not flash_kernels.version(), reason="flash-attn-4 is not installed")
@@ -116,3 +116,23 @@ def test_values_that_are_narrower_than_the_keys(is_padded, device, without_codeg
     real = torch.arange(300) < torch.tensor([[300], [170]])
     report = check(Function(function, weight(1024, 64)), torch.randn(2, 300, 64), real, device=device)
     assert "flash" in rules(report) or (device == "cuda" and not is_padded and not flash_kernels.version())
+
+
+@pytest.mark.gpu
+@needs_flash_4
+@pytest.mark.parametrize("window", [None, (-1, 0)], ids=str)
+def test_another_process_builds_the_kernels_that_a_call_needs(window, monkeypatch, tmp_path):
+    monkeypatch.setattr(flash_kernels, "LEAST_PRODUCTS", 0)
+    monkeypatch.setenv("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(tmp_path))
+    started, start = [], flash_builds._started.__wrapped__
+    monkeypatch.setattr(flash_builds, "_started", lambda variant: started.append(start(variant)))
+    table, header = documents.write(QUERY_STARTS, QUERY_STARTS, None, *window) if window else (None, None)
+    table = window and torch.from_numpy(table).int().cuda()
+    given = [torch.randn(1, 1024, n, 96, device="cuda").bfloat16().requires_grad_() for n in (6, 2, 2)]
+    own = window and documents.Documents.read(table, header)
+    flash_builds.start(given, flash_kernels.Settings(None, own, 0.1, 0.0, 0.0))
+    assert [process.wait() for process in started] == [0]
+    attention_by_flash(*given, None, table, header, 0.1, 0.0, 0.0).sum().backward()
+    interface = flash_kernels.flash_4()
+    for cache in (interface._flash_attn_fwd.compile_cache, interface._flash_attn_bwd.compile_cache):
+        assert list(tmp_path.glob(f"**/{cache._key_to_hash(list(cache.cache)[-1])}.o"))

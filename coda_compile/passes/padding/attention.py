@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from coda_compile.ops.flash_kernels import Settings
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example
@@ -42,6 +43,12 @@ class Attention:
     def sight(self) -> tuple[Node, bool, bool]:
         """The mask; whether a query may see no key; and whether the lowest number then hides a key too."""
         return self.same_mask or self.call.mask, not self.spelling or bool(self.sinks), bool(self.sinks)
+
+    def as_flash_call(self, dtype: torch.dtype) -> tuple[list[torch.Tensor], Settings]:
+        """With fake operands, and no documents yet."""
+        operands = flash.examples(self.call.arguments | self.call.without_repeats(), dtype)
+        sinks = example(self.sinks) if self.sinks else None
+        return operands, Settings(sinks, None, self.call.scale, self.softcap, self.dropout)
 
 
 def attend(query: Any, key: Any, value: Any, sinks: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from coda_compile.ops.flash_kernels import has_flash_4
+from coda_compile.ops.flash_kernels import Settings, has_flash_4
 from coda_compile.passes import cost
 from coda_compile.passes.graph import nodes
 from coda_compile.passes.graph.context import Context, Decline
@@ -39,6 +39,7 @@ class Plan:
     given: list[int]  # the inputs that it takes packed,
     returned: list[int]  # and the outputs that it leaves so
     device: torch.device
+    calls: list[tuple[int, list[torch.Tensor], Settings]]  # of attention: its mask, and fake operands
     entries: list[Entry]  # for the report, once it runs
 
 
@@ -152,6 +153,7 @@ def _written(
         given,
         returned,
         device,
+        [(sights.index(x.sight), *x.as_flash_call(example(node).dtype)) for node, x in attentions.items()],
         told.entries,
     )
 

@@ -1,12 +1,14 @@
 """The flash rule: causal attention takes flash-attn-4, where that is installed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from coda_compile.ops import flash_builds
 from coda_compile.ops.flash_attention import attention_by_flash, flash_attention
-from coda_compile.ops.flash_kernels import flash_4_takes, has_flash_4, version
+from coda_compile.ops.flash_kernels import Settings, flash_4_takes, has_flash_4, version
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.guards import fixed
@@ -38,6 +40,14 @@ def take_flash_4(graph: Graph, context: Context) -> None:
             with result.fake_mode:
                 layout = result.transpose(1, 2).contiguous().transpose(1, 2)
             call.replace_with(attended, layout)
+            flash_builds.start(examples(arguments, result.dtype), Settings(None, None, call.scale, 0.0, 0.0))
+
+
+def examples(arguments: Mapping[str, Any], dtype: torch.dtype) -> list[torch.Tensor]:
+    """Fake operands, as `coda::flash_attention` gets them."""
+    given = [example(arguments[name]) for name in OPERANDS]
+    with given[0].fake_mode:
+        return [x.transpose(1, 2).to(dtype) for x in given]
 
 
 def _gains(call: Call, context: Context) -> bool:
