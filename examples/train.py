@@ -6,23 +6,15 @@ python examples/train.py README.md docs/*.md --backends eager inductor coda
 import argparse
 import json
 import multiprocessing
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 
 
-def train(
-    backend: str,
-    text: bytes,
-    settings: argparse.Namespace,
-    options: dict[str, Any] | None = None,
-    convert: Callable[[torch.nn.Module], None] = lambda model: None,
-) -> list[float]:
+def train(backend: str, text: bytes, settings: argparse.Namespace) -> list[float]:
     from transformers import AutoModelForCausalLM, LlamaConfig, get_cosine_schedule_with_warmup
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,7 +28,6 @@ def train(
         use_cache=False,
     )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device)
-    convert(model)
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, settings.sequence, 1)
     batches = windows[torch.randint(len(windows), (settings.steps, settings.batch))].to(device)
 
@@ -45,8 +36,8 @@ def train(
 
     if backend != "eager":
         # Without a GPU, the reference target runs the same plan in PyTorch.
-        if backend == "coda" and device == "cpu":
-            options = {"coda.target": "reference", "coda.min_rows": 0} | (options or {})
+        on_reference = backend == "coda" and device == "cpu"
+        options = {"coda.target": "reference", "coda.min_rows": 0} if on_reference else None
         compute_loss = torch.compile(compute_loss, backend=backend, options=options)  # type: ignore[arg-type]
 
     # Small updates vanish in bf16, so the optimizer works on float32 copies of the weights.

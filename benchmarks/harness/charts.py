@@ -56,6 +56,7 @@ def _draw_errors(record: Record, path: Path) -> None:
 
 def _draw_losses(record: Record, path: Path) -> None:
     cases = record["cases"]
+    baseline = "inductor" if record["benchmark"] == "fp8_training" else "eager"
     figure = Figure(figsize=(3 + 3 * len(cases), 6), layout="constrained")
     grid = figure.subplots(2, len(cases), squeeze=False, sharex=True, sharey="row")
     for (top, bottom), (case, row) in zip(grid.T, cases.items()):
@@ -63,12 +64,12 @@ def _draw_losses(record: Record, path: Path) -> None:
         for name, losses in curves.items():
             steps, window = np.arange(1, len(losses) + 1), max(len(losses) // 20, 1)
             top.plot(steps, losses, color=_COLOURS[name], label=name, linewidth=1)
-            if "eager" in curves:
-                gaps = np.convolve(100 * (losses / curves["eager"] - 1), np.ones(window) / window, "valid")
+            if baseline in curves:
+                gaps = np.convolve(100 * (losses / curves[baseline] - 1), np.ones(window) / window, "valid")
                 bottom.plot(steps[window - 1 :], gaps, color=_COLOURS[name], linewidth=1)
         top.set(ylabel="Loss", title=f"{case}, on {record['environment']['device']}")
         top.legend(frameon=False)
-        bottom.set(xlabel="Optimizer step", ylabel="Percent above eager, running mean")
+        bottom.set(xlabel="Optimizer step", ylabel=f"Percent above {baseline}, running mean")
     figure.savefig(path, dpi=130)
 
 

@@ -154,34 +154,26 @@ def _error_table(cases: Cases) -> str:
     return f"The gradient's relative error against float32, for {case}.\n\n{_markdown(rows)}"
 
 
-def gaps_to_eager(cases: Cases, contender: str) -> list[float]:
-    """For each seed, the share by which the final loss is above eager's."""
-    return [row[contender]["final_loss"] / row["eager"]["final_loss"] - 1 for row in cases.values()]
+def gaps_to_bfloat16(cases: Cases, contender: str) -> list[float]:
+    """For each seed, the share by which the final loss is above Inductor's."""
+    return [_final_loss(row[contender]) / _final_loss(row["inductor"]) - 1 for row in cases.values()]
 
 
-def _standard_error(values: Sequence[float]) -> float:
-    mean, count = statistics.fmean(values), len(values)
-    return (sum((value - mean) ** 2 for value in values) / (count * (count - 1))) ** 0.5
+def _final_loss(entry: Entry) -> float:
+    return statistics.fmean(entry["final_losses"])
 
 
 def _final_loss_table(cases: Cases) -> str:
-    finals = {
-        case: {name: entry["final_loss"] for name, entry in row.items() if "final_loss" in entry}
-        for case, row in cases.items()
-    }
-    names = set.intersection(*map(set, finals.values()))
-    means = {name: statistics.fmean(row[name] for row in finals.values()) for name in sorted(names)}
-    rows = [
-        {"": case, **{name: f"{row[name]:.4f}" for name in means}}
-        for case, row in (finals | {"mean": means}).items()
-    ]
-    gaps = {name: gaps_to_eager(cases, name) for name in means}
-    summaries: dict[str, Callable[[list[float]], float]] = {"above eager's": statistics.fmean}
+    names = [name for name, entry in next(iter(cases.values())).items() if "final_losses" in entry]
+    rows = [{"": case, **{x: f"{_final_loss(row[x]):.4f}" for x in names}} for case, row in cases.items()]
+    gaps = {name: gaps_to_bfloat16(cases, name) for name in names}
+    summaries: dict[str, Callable[[list[float]], float]] = {"above bfloat16's": statistics.fmean}
     if len(cases) > 1:
-        summaries |= {"its standard error": _standard_error, "worst seed": max}
+        summaries["its standard error"] = lambda values: statistics.stdev(values) / len(values) ** 0.5
+        summaries["worst seed"] = max
     for label, summary in summaries.items():
         rows.append({"": label, **{name: f"{summary(values):.2%}" for name, values in gaps.items()}})
-    return f"The mean loss of the last twentieth of the steps.\n\n{_markdown(rows)}"
+    return f"The mean loss of the last twentieth of the steps, over all repeats.\n\n{_markdown(rows)}"
 
 
 def render_table(record: Record) -> str:

@@ -203,10 +203,12 @@ def test_expert_kernels_are_checked_and_timed(device, tmp_path, monkeypatch):
 
 def test_fp8_training_compares_final_losses(tmp_path):
     sizes = ["--seeds", 1, "--steps", 4, "--width", 64, "--layers", 1, "--batch", 2, "--sequence", 32]
-    arguments = ["--device", "cpu", "--contenders", "coda-fp8", "--jobs", 1, "--out", tmp_path]
+    arguments = ["--device", "cpu", "--contenders", "coda-fp8", "--repeats", 2, "--out", tmp_path]
     run_without_gpu("-m", "benchmarks.fp8_training", *sizes, *arguments)
     (row,) = json.loads((tmp_path / "fp8_training.json").read_text())["cases"].values()
-    assert row["coda-fp8"]["losses"] != row["eager"]["losses"]
+    assert row["coda-fp8"]["losses"] != row["inductor"]["losses"]
+    first, second = row["coda-fp8"]["final_losses"]
+    assert first == pytest.approx(second, rel=1e-3) and first < row["coda-fp8"]["losses"][0]
     assert row["coda-fp8"]["mismatch"] is False
 
 

@@ -140,8 +140,11 @@ def test_the_step_benchmark_holds_fp8_against_a_run_of_the_yardstick(device, wit
 
 def test_final_losses_are_compared_seed_by_seed():
     pairs = [(1.0, 1.01), (2.0, 2.06)]
-    cases = {str(x): {"eager": {"final_loss": x}, "coda-fp8": {"final_loss": y}} for x, y in pairs}
+    cases = {
+        str(x): {"inductor": {"final_losses": [x]}, "coda-fp8": {"final_losses": [x, 2 * y - x]}}
+        for x, y in pairs
+    }
     environment = {"device": "CPU", "versions": {}}
     table = render_table({"benchmark": "fp8_training", "environment": environment, "cases": cases})
-    for row in ("above eager's | 2.00%", "its standard error | 1.00%", "worst seed | 3.00%"):
+    for row in ("above bfloat16's | 2.00%", "its standard error | 1.00%", "worst seed | 3.00%"):
         assert row in table
