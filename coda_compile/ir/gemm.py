@@ -29,7 +29,8 @@ class Tokens(NamedTuple):
 
     "grouped" has offsets [E], and expert `e` takes the tokens up to `offsets[e]`. Along M, weights and their
     scales are stacks of E, and rows past the last offset have products of zero. Along K, the left operand is
-    [M / E, K], and the experts' results lie one under the other. No epilogue combines different rows.
+    [M / E, K], and the experts' results lie one under the other. In FP8, such offsets are first rounded down
+    to whole blocks. No epilogue combines different rows.
     """
 
     schedule: Literal["dense", "live", "grouped"] = "dense"

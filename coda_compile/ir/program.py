@@ -25,6 +25,10 @@ LIVE_BLOCK = 64  # the rows, or the steps of K, that share one live flag
 # For operands that we make up. Real ones bring their own number of samples, and of a table's tokens.
 _TRIAL_SAMPLE_ROWS, _TRIAL_CHOICES = 40, 8
 _PLAIN, _DENSE = Side(), Tokens()
+_EXPERT_WGRAD_SIDES = [
+    (Side("fp8-blocks"), Side("fp8-blocks")),
+    *((Side("mn-major", side == 0), Side("mn-major", side == 1)) for side in (None, 0, 1)),
+]
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,8 @@ class Grouped(Generic[T]):
 class Program:
     """Each accumulator of each section is `sum(left[t] @ weight[t] for t in range(terms))`, as [M, N].
 
-    With no terms there is no GEMM, and the program is a memory pass over its tile inputs.
+    With no terms there is no GEMM, and the program is a memory pass over its tile inputs. If it has only one
+    input, `left` may say that this is gathered.
 
     A conditional GEMM has one flag, and leaves its outputs as they are unless that is set. A conditional
     memory pass has a flag for each row, and runs on each block of 16 rows in which one is set.
@@ -135,20 +140,22 @@ class Program:
 
     def __post_init__(self) -> None:
         left, weight, products = self.left, self.weight, sum(x.accumulators for x in self.sections)
+        kinds = [x.kind for section in self.sections for x in section.inputs]
+        may_gather = self.terms == 1 if self.by_expert else not self.terms and kinds == ["tile"]
         needs = {
             "FP8 has weights in blocks, and both operands in FP8": (
                 weight.format != "fp8-rows" and bool(self.scaling) == (weight.format == "fp8-blocks")
             ),
-            "only experts gather, and then one operand of one term": (
-                left.is_gathered + weight.is_gathered <= (bool(self.by_expert) and self.terms == 1)
+            "only experts gather, and then one operand of one term, or a pass its only input": (
+                left.is_gathered + weight.is_gathered <= may_gather
             ),
             "tokens along K are those of one term": self.tokens.axis == "rows" or self.terms == 1,
             "an expert's rows are those of a K-major left operand, with no scales across them": (
                 self.by_expert != "rows"
                 or (left.format in ("k-major", "fp8-rows") and not weight.is_gathered)
             ),
-            "a wgrad by expert is one product, and each of its tokens lies in one piece": (
-                self.by_expert != "depth" or (products == 1 and not (left.is_k_major or weight.is_k_major))
+            "a wgrad by expert is one product, of whole tokens or of FP8 blocks that are not gathered": (
+                self.by_expert != "depth" or (products == 1 and (left, weight) in _EXPERT_WGRAD_SIDES)
             ),
         }
         if unmet := [need for need, is_met in needs.items() if not is_met]:
@@ -170,13 +177,13 @@ class Program:
     @property
     def gathers(self) -> str:
         """The role of the table, if any."""
-        return "left" if self.left.is_gathered else "weight" * self.weight.is_gathered
+        if self.left.is_gathered:
+            return "left" if self.terms else "input"
+        return "weight" * self.weight.is_gathered
 
     def gathering(self, role: str) -> Program:
-        sides: dict[str, Any] = {
-            x: getattr(self, x)._replace(is_gathered=x == role) for x in ("left", "weight")
-        }
-        return dataclasses.replace(self, **sides)
+        left = self.left._replace(is_gathered=role in ("left", "input"))
+        return dataclasses.replace(self, left=left, weight=self.weight._replace(is_gathered=role == "weight"))
 
     @property
     def operand_dtype(self) -> str:
@@ -241,16 +248,18 @@ class Program:
             widths = tuple(section.weights[0][0][-1] for section in grouped.sections)
             depths = tuple(left[1] for left in grouped.lefts)
             rows, experts = grouped.lefts[0][0], grouped.offsets[0][0] if self.by_expert else 0
-            if self.by_expert == "depth":
-                depths = (grouped.indices[0][0],) if self.gathers else depths
-                return Problem(rows * experts, widths, depths, experts=experts, is_wgrad=True)
-            rows = grouped.indices[0][0] if self.gathers else rows
-            return Problem(rows, widths, depths, is_fp8=bool(self.scaling), experts=experts)
+            if is_wgrad := self.by_expert == "depth":
+                rows, depths = rows * experts, tuple(grouped.indices[0]) if self.gathers else depths
+            elif self.gathers:
+                (rows,) = grouped.indices[0]
+            return Problem(
+                rows, widths, depths, is_fp8=bool(self.scaling), experts=experts, is_wgrad=is_wgrad
+            )
         tiles = [
             next(shape for shape, operand in zip(own.inputs, section.inputs) if operand.kind == "tile")
             for own, section in zip(grouped.sections, self.sections)
         ]
-        return Problem(tiles[0][0], tuple(shape[1] for shape in tiles), ())
+        return Problem((grouped.indices or tiles)[0][0], tuple(shape[1] for shape in tiles), ())
 
     def tile_width(self, section: Section) -> int:
         """The width of one tile of a section's outputs."""
@@ -264,6 +273,7 @@ class Program:
             steps = divide(problem.depths[argument.term], fp8.BLOCK)
             if argument.role == "weight_scales":
                 return *self._stack(problem), steps, divide(width, fp8.BLOCK)
+            rows = divide(rows, problem.experts) if self.by_expert == "depth" else rows
             return steps, rows if self.scaling == "rows" else divide(rows, fp8.BLOCK)
         if argument.role == "offsets":
             return (problem.experts,)
@@ -271,6 +281,8 @@ class Program:
             return (problem.tokens,)
         if spec is None:
             return self._shape_of_operand(argument, problem, divide)
+        if argument.role == self.gathers:
+            return divide(rows, _TRIAL_CHOICES), width
         groups, tiles = (
             divide(width, n) for n in (spec.period or 1, self.tile_width(self.sections[argument.section]))
         )

@@ -82,7 +82,7 @@ def _pick_vectors(program: Program, given: Grouped[Tensor]) -> None:
 
 
 def _gather(program: Program, given: Grouped[Tensor]) -> None:
-    owner = given.lefts if program.gathers == "left" else given.sections[0].weights[0]
+    owner = given.list_of(next(x for x in program.operands if x.role == program.gathers))
     axis, (indices,) = int(program.gathers == "left" and program.by_expert == "depth"), given.indices
     is_outside = (indices < 0) | (indices >= owner[0].shape[axis])
     picked = owner[0].index_select(axis, indices.masked_fill(is_outside, 0))
@@ -102,9 +102,10 @@ def _rows_by_expert(left: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
 def _accumulator(program: Program, given: Grouped[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """Leaves out all that a kernel may, so that a wrong flag shows."""
     terms, live = [(left.float(), weight.float()) for left, weight in zip(given.lefts, weights)], given.live
+    if program.by_expert == "rows":
+        return torch.stack([_rows_by_expert(*term, given.offsets[0]) for term in terms]).sum(0)
     if program.by_expert:
-        product = _rows_by_expert if program.by_expert == "rows" else _depth_by_expert
-        return torch.stack([product(*term, given.offsets[0]) for term in terms]).sum(0)
+        return _depth_by_expert(*terms[0], given.offsets[0] & -(fp8.BLOCK if program.scaling else 1))
     if program.skips == "depth":
         ((left, weight),) = terms
         is_dead = _dead_rows(live[0], weight)

@@ -45,6 +45,7 @@ _ROWS_PER_CHUNK = 4096  # enough for a wgrad to hide that it reads and writes th
 _UNROLLED_CHOICES = range(8, 17)
 _FEWEST_CHUNK_ROWS, _MOST_CHUNKS = 1024, 16  # each chunk rounds the weight gradient once more
 _LEAST_FP8_SIDE = 1024  # below it, making the operands costs about what the faster products save
+_SAVED_WEIGHT_SHARE = 1 / 16
 _THINNESS, _THICKEST = 4, 128
 
 Parameters = ParamSpec("Parameters")
@@ -188,6 +189,11 @@ class CostModel:
     def gains_from_fp8_experts(self, tokens: int) -> bool:
         """Whether FP8 pays for a pass over the weights before each GEMM. `tokens` are those of one expert."""
         return self.allows_extra_passes or tokens >= _LEAST_FP8_SIDE
+
+    @_at_this_size
+    def saves_fp8_weight(self, tokens: int, outputs: int, inputs: int) -> bool:
+        """Whether its bytes are few beside those of its GEMM's input and result."""
+        return outputs * inputs <= _SAVED_WEIGHT_SHARE * 2 * tokens * (outputs + inputs)
 
     @_at_this_size
     def joins_fp8_weight_gradients(self, inputs: int, outputs: Sequence[int]) -> bool:

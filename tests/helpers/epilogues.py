@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -270,6 +271,8 @@ def fp8_programs():
         "rope": with_fp8_operands(program_of(qk_norm_rope)),
         "bfloat16-gemm": with_fp8_outputs(program_of(plain), *both),
         "pass": with_fp8_outputs(program_of(plain).without_gemm(), *fp8.FORMS),
+        "gathering-pass": with_fp8_outputs(program_of(plain).without_gemm(), "transposed").gathering("input"),
+        "expert-wgrad": with_fp8_operands(expert_wgrad(), "blocks"),
         "pass-by-rows": with_fp8_outputs(program_of(plain).without_gemm(), "rows"),
     }
 
@@ -324,11 +327,12 @@ def problem_for(program, rows, width, depth, experts=40):
     plain = [
         dataclasses.replace(x, outputs=tuple(set(x.outputs) - set(x.fp8_outputs))) for x in program.sections
     ]
-    widths = tuple(width + -width % section.period for section in plain)
+    grain = 8 if program.gathers == "input" else 1
+    widths = tuple(width + -width % math.lcm(section.period, grain) for section in plain)
     depths, experts = (depth, 40)[: program.terms], experts * bool(program.by_expert)
     if program.by_expert == "depth":
         # The rows are its tokens, and the depth is each expert's share of the result.
-        return Problem(experts * depth, widths, (rows,), experts=experts, is_wgrad=True)
+        return Problem(experts * depth, widths, (rows,), True, bool(program.scaling), experts, is_wgrad=True)
     if program.gathers and program.scaling:
         depths = (depth + -depth % 16,)
     return Problem(rows, widths, depths, is_fp8=bool(program.scaling), experts=experts)

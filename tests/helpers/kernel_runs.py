@@ -4,6 +4,7 @@ import contextlib
 import math
 import operator
 
+import numpy as np
 import torch
 
 from coda_compile.ir import fp8
@@ -67,7 +68,9 @@ def routed_operands(program, problem, counts, device="cuda"):
     for left in given.lefts if program.gathers != "left" else ():
         (left.T if problem.is_wgrad else left)[counts.sum() :] = poison
     for scales in given.left_scales:
-        scales[:, counts.sum() :] = math.nan
+        scales[slice(counts.sum() // fp8.BLOCK, None) if problem.is_wgrad else np.s_[:, counts.sum() :]] = (
+            math.nan
+        )
     for weights in (x for section in given.sections for terms in section.weights for x in terms):
         if program.gathers != "weight":
             weights[slice(counts.sum(), None) if problem.is_wgrad else counts == 0] = poison

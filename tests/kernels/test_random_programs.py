@@ -123,9 +123,9 @@ def test_a_random_program_by_expert(seed):
     compare(program, problem, pick.randint(1, 9), routed_operands(program, problem, counts))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_wgrad_by_expert(seed):
-    pick = random.Random(seed)
+    pick, is_fp8 = random.Random(seed), seed % 4 == 3
     section = random_section(pick, 1)
     while section.accumulators > 1 or any(x.kind in SAMPLE_KINDS for x in section.inputs):
         section = random_section(pick, 1)
@@ -134,7 +134,7 @@ def test_a_random_wgrad_by_expert(seed):
     counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 70))] + [9]
     experts, width = len(counts) - 1, 64 * pick.randint(1, 20)
     problem = Problem(
-        experts * 8 * pick.randint(1, 50), (width,), (sum(counts),), experts=experts, is_wgrad=True
+        experts * 8 * pick.randint(1, 50), (width,), (sum(counts),), True, is_fp8, experts, is_wgrad=True
     )
     program = Program(
         "bfloat16",
@@ -144,16 +144,22 @@ def test_a_random_wgrad_by_expert(seed):
         left=Side("mn-major"),
         weight=Side("mn-major"),
         tokens=Tokens("grouped", "depth"),
-    ).gathering(["", "left", "weight"][seed % 3])
+    )
+    program = (
+        with_fp8_operands(program, "blocks")
+        if is_fp8
+        else program.gathering(["", "left", "weight"][seed % 3])
+    )
     compare(program, problem, pick.randint(1, 9), routed_operands(program, problem, counts))
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_wgrad_that_adds_in_place(seed):
-    pick, kind = random.Random(seed), ("experts", "fp8", "skipping")[seed % 3]
+    pick, kind = random.Random(seed), ("experts", "fp8", "skipping", "fp8 experts")[seed % 4]
     program = {
         "experts": expert_wgrad(pick.choice(["", "left", "weight"])),
         "fp8": fp8_programs()["skipping-wgrad"],
+        "fp8 experts": fp8_programs()["expert-wgrad"],
         "skipping": skipping(program_of(plain), "depth"),
     }[kind]
     outputs = (dataclasses.replace(program.outputs[0], dtype=pick.choice(["bfloat16", "float32"])),)
@@ -161,9 +167,9 @@ def test_a_random_wgrad_that_adds_in_place(seed):
         program, sections=(dataclasses.replace(program.sections[0], outputs=outputs),)
     )
     counts = [pick.choice([0, 1, pick.randint(2, 700)]) for _ in range(pick.randint(2, 40))] + [9]
-    program, experts = adding(program), (len(counts) - 1) * (kind == "experts")
+    program, experts = adding(program), (len(counts) - 1) * ("experts" in kind)
     sizes = (experts or 9) * 8 * pick.randint(1, 50), (8 * pick.randint(1, 160),), (sum(counts),)
-    problem = Problem(*sizes, is_fp8=kind == "fp8", experts=experts, is_wgrad=bool(experts))
+    problem = Problem(*sizes, is_fp8="fp8" in kind, experts=experts, is_wgrad=bool(experts))
     program = dataclasses.replace(program, tiling=pick.choice(tiling.candidates(program.sections, problem)))
     operands = (
         routed_operands(program, problem, counts) if experts else skipping_operands(program, problem, 0.7)
@@ -171,4 +177,4 @@ def test_a_random_wgrad_that_adds_in_place(seed):
     (expected,), total = allocate_outputs(program, operands), program.group(operands).sections[0].inputs[-1]
     reference.run(program, [*operands, expected])
     Launcher(program, pick.randint(1, 9)).launch(*operands, total)
-    assert_nearly_equal(total.float(), expected.float(), f"{program.tiling} at {problem}", kind == "fp8")
+    assert_nearly_equal(total.float(), expected.float(), f"{program.tiling} at {problem}", "fp8" in kind)

@@ -99,6 +99,10 @@ class DepthTiles(_Tiles):
         super().__init__(program, arguments, arguments.depths[0])
         self._rows = Int32(program.group(arguments.tensors).lefts[0][-1].shape[0])  # of one expert
         self._down = ceil_div(self._rows, self._height)
+        self._is_fp8 = bool(program.scaling)
+
+    def _end(self, expert: Int32) -> Int32:
+        return super()._end(expert) & -self._step if self._is_fp8 else super()._end(expert)
 
     def count(self) -> Int32:
         return self._experts * self._down
@@ -113,8 +117,9 @@ class DepthTiles(_Tiles):
         first = expert * self._rows
         return Share(expert, first + (tile - expert * self._down) * self._height, first + self._rows, k_tiles)
 
-    def left_row(self, share: Share) -> Int32:
-        return share.first_row - share.expert * self._rows
+    def left_row(self, row: Int32, expert: Int32) -> Int32:
+        """The row of the left operand that a row of the result comes from."""
+        return row - expert * self._rows
 
 
 def tiles_of(program: Program, arguments: Any) -> RowTiles | DepthTiles:

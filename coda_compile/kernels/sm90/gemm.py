@@ -14,7 +14,7 @@ full, each stage    TMA and gatherers, when landed  the consumers of this block
 empty, each stage   the cluster's consumer warps    the producer
 turn 1, turn 2      one consumer, after a mainloop  the other, before its own (ping-pong only)
 box, each slot      TMA, when an input has landed   the warp that owns the slot (see `staging`)
-exchange            all consumer warps              the same, twice for each FP8 block (see `quantizer`)
+exchange            all consumer warps              the same, for each FP8 block (see `quantizer`)
 
 Cooperative consumers split each tile by rows. Ping-pong consumers take alternate tiles:
 

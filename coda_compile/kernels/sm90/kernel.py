@@ -49,7 +49,7 @@ class Kernel:
         entry(arguments).launch(**self.launch_options(arguments, processors), stream=stream, use_pdl=True)
 
     def describe(self, argument: Argument, tensor: Any) -> Any:
-        if not (argument.spec and argument.spec.traits.is_matrix):
+        if not (argument.spec and argument.spec.traits.is_matrix) or argument.role == self.program.gathers:
             return tensor
         is_output = argument.role == "output"
         described = box_tile(argument.dtype, self.program).describe(tensor, store=is_output)

@@ -11,7 +11,7 @@ from cutlass import Int32, cute
 from coda_compile.ir.program import Program
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import when
-from coda_compile.kernels.sm90.epilogue.staging import Staging
+from coda_compile.kernels.sm90.epilogue.staging import GatheringStaging, Staging
 from coda_compile.kernels.sm90.epilogue.tile import Epilogue
 from coda_compile.kernels.sm90.kernel import Arguments, Kernel
 from coda_compile.kernels.sm90.place import address
@@ -44,11 +44,15 @@ class MemoryPass(Kernel):
     def run(self, arguments: Arguments, epilogues: Sequence[Epilogue]) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         buffers = self.shared_memory()
-        staging = Staging(self.program, warp, buffers, buffers + self.barrier_offset)
+        kind = GatheringStaging if self.program.gathers else Staging
+        staging = kind(self.program, warp, buffers, buffers + self.barrier_offset)
         tile, across = cute.arch.block_idx()[0], sum(self.column_tiles(arguments))
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        with when(self._is_wanted(arguments, tile // across * self.tiling.rows + warp * BOX_ROWS)):
+        first_row = tile // across * self.tiling.rows + warp * BOX_ROWS
+        if isinstance(staging, GatheringStaging):
+            staging.look_up(self.program.group(arguments.tensors).indices[0], first_row)
+        with when(self._is_wanted(arguments, first_row)):
             for index, inside, column_tile in self.sections_at(arguments, tile % across):
                 with when(inside):
                     at = (tile // across, column_tile, warp)

@@ -49,6 +49,7 @@ _FP8_SHAPES: dict[_Shape, float] = {
 }
 _FP8_PASS_SHAPES: list[_Shape] = [(fp8.BLOCK, columns, "pass", (1, 1)) for columns in (128, 256)]
 PEAKS_BYTES = 128  # in which the warps of a tile exchange their maxima
+EXCHANGED_COLUMNS = 64  # that they transpose at a time; a whole block would cost the mainloop a stage
 
 
 def load_slot_bytes(sections: Sequence[Section], box: int) -> int:
@@ -93,7 +94,9 @@ def exchange_bytes(sections: Sequence[Section]) -> int:
     """What the warps of a tile share to scale and to transpose blocks of FP8."""
     kinds = [output.traits for section in sections for output in section.fp8_outputs]
     transposes = any(kind.contiguous_axis == 0 for kind in kinds)
-    return PEAKS_BYTES * any(kind.fp8_height > 1 for kind in kinds) + fp8.BLOCK**2 * transposes
+    return (
+        PEAKS_BYTES * any(kind.fp8_height > 1 for kind in kinds) + fp8.BLOCK * EXCHANGED_COLUMNS * transposes
+    )
 
 
 def fit(sections: Sequence[Section], shape: Tiling) -> Tiling | None:

@@ -7,13 +7,14 @@ from torch.fx import Graph, Node
 
 from coda_compile import notices
 from coda_compile.ir import fp8
-from coda_compile.ops.quantize import quantize
 from coda_compile.passes.fusion import (
+    expert_blocks,
     experts,
     gathers,
     gemm_groups,
     maxima,
     memory_passes,
+    quantizing,
     speculation,
     strides,
     weight_gradients,
@@ -24,7 +25,7 @@ from coda_compile.passes.fusion.plan import Plan
 from coda_compile.passes.fusion.region import Region
 from coda_compile.passes.fusion.schedule import Schedule
 from coda_compile.passes.fusion.skipping import Skip, Skips
-from coda_compile.passes.graph import frames, gemms, grouped, nodes, quantized, tags
+from coda_compile.passes.graph import frames, gemms, grouped, nodes, tags
 from coda_compile.passes.graph.context import Context, Decline
 from coda_compile.passes.graph.frames import Frame
 from coda_compile.passes.graph.gemms import is_product
@@ -57,12 +58,12 @@ class _Fuser:
         # Weight gradients go last, so that other epilogues can first adopt their operands.
         self._fuse_gemms(over_tokens=False)
         weight_gradients.turn_into_siblings(self._graph, self._context)
+        expert_blocks.quantize_wgrad_operands(self._graph, self._mutations)
         self._fuse_gemms(over_tokens=True)
         for roots in memory_passes.roots(self._graph):
             with self._context.attempt(roots[0][0]):
                 self._fuse_memory_pass(roots)
-        for matrix in dict.fromkeys(nodes.arg(node, 0) for node in nodes.find(self._graph, quantize)):
-            self._quantize(matrix)
+        quantizing.launch_passes(self._graph, self._context, self._mutations, self._returned)
         self._skips.drop_unused()
 
     def _fuse_gemms(self, over_tokens: bool) -> None:
@@ -144,8 +145,7 @@ class _Fuser:
     def _gather(self, members: Sequence[GemmSum], schedule: Schedule) -> gathers.Gather | None:
         gemm, *others = members[0].terms
         found = gathers.find(gemm, self._context) if grouped.offsets_of(gemm) and not others else None
-        is_changed = found and any(found.table < mutation < schedule.point for mutation in self._mutations)
-        return None if is_changed else found
+        return None if found and found.is_changed_before(schedule.point, self._mutations) else found
 
     def _fuse_memory_pass(self, roots: Roots) -> None:
         # A memory pass has no place of its own: it goes where the first node that it replaces is.
@@ -164,18 +164,6 @@ class _Fuser:
             plan.tune(may_unfuse=False)
         names = _taken_over(plan)
         plan.apply().meta[tags.PASS_OPS] = names
-
-    def _quantize(self, matrix: Node) -> None:
-        """A matrix that no epilogue made takes one memory pass for all its forms."""
-        results = [result for user in quantized.quantizers(matrix) for result in user.users]
-        schedule, context = Schedule(results, []), self._context
-        for recomputes in (True, False):
-            region = Region(schedule, [], context.target.most_ops, context)
-            region.quantize(matrix, recomputes)
-            plan = Plan(context.target, schedule, [region], [[]], self._returned)
-            if plan.program:
-                plan.apply(like=results[0]).meta[tags.PASS_OPS] = ("quantize",), ("FP8",)
-                return
 
     def _tunes(self) -> bool:
         if not (inductor_config.max_autotune or inductor_config.max_autotune_gemm):

@@ -1,5 +1,6 @@
-"""Tokens that a grouped GEMM reads straight from their table, so that they are never gathered in memory."""
+"""Tokens that a launch reads straight from their table, so that they are never gathered in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +15,7 @@ from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, same, shape
 
-Side = Literal["left", "weight"]
+Side = Literal["left", "weight", "input"]
 _SIDES: tuple[Side, ...] = ("left", "weight")
 
 
@@ -28,6 +29,9 @@ class Gather:
     rows: Node
     mask: Node | None
     dtype: torch.dtype
+
+    def is_changed_before(self, point: Node, mutations: Sequence[Node]) -> bool:
+        return any(self.table < mutation < point for mutation in mutations)
 
     def operand(self, emit: Emitter, is_wgrad: bool) -> Node:
         table = emit.cast(emit.matrix(self.table), self.dtype)

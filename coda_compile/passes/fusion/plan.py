@@ -147,16 +147,15 @@ class Plan:
         emit = Emitter(self.schedule.point, like or self.regions[0].roots[0]).as_glue()
         sections = [
             SectionArguments(
-                [x.weights for x in part.accumulators], [x.materialize(emit) for x in part.operands], []
+                [list(x.weights) for x in part.accumulators], [x.materialize(emit) for x in part.operands], []
             )
             for part in self._parts
         ]
-        given = Grouped(self._lefts, sections, self._live, offsets=self._offsets)
+        given = Grouped(list(self._lefts), sections, self._live, offsets=self._offsets)
         given = _in_fp8(emit, given) if self._scaling else given
         if gather := self._gather:
-            table, given.indices = [gather.operand(emit, self.problem.is_wgrad)], [gather.indices(emit)]
-            given.lefts = table if gather.side == "left" else given.lefts
-            sections[0].weights = [table] if gather.side == "weight" else sections[0].weights
+            owner = given.list_of(next(x for x in self.program.operands if x.role == gather.side))
+            owner[0], given.indices = gather.operand(emit, self.problem.is_wgrad), [gather.indices(emit)]
         operands = self.program.flatten(given)
         positions = self.program.group(range(len(operands))).sections
         reusable = [

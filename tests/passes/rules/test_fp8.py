@@ -1,5 +1,6 @@
 """`coda.precision="fp8"`. Errors are held against eager with torchao's rowwise rounding."""
 
+import functools
 import math
 
 import pytest
@@ -28,6 +29,7 @@ from language_models import (
     tokens,
     with_outlier_tokens,
 )
+from torch.utils.checkpoint import checkpoint
 
 import coda_compile
 from benchmarks.harness.fp8_yardstick import Fp8Matmuls
@@ -86,9 +88,9 @@ def test_epilogues_make_the_operands(device):
     for swiglu in fusions(report, "backward", "quantize", module="down_proj"):
         kinds = [x.kind for x in swiglu.program.outputs]
         assert (kinds.count("fp8_rows"), kinds.count("fp8_transposed"), kinds.count("tile")) == (2, 3, 0)
-    # The weights and attention's output in each pass, and the first norm's output.
+    # Five for a layer's weights and one for attention's output, in each pass; and the first norm's output.
     passes = [x.phase for x in report.leftovers if x.ops == ("quantize",)]
-    assert [passes.count(x) for x in ("forward", "backward")] == [8 * LAYERS + 1, 8 * LAYERS]
+    assert [passes.count(x) for x in ("forward", "backward")] == [6 * LAYERS + 1, 6 * LAYERS]
 
 
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.quick), True])
@@ -239,6 +241,32 @@ def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
     assert rules(check_fp8(model, x, device=device)).count("fp8") == 2
     x = x.to(device, torch.bfloat16)
     assert saved_bytes(model, in_fp8(model, device), x) < 0.51 * saved_bytes(model, model, x)
+
+
+@pytest.mark.parametrize(
+    ("case", "is_saved"),
+    [
+        ("plain", True),
+        ("autocast", True),
+        ("few rows", False),
+        ("checkpointed", False),
+        ("computed", False),
+        ("shared", False),
+    ],
+)
+def test_a_small_weight_is_quantised_once_for_both_passes(case, is_saved, device, without_codegen):
+    def function(w, x):
+        y = F.linear(x, w.sin() if case == "computed" else w).tanh()
+        return F.linear(y, w.T) if case == "shared" else y
+
+    own = functools.partial(checkpoint, function, use_reentrant=False) if case == "checkpointed" else function
+    x = torch.randn(300 if case == "few rows" else 1008, 136, requires_grad=True)
+    report = check_fp8(Function(own, weight(272, 136)), x, device=device, autocast=case == "autocast")
+    assert any("quantised once" in str(rewrite) for rewrite in report.rewrites) == is_saved
+    passes = [x.program.outputs for x in report.leftovers if x.phase == "forward" and x.program]
+    assert (
+        any({"fp8_blocks", "fp8_transposed"} <= {x.kind for x in outputs} for outputs in passes) == is_saved
+    )
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: x.relu().square()])

@@ -1,10 +1,11 @@
-"""`coda.precision="fp8"` on experts: forward GEMMs and dgrads take it, and wgrads stay in bfloat16."""
+"""`coda.precision="fp8"` on experts: forward GEMMs, dgrads and wgrads."""
 
 import copy
 
 import pytest
 import torch
-from agreement import check, options_for, trained
+import torch.nn.functional as F
+from agreement import check, options_for, recording, trained
 from experts import EXPERTS, ROUTINGS, WIDTH, Routed, SortedTokens, empty_is_nan, routing, stock_model
 from language_models import VOCABULARY, predictable_tokens, tokens
 
@@ -27,9 +28,9 @@ def forms(report):
     return [(bool(x.scaling), x.gathers, x.terms) for x in grouped]
 
 
-def assert_fp8_but_for_wgrads(report):
+def assert_all_in_fp8(report):
     assert forms(report)[:4] == [(True, "left", 1), (True, "", 1), (True, "left", 1), (True, "", 2)]
-    assert {is_fp8 for is_fp8, *_ in forms(report)[4:]} == {False}
+    assert set(forms(report)[4:]) == {(True, "", 1)}
 
 
 @interpreted
@@ -37,12 +38,10 @@ def test_a_stock_model(device):
     model = Routed(stock_model("Qwen3Moe", moe_intermediate_size=HIDDEN))
     states = {"trained": trained(model, predictable_tokens, rate=2e-3)}
     report = check_fp8(model, predictable_tokens, device=device, draws=8, states=states)
-    assert_fp8_but_for_wgrads(report)
-    passes = [x for x in report.leftovers if "experts" in x.module and x.ops == ("quantize",)]
-    assert len(passes) <= 5  # two weights in each pass, and the tokens
-    assert all(
-        "start anywhere" in x.reason for x in report.precisions if "experts" in x.module and x.gemm == "wgrad"
-    )
+    assert_all_in_fp8(report)
+    passes = [x.program for x in report.leftovers if "experts" in x.module and x.ops == ("quantize",)]
+    assert sum(not x.gathers for x in passes) <= 5  # two weights in each pass, and the tokens
+    assert sum(x.gathers == "input" for x in passes) == 4  # the operands of two wgrads
 
 
 @interpreted
@@ -52,22 +51,46 @@ def test_any_routing_leaks_no_nan(device):
     inputs = (tokens(2, TOKENS // 2), lambda: routing(next(names), TOKENS))
     states = dict.fromkeys(ROUTINGS[:-1], copy.deepcopy(model.state_dict()))
     with empty_is_nan():
-        assert_fp8_but_for_wgrads(check_fp8(model, *inputs, device=device, draws=4, states=states))
+        assert_all_in_fp8(check_fp8(model, *inputs, device=device, draws=4, states=states))
 
 
 @pytest.mark.parametrize("setting", [{"compile": {"dynamic": True}}, {"autocast": True}])
 def test_three_gemms_through_inductor(setting, device):
     inputs = torch.randn(TOKENS, WIDTH, requires_grad=True), routing("even", TOKENS)
-    assert_fp8_but_for_wgrads(
-        check_fp8(SortedTokens(hidden=HIDDEN), *inputs, device=device, draws=3, **setting)
-    )
+    assert_all_in_fp8(check_fp8(SortedTokens(hidden=HIDDEN), *inputs, device=device, draws=3, **setting))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_wgrads_of_numbers_that_fp8_holds_are_exact(dynamic, device):
+    """Groups end inside blocks and on their edges, and the last rows are no expert's."""
+
+    def drawn(*shape):
+        return (torch.randint(-2, 3, shape) * 7).to(device, torch.bfloat16)
+
+    def project(x, offsets):
+        return F.grouped_mm(x, weights.mT, offs=offsets)
+
+    weights = torch.nn.Parameter(drawn(6, 256, 128))
+    options = options_for(device, precision="fp8", fuse_experts=True)
+    compiled = torch.compile(project, backend="coda", dynamic=dynamic, options=options)
+    with recording() as report:
+        for counts in [(0, 1, 128, 129, 0, 300, 7), (127, 127, 1, 1, 1, 1, 0), (0, 0, 0, 0, 0, 0, 90)][
+            : 1 + 2 * dynamic
+        ]:
+            x, seed, used = drawn(sum(counts), 128), drawn(sum(counts), 256), sum(counts[:-1])
+            x[used:] = seed[used:] = torch.nan
+            offsets = torch.tensor(counts[:-1], device=device).cumsum(0, dtype=torch.int32)
+            (actual,) = torch.autograd.grad(compiled(x, offsets), weights, seed)
+            expected = [g.double().T @ own.double() for g, own in zip(seed.split(counts), x.split(counts))]
+            assert torch.equal(actual, torch.stack(expected[:-1]).bfloat16())
+    assert forms(report)[:2] == [(True, "", 1)] * 2
 
 
 @interpreted
 def test_weights_with_their_inputs_first_and_an_interleaved_gate():
     report = check_fp8(Routed(stock_model("GptOss", intermediate_size=HIDDEN)), tokens, draws=4)
-    # Last come the wgrads of two weights and two biases.
-    assert [is_fp8 for is_fp8, *_ in forms(report)] == [True] * 4 + [False] * 4
+    # The wgrads of two biases stay in bfloat16.
+    assert sorted(is_fp8 for is_fp8, *_ in forms(report)) == [False] * 2 + [True] * 6
 
 
 @pytest.mark.parametrize(

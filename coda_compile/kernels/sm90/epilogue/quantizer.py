@@ -5,7 +5,8 @@ scale by shuffles. A block's eight warps agree on theirs through shared memory, 
 
     write the warp's maximum | barrier | read all eight, write bytes | barrier | read and store columns
 
-So the next block's first barrier ends the reading of these bytes, and the second that of these maxima.
+After one more barrier, the block's second half follows. The next block's first barrier ends the reading of
+its bytes, and the second barrier here that of these maxima.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.epilogue.maps import across_row, eight_in_a_row, scalar_maximum
 from coda_compile.kernels.sm90.epilogue.values import Value, thread_columns
 from coda_compile.kernels.sm90.place import Place, address
-from coda_compile.kernels.sm90.tiling import BOX_ROWS, PEAKS_BYTES
+from coda_compile.kernels.sm90.tiling import BOX_ROWS, EXCHANGED_COLUMNS, PEAKS_BYTES
 
 _WARPS = BLOCK // BOX_ROWS
 
@@ -79,11 +80,15 @@ class Quantizer:
         self._store_scale("block_scales", start, place.first_row // BLOCK, scale, leads)
         for row in (0, 1):
             self._store_row(self._tensors("fp8_blocks"), row, start, inverse)
-        if transposed := self._tensors("fp8_transposed"):
-            self._write_transposed(start, inverse)
-        ptx.meet(_WARPS)
-        for tensor in transposed:
-            self._store_columns(tensor, start)
+        if not (transposed := self._tensors("fp8_transposed")):
+            ptx.meet(_WARPS)
+        for first in range(start, start + BLOCK, EXCHANGED_COLUMNS) if transposed else ():
+            if first > start:
+                ptx.meet(_WARPS)
+            self._write_transposed(first, inverse)
+            ptx.meet(_WARPS)
+            for tensor in transposed:
+                self._store_columns(tensor, first)
 
     def _store_scale(self, kind: str, start: int, index: Int32, scale: Float32, leads: Any) -> None:
         first = self._place.first_column + start
@@ -117,7 +122,7 @@ class Quantizer:
         `stmatrix` transposes pairs of bytes, so a run holds its rows in the order 0, 8, 1, 9 and so on.
         """
         first = self._run(self._place.lane, self._place.warp)
-        for offset in range(0, BLOCK, 32):
+        for offset in range(0, EXCHANGED_COLUMNS, 32):
             eights = [thread_columns(start + offset + eight, 8) for eight in range(0, 32, 8)]
             words = [self._bytes([(row, x) for x in own for row in (0, 1)], inverse) for own in eights]
             ptx.store_matrices(first + offset * BLOCK, words, transposed=True)
@@ -131,7 +136,7 @@ class Quantizer:
             address(tensor, BYTES, row, first),
             ptx.select(place.in_range, place.rows - row, Int32(0)),
         )
-        for offset in range(0, BLOCK, 4 * _WARPS):
+        for offset in range(0, EXCHANGED_COLUMNS, 4 * _WARPS):
             count = ptx.select(place.columns - first > offset, rows, Int32(0))
             mixed = ptx.load_shared_words(self._run(own, run) + offset * BLOCK)
             words = [ptx.permute(mixed[x], mixed[x + 1], half) for half in (0x6420, 0x7531) for x in (0, 2)]

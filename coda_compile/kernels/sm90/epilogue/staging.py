@@ -25,7 +25,7 @@ class Box:
     """Where one box lies in global memory."""
 
     dtype: str
-    descriptor: tuple[Any, ...]  # in a GEMM by expert, an output's ends with the tensor itself
+    descriptor: Any  # in a GEMM by expert, an output's ends with the tensor itself; a table has only that
     origin: tuple[Any, Any]
     end: Any = None  # the first row that a store must leave alone
 
@@ -35,6 +35,8 @@ def box_tile(dtype: str, program: Program) -> SharedTile:
 
 
 class Staging:
+    loading_threads = 1  # that arrive on a slot's barrier
+
     def __init__(self, program: Program, warp: Int32, buffers: Int32, barriers: Int32) -> None:
         """`buffers` and `barriers` are the addresses at which warp 0 has its own."""
         self._program = program
@@ -52,7 +54,7 @@ class Staging:
         if self._load_slots:
             with cute.arch.elect_one():
                 for slot in range(self._load_slots):
-                    cute.arch.mbarrier_init(self._barrier(slot), 1)
+                    cute.arch.mbarrier_init(self._barrier(slot), self.loading_threads)
             cute.arch.mbarrier_init_fence()
             self._hand_over()
 
@@ -142,9 +144,10 @@ class Staging:
         return shared_pointer(Int64, self._barriers + 8 * slot, 8)
 
     def _fetch(self, index: int) -> None:
-        if index >= len(self._planned):
-            return
-        box, slot = self._planned[index], index % self._load_slots
+        if index < len(self._planned):
+            self._load(self._planned[index], index % self._load_slots)
+
+    def _load(self, box: Box, slot: int) -> None:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(
                 self._barrier(slot), tiling.box_bytes(box.dtype, self._width)
@@ -196,3 +199,27 @@ class Staging:
         row_bytes = self._width * item
         offset = row * row_bytes + byte
         return offset ^ (((offset >> 7) & (row_bytes // 16 - 1)) << 4)
+
+
+class GatheringStaging(Staging):
+    """For a memory pass whose input is a table. TMA cannot gather, so each lane copies 16 bytes."""
+
+    loading_threads = 32
+
+    def look_up(self, indices: Any, first_row: Int32) -> None:
+        """Lane `i` then has the table's row for the warp's row `i`, or -1."""
+        row = first_row + self.lane % tiling.BOX_ROWS
+        self._sources = ptx.load_word_or(indices, row * Int32(indices.stride[0]), row < indices.shape[0], -1)
+
+    def _load(self, box: Box, slot: int) -> None:
+        table, item, lane = box.descriptor, ITEM_BYTES[box.dtype], self.lane
+        per_row, (rows, width) = self._width * item // 16, map(Int32, table.shape)
+        byte = lane % per_row * 16
+        column = box.origin[1] + byte // item
+        for top in range(0, tiling.BOX_ROWS, 32 // per_row):
+            own = top + lane // per_row
+            source = ptx.shuffle("idx", self._sources, own)
+            target = self._loads + slot * self._load_bytes + self._swizzled(own, byte, item)
+            is_wanted = (source >= 0) & (source < rows) & (column < width)
+            ptx.copy_or_clear(target, place.address(table, box.dtype, source, column), is_wanted)
+        ptx.arrive_after_copies(self._barriers + 8 * slot)

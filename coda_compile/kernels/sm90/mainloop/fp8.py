@@ -6,7 +6,8 @@ product is 64 x 128, and one warpgroup scales its own while the other's is on th
     consumer 0   | mma 0 | add 0 | mma 1 | add 1 |
     consumer 1           | mma 0 | add 0 | mma 1 | add 1 |
 
-That leaves a warpgroup hardly any spare cycles, so whatever can be is computed before the loop.
+That leaves a warpgroup hardly any spare cycles, so whatever can be is computed before the loop. It also rules
+out ping-pong: a warpgroup that has the tensor cores to itself leaves them idle while it adds.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ceil_div
 from coda_compile.kernels.sm90 import ptx
 from coda_compile.kernels.sm90.control import Variable, loop, when
+from coda_compile.kernels.sm90.experts import DepthTiles
 from coda_compile.kernels.sm90.kernel import Arguments
 from coda_compile.kernels.sm90.mainloop.ring import Cursor, DirectBarriers, Stages
 from coda_compile.kernels.sm90.place import Place
@@ -55,7 +57,7 @@ class Fp8Mainloop:
         total.fill(0.0)
         cursor = Cursor(self._stages.count, job.position)
         for term in range(self._program.terms):
-            count, following = self._k_tiles(job, term)
+            count, following = self._k_tiles(job, term, place)
             load_scales = self._scale_loader(section, term, place)
             ahead = list(map(Variable, load_scales(following())))
             with loop(0, count):
@@ -64,22 +66,34 @@ class Fp8Mainloop:
                 for variable, bits in zip(ahead, self._add_stage(total, cursor.take(), scales, load)):
                     variable.set(bits)
         if self._program.by_expert:
-            # Rows past the last offset have products of zero, but their scales may be NaN.
-            with when(place.expert >= self._experts()):
+            # The products are zero then, but their scales may be NaN.
+            with when(self._has_no_tokens(place.expert)):
                 total.fill(0.0)
         return total
+
+    def _has_no_tokens(self, expert: Int32) -> Any:
+        if self._program.by_expert == "rows":
+            return expert >= self._experts()
+        start, end = self._depth_tiles().tokens_of(expert)
+        return start == end
+
+    def _depth_tiles(self) -> DepthTiles:
+        return DepthTiles(self._program, self._arguments)
 
     def _experts(self) -> Int32:
         return Int32(self._program.group(self._arguments.tensors).offsets[0].shape[0])
 
-    def _k_tiles(self, job: Job, term: int) -> tuple[Int32, Callable[[], Int32]]:
+    def _k_tiles(self, job: Job, term: int, place: Place) -> tuple[Int32, Callable[[], Int32]]:
         """How many of a term's k-tiles the loader sends, and a function that gives their numbers in turn."""
         if self._program.skips == "depth":
             tiles = LiveTiles(self._program, self._arguments)
             tiles.rewind()
             return job.k_tiles, tiles.take
         count, latest = ceil_div(self._arguments.depths[term], fp8.BLOCK), Variable(-1)
-        if self._program.skips == "rows" or self._program.by_expert:
+        if self._program.by_expert == "depth":
+            start, _ = self._depth_tiles().tokens_of(place.expert)
+            count, latest = job.k_tiles, Variable(start // fp8.BLOCK - 1)
+        elif self._program.skips == "rows" or self._program.by_expert:
             is_dead = job.k_tiles < all_k_tiles(self._program, self._arguments)
             count = ptx.select(is_dead, Int32(term == 0), count)
 
@@ -94,6 +108,8 @@ class Fp8Mainloop:
         given = self._program.group(self._arguments.tensors)
         if self._program.scaling == "rows":
             rows = [place.row(row) for row in range(2 * self._down)]
+        elif self._program.by_expert:
+            rows = [self._depth_tiles().left_row(place.first_row, place.expert) // fp8.BLOCK]
         else:
             rows = [place.first_row // fp8.BLOCK]
         blocks = place.width // fp8.BLOCK
@@ -105,7 +121,7 @@ class Fp8Mainloop:
         last = ceil_div(self._arguments.depths[term], fp8.BLOCK) - 1
         # Past the edge the operands are zero, and no result is kept.
         starts = [cutlass.min(index, Int32(x.shape[-1]) - 1) * Int32(x.stride[-1]) for x, index in wanted]
-        for slot in range(len(rows), len(wanted)) if self._program.by_expert else ():
+        for slot in range(len(rows), len(wanted)) if self._program.by_expert == "rows" else ():
             starts[slot] += cutlass.min(place.expert, self._experts() - 1) * Int32(wanted[slot][0].stride[0])
         # A scale that is the same in all lanes would move to a uniform register, and be waited for, at once.
         last += ptx.lane() & (last >> 31)

@@ -62,7 +62,7 @@ class Gatherer:
         tiles = DepthTiles(self._program, self._arguments)
         start, end = tiles.tokens_of(share.expert)
         is_left, tiling = self._program.gathers == "left", self._program.tiling
-        column = tiles.left_row(share) if is_left else job.column * tiling.columns
+        column = tiles.left_row(share.first_row, share.expert) if is_left else job.column * tiling.columns
         token = end - share.k_tiles * self._lines + first
         ahead = Variable(self._source(token, token >= start))
         with loop(0, share.k_tiles) as number:

@@ -31,7 +31,7 @@ def describe_operand(program: Program, argument: Argument, matrix: Any) -> Any:
     if argument.role == "weight":
         layout = cute.select(layout, [2, 1, 0] if program.by_expert == "rows" else [1, 0])
         tile, sharers = stages.b_tile(program.sections[argument.section].accumulators), cluster_rows
-    if program.by_expert == "depth":
+    if program.by_expert == "depth" and not program.scaling:
         # Element (i, k, start) is that of token `start + k`, and TMA writes zeros where k is negative.
         layout = cute.make_layout((*layout.shape, layout.shape[1]), stride=(*layout.stride, layout.stride[1]))
     described = tile.describe(cute.make_tensor(matrix.iterator, layout), sharers=sharers)
@@ -58,9 +58,9 @@ class Loader:
         same_column = Int32((1 << cluster_rows) - 1) << rank_column * cluster_rows
         a_share = (rank_column, cluster_columns, Int16(same_row))
         b_share = (rank_row, cluster_rows, Int16(same_column))
-        row, left_stack, stack, tokens = self._origins(job, share)
+        row, left_stack, stack, end = self._origins(job, share)
         for term in range(program.terms):
-            with self._depths(term, job, share, tokens) as k:
+            with self._depths(term, job, share, end) as k:
                 stage = self._cursor.take()
                 ring.producer_acquire(stage)
                 barrier = ring.producer_get_barrier(stage)
@@ -73,21 +73,24 @@ class Loader:
                     part.load(own[term], (job.column * part.shape[0], k, *stack), address, barrier, b_share)
 
     def _origins(self, job: Job, share: Share | None) -> tuple[Int32, list[Int32], list[Int32], Int32 | None]:
-        """The left operand's row, each operand's third coordinate if it has one, and a wgrad's tokens."""
+        """The left operand's row, each operand's third coordinate if it has one, and a wgrad's end."""
         if share is None:
             return job.row * self._program.tiling.rows, [], [], None
         if self._program.by_expert == "rows":
             return share.first_row, [], [share.expert], None
         tiles = DepthTiles(self._program, self._arguments)
         start, end = tiles.tokens_of(share.expert)
-        return tiles.left_row(share), [start], [start], end - start
+        row = tiles.left_row(share.first_row, share.expert)
+        if self._program.scaling:
+            return row, [], [], ptx.select(start < end, end, Int32(0))
+        return row, [start], [start], end - start
 
     @contextmanager
-    def _depths(self, term: int, job: Job, share: Share | None, tokens: Any) -> Iterator[Int32]:
+    def _depths(self, term: int, job: Job, share: Share | None, end: Any) -> Iterator[Int32]:
         """Runs the block for the start of each of a term's k-tiles that the job multiplies.
 
         A job with nothing live gets one past the end of K, where TMA reads nothing and writes zeros. The
-        k-tiles of an expert's wgrad end with its `tokens`, so that only the first is cut short.
+        k-tiles of an expert's wgrad finish at `end`, so that only the first is cut short.
         """
         start, stop, skips = Int32(0), self._arguments.depths[term], self._program.skips
         step = self._stages.depth
@@ -97,8 +100,8 @@ class Loader:
             with loop(0, job.k_tiles):
                 yield tiles.take() * step
             return
-        if tokens is not None:
-            start, stop = tokens - job.k_tiles * step, tokens
+        if end is not None:
+            start, stop = end - job.k_tiles * step, end
         elif skips == "rows" or share:
             is_dead = (
                 RowTiles(self._program, self._arguments).is_unassigned(share)

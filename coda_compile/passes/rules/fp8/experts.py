@@ -17,11 +17,17 @@ from coda_compile.passes.graph.nodes import arg, aten, fake, is_op, shape
 def check(gemm: Node, context: Context) -> None:
     """Raises `Decline` unless this grouped GEMM can run in FP8."""
     experts.check(gemm, context)
-    if grouped.is_weight_gradient(gemm):
-        raise Decline("an expert's tokens start anywhere, and FP8 sums only over whole blocks of them")
-    if nodes.is_data_dependent(gemm):
+    if any(map(nodes.is_data_dependent, (gemm, arg(gemm, 0)))):
         raise Decline("the count of the experts' tokens depends on tensor values")
-    _as_views(arg(gemm, 1))
+    if grouped.is_weight_gradient(gemm):
+        _check_sides(gemm)
+    else:
+        _as_views(arg(gemm, 1))
+
+
+def _check_sides(*stacks: Node) -> None:
+    if any((nodes.static(size) or 1) % BLOCK for x in stacks for size in shape(x)[1:]):
+        raise Decline(f"an expert's sides are not fixed multiples of {BLOCK}")
 
 
 def _as_views(weights: Node) -> tuple[Node, list[Node]]:
@@ -30,8 +36,7 @@ def _as_views(weights: Node) -> tuple[Node, list[Node]]:
     while gemms.without_transposes(weights)[0] is not weights or _slices_blocks(weights):
         views.insert(0, weights)
         weights = arg(weights, 0)
-    if any((nodes.static(size) or 1) % BLOCK for x in (weights, *views) for size in shape(x)[1:]):
-        raise Decline(f"an expert's sides are not fixed multiples of {BLOCK}")
+    _check_sides(weights, *views)
     if not fake(weights).is_contiguous():
         raise Decline("the experts' weights are not contiguous")
     return weights, views

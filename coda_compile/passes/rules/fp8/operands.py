@@ -31,6 +31,9 @@ def quantize_operands(graph: Graph, context: Context) -> None:
             weight_gradients.transpose(wgrads, Skips.of(context))
     reasons = _reasons(graph, context)
     _report(reasons, context)
+    # The fuser quantises the operands of the experts' wgrads itself.
+    for gemm in list(filter(grouped.is_weight_gradient, reasons)):
+        gemm.meta[tags.WHY_NOT_FP8] = reasons.pop(gemm)
     chosen = [gemm for gemm, reason in reasons.items() if not reason]
     chosen = [
         x for gemm in chosen for x in (experts.split_joined(gemm) if grouped.offsets_of(gemm) else [gemm])
@@ -91,6 +94,14 @@ def _centre_in_the_same_pass(graph: Graph, chosen: set[Node]) -> None:
             replace(node, emit.like(products.with_vectors(emit, aten.mul.Tensor, centred, gain), node))
 
 
+def _saved_for_the_dgrad(operand: Node) -> Node | None:
+    """Match `W.T`, where `W` is in the form that only a dgrad can read; return what that was made from."""
+    restored, is_transposed = gemms.without_transposes(operand)
+    if is_transposed and quantized.form_of(restored) == "transposed":
+        return arg(arg(arg(restored, 0), 0), 0)
+    return None
+
+
 class _Operands:
     """Each matrix is quantised once for each form, and all its forms at one place."""
 
@@ -102,6 +113,8 @@ class _Operands:
 
     def quantized(self, gemm: Node, side: int) -> Node:
         operand = arg(gemm, side)
+        if side == 1 and (weight := _saved_for_the_dgrad(operand)):
+            operand = self._transpose(weight, gemm)
         if quantized.form_of(operand):
             return operand
         if grouped.offsets_of(gemm):

@@ -1,14 +1,14 @@
-"""An activation that the backward pass reads only in FP8 wgrads is saved in FP8."""
+"""What only FP8 GEMMs read in the backward pass is saved in the form that they take."""
 
 from torch.fx import Graph, Node
 
 from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.ops.quantize import dequantize
 from coda_compile.passes import cost
-from coda_compile.passes.graph import gemms, nodes, quantized, saving
+from coda_compile.passes.graph import gemms, nodes, quantized, saving, tags
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
-from coda_compile.passes.graph.nodes import is_backward, shape
+from coda_compile.passes.graph.nodes import arg, is_backward, shape
 from coda_compile.passes.rules.fp8.choice import why_illegal
 from coda_compile.passes.rules.fp8.operands import sibling_groups
 
@@ -27,6 +27,44 @@ def save_in_fp8(graph: Graph, context: Context) -> None:
             for wgrad in wgrads:
                 wgrad.update_arg(1, restored)
             context.rewrote(wgrads[0], "fp8", "its input is saved in FP8")
+    for dgrad in filter(is_backward, nodes.find(graph, gemms.MM)):
+        if forward := _forward_of(dgrad, context):
+            _save_weight(forward, dgrad)
+            context.rewrote(dgrad, "fp8", "its weight is quantised once for both passes")
+
+
+def _forward_of(dgrad: Node, context: Context) -> Node | None:
+    """Match `x @ W.T` and `g @ W` in FP8, where `W` is stored or a cast of what is; return the first."""
+    weight, is_transposed = gemms.without_transposes(arg(dgrad, 1))
+    is_stored = nodes.origin(weight).op == "placeholder" and nodes.is_plain(weight)
+    if is_transposed or not is_stored or saving.is_recomputed(weight):
+        return None
+    readers = sorted(nodes.users_through(weight, gemms.is_transpose))
+    if len(readers) != 2 or not all(_is_fp8(x, context) for x in readers) or gemms.is_weight_gradient(dgrad):
+        return None
+    forward, (outputs, inputs) = readers[0], shape(weight)
+    is_once = not (is_backward(forward) or saving.is_recomputed(forward))
+    if not is_once or gemms.without_transposes(arg(forward, 1)) != (weight, True):
+        return None
+    is_small = context.cost.saves_fp8_weight(shape(dgrad)[0], outputs, inputs)
+    return forward if is_small and nodes.same(outputs % ALIGNMENT, 0) else None
+
+
+def _is_fp8(gemm: Node, context: Context) -> bool:
+    return (
+        gemm.target is gemms.MM and gemm.meta.get(tags.WHY_NOT_FP8) == "" and not why_illegal(gemm, context)
+    )
+
+
+def _save_weight(forward: Node, dgrad: Node) -> None:
+    """The partitioner saves only what the forward pass needs, so that reads this form too for now."""
+    emit = Emitter(forward)
+    saving.forget(emit.tags)
+    weight, _ = gemms.without_transposes(arg(dgrad, 1))
+    restored = emit(dequantize, *quantized.emit_form(emit, weight, _FORM), _FORM)
+    forward.update_arg(1, emit.permute(restored, [1, 0]))
+    dgrad.update_arg(1, restored)
+    saving.recompute(restored)
 
 
 def _largest(wgrads: list[Node]) -> Node:
