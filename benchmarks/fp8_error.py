@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 import random
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 
 from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
-from benchmarks.harness.compilers import FP8, QuickProducts, convert_for, strict_options
+from benchmarks.harness.compilers import FP8, QuickProducts, convert_for, fp8_options, strict_options
 from benchmarks.workloads.text import add_model_and_text, read_paragraphs
 
 
@@ -26,9 +25,9 @@ def _gradients(contender: str, batches: torch.Tensor, arguments: argparse.Namesp
     def loss(ids: torch.Tensor) -> torch.Tensor:
         return model(input_ids=ids, labels=ids).loss
 
-    if contender == "coda-fp8":
+    if contender.startswith("coda"):
         # So that the layers of a small model are FP8 too.
-        options: dict[str, Any] = strict_options(device) | {"coda.precision": "fp8", "coda.min_rows": 0}
+        options = strict_options(device) | fp8_options(contender) | {"coda.min_rows": 0}
         loss = torch.compile(loss, backend="coda", options=options)  # type: ignore[assignment]
     found = []
     for ids in batches.to(device):

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness.command import add_contenders, make_parser, positive_int, recording, render_stored
-from benchmarks.harness.compilers import FP8, Function, convert_for, strict_options
+from benchmarks.harness.compilers import FP8, Function, convert_for, fp8_options, strict_options
 from benchmarks.harness.tables import gaps_to_bfloat16
 from benchmarks.workloads.small_llama import Runs
 
@@ -37,8 +37,7 @@ def _losses(contender: str, text: bytes, settings: argparse.Namespace) -> np.nda
         convert_for(contender, model, settings.device)
         if not contender.startswith("coda"):
             return loss if contender == "eager" else torch.compile(loss)
-        options: dict[str, Any] = {"coda.precision": "fp8", "coda.min_rows": 0}
-        options |= {"coda.disable": settings.disable, "coda.fp8_preactivations": contender == _LEAN}
+        options = fp8_options(contender) | {"coda.min_rows": 0, "coda.disable": settings.disable}
         return torch.compile(loss, backend="coda", options=strict_options(settings.device) | options)
 
     runs, losses = Runs(text, settings, compile), np.empty((settings.repeats, settings.seeds, settings.steps))
@@ -57,7 +56,7 @@ def main() -> None:
     add = parser.add_argument
     add("--text", nargs="+", type=Path, default=[], help="files, instead of Python's standard library")
     add("--disable", nargs="+", default=[], metavar="RULE", help="rules to turn off in coda-fp8")
-    sizes = {"seeds": 5, "repeats": 5, "steps": 1000, "width": 512, "layers": 4, "batch": 16, "sequence": 512}
+    sizes = {"seeds": 5, "repeats": 3, "steps": 1000, "width": 512, "layers": 4, "batch": 16, "sequence": 512}
     for name, default in sizes.items():
         add(f"--{name}", type=positive_int, default=default, help=name)
     add_contenders(parser, ["eager", *FP8, _LEAN], default=["coda-fp8"])

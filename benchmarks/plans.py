@@ -24,7 +24,7 @@ from coda_compile.api.explaining import explain_without_running
 
 _LAYERS = 2
 _LOOPS = ("per-layer", "fsdp2", "trainer")  # they compile the graphs of other set-ups
-_FP8, _LOW_MEMORY = {"coda.precision": "fp8"}, {"coda.low_memory_loss": True}
+_FP8, _LOW_MEMORY = {"coda.precision": "fp8", "coda.fp8_forward": True}, {"coda.low_memory_loss": True}
 
 
 def _cases() -> dict[str, tuple[Workload, dict[str, Any]]]:

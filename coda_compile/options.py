@@ -19,6 +19,7 @@ class Options:
     disable: tuple[str, ...] = ()
     precision: str = "model"
     keep_bfloat16: tuple[str, ...] = ()
+    fp8_forward: bool = False
     fp8_preactivations: bool = False
     fuse_experts: bool = True
 
@@ -46,6 +47,7 @@ def _checks(targets: Collection[str], rules: Collection[str]) -> dict[str, tuple
         "fuse_experts": flag,
         "disable": (is_rule_list, f"a list of names out of {', '.join(map(repr, rules))}"),
         "precision": (lambda value: value in ("model", "fp8"), "'model' or 'fp8'"),
+        "fp8_forward": flag,
         "fp8_preactivations": flag,
         "keep_bfloat16": (is_name_list, "a list of module names, such as ['down_proj', 'layers.0']"),
     }

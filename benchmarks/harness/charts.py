@@ -32,6 +32,7 @@ _COLOURS = {
     "grouped-mm": "#999999",
     "coda-gather": "#661100",
     "coda-fp8": "#882255",
+    "coda-fp8-forward": "#aa4499",
     "coda-fp8-preactivations": "#cc79a7",
     "torchao-rowwise": "#117733",
     "torchao-tensorwise": "#44aa99",

@@ -15,7 +15,7 @@ from benchmarks.harness.turns import GpuLock
 
 Function = Callable[..., Any]
 
-FP8 = ("torchao-rowwise", "torchao-tensorwise", "coda-fp8")
+FP8 = ("torchao-rowwise", "torchao-tensorwise", "coda-fp8", "coda-fp8-forward")
 BY_HAND = "inductor-by-hand"
 PREPARED = "coda-prepare"
 WITH_EPILOGUE = "coda-epilogue"
@@ -72,6 +72,11 @@ def strict_options(device: str) -> dict[str, Any]:
     return {"coda.target": "sm90", "coda.strict": True}
 
 
+def fp8_options(contender: str) -> dict[str, Any]:
+    """`coda-fp8-NAME` also sets `coda.fp8_NAME`."""
+    return {"coda.precision": "fp8"} | {f"coda.fp8_{name}": True for name in contender.split("-")[2:]}
+
+
 def convert_for(contender: str, model: torch.nn.Module, device: str) -> None:
     """torchao's recipes replace the linear layers. As for us, the head stays in bfloat16."""
     library, _, recipe = contender.partition("-")
@@ -93,8 +98,8 @@ def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Funct
             options["coda.low_memory_loss"] = True
         if contender == PORTABLE:
             options["coda.target"] = "portable"
-        if contender == "coda-fp8":
-            options["coda.precision"] = "fp8"
+        if contender in FP8:
+            options |= fp8_options(contender)
         if contender == "coda-no-flash-4":
             vars(flash_kernels).update(
                 dict.fromkeys(("version", "flash_4"), lambda: None)

@@ -61,13 +61,13 @@ def chats(tokenizer, count, length):
     return tokenizer(texts, truncation=True, max_length=length, return_tensors="pt").input_ids
 
 
-def check_pretrained(device, draws, batch, length):
+def check_pretrained(device, draws, batch, length, forward):
     name = os.environ.get("CODA_PRETRAINED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
     settings = {"use_cache": False, "attn_implementation": "unmasked", "dtype": torch.float32}
     stock = transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(device).train()
     model, tokenizer = Loss(stock), transformers.AutoTokenizer.from_pretrained(name)
     # Attention is never FP8, so flash-attn-4 need not be built.
-    options = options_for(device, precision="fp8", disable=["flash"])
+    options = options_for(device, precision="fp8", fp8_forward=forward, disable=["flash"])
     compiled, errors = torch.compile(model, backend="coda", options=options), Errors()
     weights = copy.deepcopy(stock.state_dict())
     with recording() as report:
@@ -78,21 +78,22 @@ def check_pretrained(device, draws, batch, length):
             with Fp8Matmuls(stock.config.vocab_size):
                 rounded = results(model, model, ids, torch.bfloat16)
             errors.add(results(model, compiled, ids, torch.bfloat16), rounded, results(model, model, ids))
-    assert all(x.dtype == "fp8" or "lm_head" in x.module for x in report.precisions)
-    assert {x.gemm for x in report.precisions if x.dtype == "fp8"} == {"forward", "dgrad", "wgrad"}
+    layers = {(x.gemm, x.dtype) for x in report.precisions if "lm_head" not in x.module}
+    assert layers == {("forward", "fp8" if forward else "bfloat16"), ("dgrad", "fp8"), ("wgrad", "fp8")}
     assert {"repeats", "scale", "adjoint"} <= set(rules(report))
     errors.assert_close_enough()
 
 
 @pytest.mark.download
 @pytest.mark.gpu
-def test_a_pretrained_model_with_every_layer_in_fp8():
+@pytest.mark.parametrize("forward", [False, True])
+def test_a_pretrained_model_with_every_layer_in_fp8(forward):
     """Each sequence's first token has one huge channel, which can hold over 90% of a norm weight's error.
 
     With fixed weights that error repeats in every batch, so it is a single random number however many are
     added, and the yardstick misses the bound against itself. Each draw therefore rounds the weights anew.
     """
-    check_pretrained("cuda", draws=96, batch=8, length=256)
+    check_pretrained("cuda", draws=96, batch=8, length=256, forward=forward)
 
 
 def drawn_with_noise(gradient, share, seed):
@@ -130,10 +131,10 @@ def test_the_step_benchmark_allows_each_gradient_the_yardsticks_noise(name, shar
 
 def test_the_step_benchmark_holds_fp8_against_a_run_of_the_yardstick(device, without_codegen, one_process):
     build, lock = functools.partial(build_problem, WORKLOADS["tiny"]), mock.Mock()
-    entries = {"eager": {}, "coda-fp8": {}}
+    entries = {"eager": {}, "coda-fp8-forward": {}}
     samples = {x: Trainer(build, x, device, {"coda.min_rows": 0}, lock).first_step()[1] for x in entries}
     check_samples(samples, entries, Yardstick(build, device, lock).first_step()[1])
-    ours = entries["coda-fp8"]
+    ours = entries["coda-fp8-forward"]
     assert not ours["mismatch"]
     assert 0.5 < ours["gradient_error"] / ours["yardstick_error"] < 1.5
 

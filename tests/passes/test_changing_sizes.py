@@ -123,7 +123,7 @@ def test_a_declared_range_is_served_by_one_graph(low_memory_loss, device):
 
 
 @interpreted
-@pytest.mark.parametrize("options", [{"low_memory_loss": True}, {"precision": "fp8"}])
+@pytest.mark.parametrize("options", [{"low_memory_loss": True}, {"precision": "fp8", "fp8_forward": True}])
 def test_sizes_that_we_derive_break_no_declared_range(options):
     def function(up, down, head, x, labels):
         return cross_entropy(F.linear(F.linear(F.linear(x, up).relu(), down), head).float(), labels)

@@ -72,7 +72,8 @@ def test_a_learned_scale_of_whole_rows_before_a_norm(name, is_fp8, device):
 
     model = Function(function, torch.ones(16, 16, 1), torch.ones(WIDTH), weight(WIDTH, WIDTH))
     inputs = [lambda: torch.randn(16, 16, WIDTH)] * 2
-    settings = {"precision": "fp8", "yardstick": Fp8Matmuls(8)} if is_fp8 else {"autocast": True}
+    in_fp8 = {"precision": "fp8", "fp8_forward": True, "yardstick": Fp8Matmuls(8)}
+    settings = in_fp8 if is_fp8 else {"autocast": True}
     report = check(model, *inputs, device=device, draws=4, **settings)
     assert "scale" in rules(report)
     assert any("learned scale" in entry.reason for entry in report.declined)

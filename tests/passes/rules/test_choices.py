@@ -24,7 +24,7 @@ SETUPS = {
     "selective": ({}, {"context_fn": SAVING_GEMMS}, 1.0),
     "a budget": ({}, None, 0.2),
     "no budget at all": ({}, None, 0.0),
-    "checkpointed in FP8": ({"precision": "fp8"}, {}, 1.0),
+    "checkpointed in FP8": ({"precision": "fp8", "fp8_forward": True}, {}, 1.0),
     "no budget at all, and too few rows to fuse": ({"min_rows": 10**6}, None, 0.0),
 }
 

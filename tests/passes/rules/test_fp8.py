@@ -38,20 +38,21 @@ from coda_compile.ir.target import KernelError
 from coda_compile.kernels.target import Reference
 
 PROJECTIONS = 7
+BOTH_PASSES = {"precision": "fp8", "fp8_forward": True}
 LEAN = {"fp8_preactivations": True}
 interpreted = pytest.mark.usefixtures("without_codegen")
 
 
 def check_fp8(model, *inputs, spared=(VOCABULARY,), **settings):
-    return check(model, *inputs, precision="fp8", yardstick=Fp8Matmuls(*spared), **settings)
+    return check(model, *inputs, yardstick=Fp8Matmuls(*spared), **BOTH_PASSES | settings)
 
 
 def in_fp8(model, device="cpu", **options):
-    return torch.compile(model, backend="coda", options=options_for(device, precision="fp8", **options))
+    return torch.compile(model, backend="coda", options=options_for(device, **BOTH_PASSES | options))
 
 
 def planned(model, *inputs, **options):
-    return explain_without_running(model, options_for("cpu", precision="fp8", **options))(*inputs)
+    return explain_without_running(model, options_for("cpu", **BOTH_PASSES | options))(*inputs)
 
 
 def fp8_modules(report, gemm):
@@ -93,6 +94,58 @@ def test_epilogues_make_the_operands(device):
     assert [passes.count(x) for x in ("forward", "backward")] == [6 * LAYERS + 1, 6 * LAYERS]
 
 
+def with_adapters(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    )
+
+
+def checkpointed(model):
+    model.gradient_checkpointing_enable()
+    return model
+
+
+# A model of one layer, its batch, and settings.
+BY_DEFAULT = {
+    "plain": lambda: (llama(num_hidden_layers=1), tokens, {}),
+    "autocast": lambda: (llama(num_hidden_layers=1), tokens, {"autocast": True}),
+    "lean": lambda: (llama(num_hidden_layers=1, intermediate_size=384), tokens, LEAN),
+    "biases": lambda: (causal_model("GPT2", num_hidden_layers=1).eval(), tokens, {}),
+    "lean, with biases": lambda: (causal_model("GPT2", num_hidden_layers=1).eval(), tokens, LEAN),
+    "padded": lambda: (
+        llama(num_hidden_layers=1, attn_implementation="sdpa"),
+        lambda: padded(tokens(3, 200)),
+        {},
+    ),
+    "checkpointed": lambda: (checkpointed(llama(num_hidden_layers=1)), tokens, {}),
+    "adapters": lambda: (with_adapters(llama(num_hidden_layers=1)), tokens, {}),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("name", BY_DEFAULT)
+def test_by_default_only_the_backward_pass_is_fp8(name, device):
+    model, batch, settings = BY_DEFAULT[name]()
+    report = check_fp8(Loss(model), batch, device=device, draws=4, fp8_forward=False, **settings)
+    assert not any(x.program.scaling for x in report.fusions if x.phase == "forward")
+    assert len(fp8_modules(report, "dgrad")) >= 4 and bool(fp8_modules(report, "wgrad")) == (
+        name != "adapters"
+    )
+    assert any("its result is saved" in str(x) for x in report.rewrites) == name.startswith("lean")
+    assert "coda.fp8_forward allows it" in str(report)
+
+
+@interpreted
+def test_by_default_the_loss_is_that_of_bfloat16(device):
+    model, ids = Loss(llama()).to(device, torch.bfloat16), tokens().to(device)
+    expected = torch.compile(model, backend="coda", options=options_for(device))(ids)
+    compiled = in_fp8(model, device, fp8_forward=False)
+    assert torch.equal(compiled(ids), expected)
+    with torch.no_grad(), pytest.warns(UserWarning, match="changes no GEMM.*coda.fp8_forward allows it"):
+        torch.testing.assert_close(compiled(ids), expected)
+
+
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.quick), True])
 def test_numbers_that_fp8_holds_give_exact_results(dynamic, device):
     """Each block has a size of its own, so a scale that is taken from the wrong one shows."""
@@ -103,7 +156,7 @@ def test_numbers_that_fp8_holds_give_exact_results(dynamic, device):
 
     model = Function(lambda w, x: F.linear(x, w), drawn(264, 328))
     compiled = torch.compile(
-        model, backend="coda", dynamic=dynamic, options=options_for(device, precision="fp8")
+        model, backend="coda", dynamic=dynamic, options=options_for(device, **BOTH_PASSES)
     )
     with recording() as report:
         for rows in (301, 256, 77, 129) if dynamic else (301,):
@@ -160,18 +213,14 @@ def test_masks(batch, device, without_flash):
 
 @interpreted
 def test_checkpointing(device):
-    model = llama(num_hidden_layers=1)
-    model.gradient_checkpointing_enable()
-    report = check_fp8(Loss(model), tokens, device=device, draws=3)
+    report = check_fp8(Loss(checkpointed(llama(num_hidden_layers=1))), tokens, device=device, draws=3)
     assert all(x.dtype == "fp8" or "lm_head" in x.module for x in report.precisions)
     assert fusions(report, "backward", "exp", "quantize", module="gate_proj")
 
 
 @interpreted
 def test_lora_on_frozen_weights(device):
-    peft = pytest.importorskip("peft")
-    settings = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
-    model = Loss(peft.get_peft_model(llama(num_hidden_layers=1), settings))
+    model = Loss(with_adapters(llama(num_hidden_layers=1)))
     report = check_fp8(model, tokens, device=device, draws=4)
     bases = fusions(report, "forward", module="base_layer")
     assert [(x.program.scaling, x.program.terms) for x in bases] == [("rows", 2)] * PROJECTIONS
@@ -188,7 +237,7 @@ def test_prefill_and_layers_that_are_compiled_alone(device):
         whole = in_fp8(model, device)(ids).logits
         assert len(fp8_modules(report, "forward")) == len(report.precisions) - 1 == PROJECTIONS * LAYERS
         for layer in model.model.layers:
-            layer.compile(backend="coda", options=options_for(device, precision="fp8"))
+            layer.compile(backend="coda", options=options_for(device, **BOTH_PASSES))
         for logits in (whole, model(ids).logits):
             assert (logits - expected).norm() <= 1.5 * (yardstick - expected).norm()
     assert len(fp8_modules(report, "forward")) == PROJECTIONS * (LAYERS + 1)
@@ -371,7 +420,9 @@ def test_an_option_that_does_nothing_says_so(options, dtype, message):
         planned(Loss(llama(num_hidden_layers=1).to(dtype)), tokens(), **options)
 
 
-@pytest.mark.parametrize(("name", "value"), [("keep_bfloat16", ["up"]), ("fp8_preactivations", True)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("keep_bfloat16", ["up"]), ("fp8_forward", True), ("fp8_preactivations", True)]
+)
 def test_its_options_say_that_they_do_nothing_without_fp8(name, value):
     with pytest.warns(UserWarning, match=f"coda.{name} does nothing without coda.precision"):
         report = coda_compile.explain(mlp(), options_for("cpu", **{name: value}))(torch.randn(8, 200))

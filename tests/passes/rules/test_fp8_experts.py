@@ -17,9 +17,8 @@ interpreted = pytest.mark.usefixtures("without_codegen")
 
 
 def check_fp8(model, *inputs, spared=(VOCABULARY, EXPERTS), **settings):
-    return check(
-        model, *inputs, precision="fp8", yardstick=Fp8Matmuls(*spared), fuse_experts=True, **settings
-    )
+    settings = {"precision": "fp8", "fp8_forward": True} | settings
+    return check(model, *inputs, yardstick=Fp8Matmuls(*spared), **settings)
 
 
 def forms(report):
@@ -42,6 +41,19 @@ def test_a_stock_model(device):
     passes = [x.program for x in report.leftovers if "experts" in x.module and x.ops == ("quantize",)]
     assert sum(not x.gathers for x in passes) <= 5  # two weights in each pass, and the tokens
     assert sum(x.gathers == "input" for x in passes) == 4  # the operands of two wgrads
+
+
+@interpreted
+def test_by_default_only_the_backward_pass_is_fp8(device):
+    model = Routed(stock_model("Qwen3Moe", moe_intermediate_size=HIDDEN))
+    report = check_fp8(model, tokens, device=device, draws=4, fp8_forward=False)
+    assert forms(report) == [
+        (False, "left", 1),
+        (False, "", 1),
+        (True, "left", 1),
+        (True, "", 2),
+        *[(True, "", 1)] * 2,
+    ]
 
 
 @interpreted
@@ -71,7 +83,7 @@ def test_wgrads_of_numbers_that_fp8_holds_are_exact(dynamic, device):
         return F.grouped_mm(x, weights.mT, offs=offsets)
 
     weights = torch.nn.Parameter(drawn(6, 256, 128))
-    options = options_for(device, precision="fp8", fuse_experts=True)
+    options = options_for(device, precision="fp8", fp8_forward=True)
     compiled = torch.compile(project, backend="coda", dynamic=dynamic, options=options)
     with recording() as report:
         for counts in [(0, 1, 128, 129, 0, 300, 7), (127, 127, 1, 1, 1, 1, 0), (0, 0, 0, 0, 0, 0, 90)][

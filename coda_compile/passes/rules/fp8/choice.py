@@ -1,4 +1,4 @@
-"""Which GEMMs run in FP8. A projection's dgrad and wgrad follow its forward GEMM."""
+"""Which projections run in FP8: their dgrads and wgrads, and on request their forward GEMMs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,13 +19,14 @@ from coda_compile.passes.rules.fp8 import experts
 HEAD = "it is a head, or feeds a softmax, which magnifies rounding"
 NAMED = "coda.keep_bfloat16 names it"
 LOW_RANK = "one side is too short to gain"
+FORWARD = "FP8 in the forward pass raises the loss; coda.fp8_forward allows it"
 _FORCED = " to gain; coda.min_rows = 0 forces it"
 
 
 def choose_precisions(graph: Graph, context: Context) -> None:
     options = context.options
     if options.precision != "fp8":
-        for name in ("keep_bfloat16", "fp8_preactivations"):
+        for name in ("keep_bfloat16", "fp8_forward", "fp8_preactivations"):
             if getattr(options, name):
                 warn_once(f'coda.{name} does nothing without coda.precision="fp8"')
         return
@@ -34,12 +35,20 @@ def choose_precisions(graph: Graph, context: Context) -> None:
     reasons = _judge(forward, set(filter(widens_like_a_head, returned_results(graph))), context)
     by_call = defaultdict(list)
     for gemm, reason in reasons.items():
-        gemm.meta[tags.WHY_NOT_FP8] = reason
+        gemm.meta[tags.WHY_NOT_FP8] = reason or ("" if options.fp8_forward else FORWARD)
         by_call[gemm.meta.get("seq_nr")].append(reason)
     for gemm in filter(nodes.is_backward, products):
         if own := by_call.get(gemm.meta.get("seq_nr", -1)):
             gemm.meta[tags.WHY_NOT_FP8] = max(own)
+    if len(forward) == len(products):
+        reasons = {gemm: gemm.meta[tags.WHY_NOT_FP8] for gemm in forward}
     _warn_of_idle_options(reasons, options.keep_bfloat16)
+
+
+def is_chosen(gemm: Node, context: Context, *but_for: str) -> bool:
+    """Whether a plain GEMM runs in FP8, or would but for these reasons."""
+    is_meant = gemm.target is gemms.MM and gemm.meta.get(tags.WHY_NOT_FP8) in ("", *but_for)
+    return is_meant and not why_illegal(gemm, context)
 
 
 def _judge(forward: list[Node], logits: set[Node], context: Context) -> dict[Node, str]:

@@ -1,15 +1,15 @@
-"""On request, what enters an activation between two FP8 GEMMs is saved in FP8, with 1 x 128 scales."""
+"""On request, what enters an activation between two FP8 projections is saved in FP8, with 1 x 128 scales."""
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from coda_compile.ir import fp8
 from coda_compile.ops.quantize import dequantize
-from coda_compile.passes.graph import gemms, nodes, quantized, saving, tags
+from coda_compile.passes.graph import gemms, nodes, quantized, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, replace
 from coda_compile.passes.graph.nodes import arg, aten, is_backward, shape
-from coda_compile.passes.rules.fp8.choice import why_illegal
+from coda_compile.passes.rules.fp8.choice import FORWARD, is_chosen
 
 _FORM = "rows"
 
@@ -18,7 +18,11 @@ def save_preactivations(graph: Graph, context: Context) -> None:
     if context.options.precision != "fp8" or not context.options.fp8_preactivations:
         return
     for gemm in nodes.find(graph, gemms.MM):
-        if is_backward(gemm) or not _is_fp8(gemm, context) or (nodes.static(shape(gemm)[1]) or 1) % fp8.BLOCK:
+        if (
+            is_backward(gemm)
+            or not is_chosen(gemm, context, FORWARD)
+            or (nodes.static(shape(gemm)[1]) or 1) % fp8.BLOCK
+        ):
             continue
         saved = gemms.stored_result(gemm)
         result = _before_any_bias(gemm, saved)
@@ -26,12 +30,6 @@ def save_preactivations(graph: Graph, context: Context) -> None:
         if list(filter(saving.is_advised, steps)) == [saved]:
             _read_from_fp8(result, steps)
             context.rewrote(gemm, "fp8", "its result is saved in FP8")
-
-
-def _is_fp8(gemm: Node, context: Context) -> bool:
-    return (
-        gemm.target is gemms.MM and gemm.meta.get(tags.WHY_NOT_FP8) == "" and not why_illegal(gemm, context)
-    )
 
 
 def _before_any_bias(gemm: Node, saved: Node) -> Node:
@@ -59,7 +57,7 @@ def _activation_of(result: Node, context: Context) -> set[Node]:
 
     readers = list(nodes.users_through(result, is_step, steps))
     forward = [x for x in readers if not is_backward(x)]
-    is_operand = all(_is_fp8(x, context) and arg(x, 1) not in steps for x in forward)
+    is_operand = all(is_chosen(x, context, FORWARD) and arg(x, 1) not in steps for x in forward)
     return steps if is_operand and 0 < len(forward) < len(readers) else set()
 
 

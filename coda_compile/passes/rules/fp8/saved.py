@@ -5,11 +5,11 @@ from torch.fx import Graph, Node
 from coda_compile.ir.sizes import ALIGNMENT
 from coda_compile.ops.quantize import dequantize
 from coda_compile.passes import cost
-from coda_compile.passes.graph import gemms, nodes, quantized, saving, tags
+from coda_compile.passes.graph import gemms, nodes, quantized, saving
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, is_backward, shape
-from coda_compile.passes.rules.fp8.choice import why_illegal
+from coda_compile.passes.rules.fp8.choice import is_chosen, why_illegal
 from coda_compile.passes.rules.fp8.operands import sibling_groups
 
 _FORM = "transposed"
@@ -40,7 +40,11 @@ def _forward_of(dgrad: Node, context: Context) -> Node | None:
     if is_transposed or not is_stored or saving.is_recomputed(weight):
         return None
     readers = sorted(nodes.users_through(weight, gemms.is_transpose))
-    if len(readers) != 2 or not all(_is_fp8(x, context) for x in readers) or gemms.is_weight_gradient(dgrad):
+    if (
+        len(readers) != 2
+        or not all(is_chosen(x, context) for x in readers)
+        or gemms.is_weight_gradient(dgrad)
+    ):
         return None
     forward, (outputs, inputs) = readers[0], shape(weight)
     is_once = not (is_backward(forward) or saving.is_recomputed(forward))
@@ -48,12 +52,6 @@ def _forward_of(dgrad: Node, context: Context) -> Node | None:
         return None
     is_small = context.cost.saves_fp8_weight(shape(dgrad)[0], outputs, inputs)
     return forward if is_small and nodes.same(outputs % ALIGNMENT, 0) else None
-
-
-def _is_fp8(gemm: Node, context: Context) -> bool:
-    return (
-        gemm.target is gemms.MM and gemm.meta.get(tags.WHY_NOT_FP8) == "" and not why_illegal(gemm, context)
-    )
 
 
 def _save_weight(forward: Node, dgrad: Node) -> None:
