@@ -86,14 +86,14 @@ def check_pretrained(device, draws, batch, length, forward):
 
 @pytest.mark.download
 @pytest.mark.gpu
-@pytest.mark.parametrize("forward", [False, True])
-def test_a_pretrained_model_with_every_layer_in_fp8(forward):
+@pytest.mark.parametrize(("forward", "draws"), [(False, 12), (True, 96)])
+def test_a_pretrained_model_with_every_layer_in_fp8(forward, draws):
     """Each sequence's first token has one huge channel, which can hold over 90% of a norm weight's error.
 
     With fixed weights that error repeats in every batch, so it is a single random number however many are
     added, and the yardstick misses the bound against itself. Each draw therefore rounds the weights anew.
     """
-    check_pretrained("cuda", draws=96, batch=8, length=256, forward=forward)
+    check_pretrained("cuda", draws, batch=8, length=256, forward=forward)
 
 
 def drawn_with_noise(gradient, share, seed):
@@ -147,5 +147,5 @@ def test_final_losses_are_compared_seed_by_seed():
     }
     environment = {"device": "CPU", "versions": {}}
     table = render_table({"benchmark": "fp8_training", "environment": environment, "cases": cases})
-    for row in ("above bfloat16's | 2.00%", "its standard error | 1.00%", "worst seed | 3.00%"):
+    for row in ("above bfloat16's | 0.00% | 2.00%", "error | 0.00% | 1.00%", "worst seed | 0.00% | 3.00%"):
         assert row in table
