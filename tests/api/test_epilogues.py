@@ -255,6 +255,20 @@ def test_pooling_over_an_odd_vocabulary_through_inductor(device):
     assert str(graphs[-1]).count("aten.constant_pad_nd") == 1  # for the dgrad and the wgrad together
 
 
+@pytest.mark.parametrize(
+    "view", [lambda y: y.T.as_strided([50], [7]), lambda y: y.view(torch.int32), torch.diagonal]
+)
+def test_views_of_an_operand_of_odd_width_see_no_padding(view, without_codegen):
+    def function(x, w):
+        return ((y := -x) @ w).tanh(), view(y)
+
+    given = torch.randn(128, 66).bfloat16(), weight(66, 64).bfloat16()
+    with recording() as report:
+        _, actual = torch.compile(function, backend="coda", options=options_for("cpu"))(*given)
+    _, expected = function(*given)
+    assert report.fusions and torch.equal(actual, expected) and actual.stride() == expected.stride()
+
+
 @pytest.mark.parametrize("name", RETRIEVAL)
 @pytest.mark.parametrize("form", ["plain", "epilogue", "compiled epilogue"])
 def test_retrieval(name, form, device, without_codegen):

@@ -3,11 +3,11 @@
 Inductor would write it without, and then copy it for each launch that reads it.
 """
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from coda_compile.ir.program import Program
 from coda_compile.ir.sizes import ALIGNMENT
-from coda_compile.ops.launch import run
+from coda_compile.ops.launch import rerun, run
 from coda_compile.passes.graph import gemms, nodes
 from coda_compile.passes.graph.context import Context
 from coda_compile.passes.graph.emit import Emitter, refresh_views
@@ -24,11 +24,17 @@ def pad_operand_rows(graph: Graph, context: Context) -> None:
     for matrix in dict.fromkeys(gemms.without_transposes(x)[0] for x in operands):
         source, width = nodes.without_views(matrix), nodes.static(shape(matrix)[1]) or 0
         room = -width % (ALIGNMENT // fake(matrix).element_size())
-        is_returned = any(user.op == "output" for user in nodes.consumers(source))
-        if room and nodes.is_pointwise(source) and nodes.is_plain(matrix) and not is_returned:
+        is_free = nodes.is_pointwise(source) and all(map(_takes_any_pitch, nodes.consumers(source)))
+        if room and is_free and nodes.is_plain(matrix):
             emit, users = Emitter.after(matrix).as_glue(), list(matrix.users)
             padded = emit.slice(emit(aten.constant_pad_nd.default, matrix, [0, room]), 1, 0, width)
             for user in users:
                 if gemms.is_transpose(user) or not nodes.is_view(user):
                     user.replace_input_with(matrix, padded)
             refresh_views([padded])
+
+
+def _takes_any_pitch(reader: Node) -> bool:
+    """Unlike the caller, `as_strided` or a user's kernel."""
+    is_arithmetic = nodes.is_pointwise(reader) or nodes.is_op(reader, *nodes.GEMMS, *nodes.REDUCTIONS)
+    return is_arithmetic or reader.target in (run, rerun)
