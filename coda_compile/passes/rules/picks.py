@@ -19,7 +19,9 @@ def compare_with_winners(graph: Graph, context: Context) -> None:
         sizes = list(shape(scatter))
         count, sizes[dim] = sizes[dim], 1
         is_whole = all(nodes.same_shape(shape(x), sizes) for x in (places, gradient))
-        if is_whole and _are_winners_among(places, count):
+        if not is_whole or not _are_winners_among(places, count):
+            continue
+        with context.attempt(scatter):
             emit = Emitter(scatter)
             along = [count if axis == dim % len(sizes) else 1 for axis in range(len(sizes))]
             is_winner = emit(aten.eq.Tensor, emit.reshape(emit.arange(count), along), places)
