@@ -33,6 +33,6 @@ def compare_with_winners(graph: Graph, context: Context) -> None:
 def _are_winners_among(places: Node, count: nodes.Size) -> bool:
     """Any other index could be out of range, which must raise."""
     half = nodes.strip(places, nodes.is_view)
-    if not nodes.is_getitem(half) or not is_op(pair := arg(half, 0), aten.max, aten.min):
+    if not nodes.is_getitem(half) or arg(half, 1) != 1 or not is_op(pair := arg(half, 0), aten.max, aten.min):
         return False
     return nodes.same((shape(arg(pair, 0)) or [1])[arg(pair, 1, "dim")], count)

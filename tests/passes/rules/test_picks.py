@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from agreement import Function, check, rules, weight
+from agreement import Function, check, options_for, rules, weight
 
 pytestmark = pytest.mark.usefixtures("without_codegen")
 
@@ -16,3 +16,13 @@ def test_a_maximum_over_rows_that_a_mask_picks():
 
     report = check(Function(function, weight(64, 64)), torch.randn(128, 64), torch.rand(128) > 0.5)
     assert report.fusions and "maxima" not in rules(report)
+
+
+def test_the_largest_of_some_indices_may_be_out_of_range():
+    def function(x, w, indices):
+        y = (x @ w).tanh()
+        return torch.zeros_like(y).scatter(1, indices.max(1, True).values, y[:, :1])
+
+    compiled = torch.compile(function, backend="coda", options=options_for("cpu"))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(torch.randn(128, 64).bfloat16(), weight(64, 64).bfloat16(), torch.full((128, 64), 99))
