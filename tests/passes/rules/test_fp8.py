@@ -269,6 +269,16 @@ def test_a_small_weight_is_quantised_once_for_both_passes(case, is_saved, device
     )
 
 
+@torch._functorch.config.patch(activation_memory_budget=0.2)
+def test_a_budget_runs_a_forward_gemm_again_on_a_weight_that_is_no_parameter():
+    def function(x, *weights):
+        return functools.reduce(lambda x, w: F.linear(x, w).sin(), weights, x)
+
+    given = [torch.randn(rows, 144).bfloat16().requires_grad_() for rows in (1008, 144, 144, 144, 144)]
+    report = planned(function, *given)
+    assert len(report.precisions) > 3 * 4 and {x.dtype for x in report.precisions} == {"fp8"}
+
+
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: x.relu().square()])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_what_enters_an_activation_is_saved_in_fp8_on_request(activation, dynamic, device):

@@ -11,6 +11,7 @@ from coda_compile.passes.graph.emit import Emitter
 from coda_compile.passes.graph.nodes import arg, is_backward, shape
 from coda_compile.passes.rules.fp8.choice import why_illegal
 from coda_compile.passes.rules.fp8.operands import sibling_groups
+from coda_compile.torch_internals import memory_budget
 
 _FORM = "transposed"
 
@@ -27,6 +28,9 @@ def save_in_fp8(graph: Graph, context: Context) -> None:
             for wgrad in wgrads:
                 wgrad.update_arg(1, restored)
             context.rewrote(wgrads[0], "fp8", "its input is saved in FP8")
+    # Under a budget the forward GEMM may run again, and it cannot read the form that is saved.
+    if memory_budget(graph) < 1:
+        return
     for dgrad in filter(is_backward, nodes.find(graph, gemms.MM)):
         if forward := _forward_of(dgrad, context):
             _save_weight(forward, dgrad)
