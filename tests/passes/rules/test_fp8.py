@@ -29,7 +29,7 @@ from language_models import (
     tokens,
     with_outlier_tokens,
 )
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import coda_compile
 from benchmarks.harness.fp8_yardstick import Fp8Matmuls
@@ -250,6 +250,7 @@ def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
         ("autocast", True),
         ("few rows", False),
         ("checkpointed", False),
+        ("selective", False),
         ("computed", False),
         ("shared", False),
     ],
@@ -259,7 +260,9 @@ def test_a_small_weight_is_quantised_once_for_both_passes(case, is_saved, device
         y = F.linear(x, w.sin() if case == "computed" else w).tanh()
         return F.linear(y, w.T) if case == "shared" else y
 
-    own = functools.partial(checkpoint, function, use_reentrant=False) if case == "checkpointed" else function
+    own = functools.partial(checkpoint, function, use_reentrant=False)
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    own = {"checkpointed": own, "selective": functools.partial(own, context_fn=policy)}.get(case, function)
     x = torch.randn(300 if case == "few rows" else 1008, 136, requires_grad=True)
     report = check_fp8(Function(own, weight(272, 136)), x, device=device, autocast=case == "autocast")
     assert any("quantised once" in str(rewrite) for rewrite in report.rewrites) == is_saved

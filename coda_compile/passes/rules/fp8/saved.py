@@ -47,7 +47,7 @@ def _forward_of(dgrad: Node, context: Context) -> Node | None:
     if len(readers) != 2 or not all(_is_fp8(x, context) for x in readers) or gemms.is_weight_gradient(dgrad):
         return None
     forward, (outputs, inputs) = readers[0], shape(weight)
-    is_once = not (is_backward(forward) or saving.is_recomputed(forward))
+    is_once = not (is_backward(forward) or saving.is_binding(forward))
     if not is_once or gemms.without_transposes(arg(forward, 1)) != (weight, True):
         return None
     is_small = context.cost.saves_fp8_weight(shape(dgrad)[0], outputs, inputs)
