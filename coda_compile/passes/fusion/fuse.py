@@ -70,7 +70,7 @@ class _Fuser:
         everything = filter(
             is_product, nodes.find(self._graph, gemms.MM, aten.addmm.default, grouped.GROUPED_MM)
         )
-        for gemm in [x for x in everything if gemms.is_weight_gradient(x) == over_tokens]:
+        for gemm in [x for x in everything if _sums_over_tokens(x) == over_tokens]:
             if gemm not in self._done and not gemm._erased and tags.GLUE not in gemm.meta:
                 with self._context.attempt(gemm), speculation.guessing(gemm):
                     self._fuse_gemm(gemm)
@@ -205,6 +205,11 @@ class _Fuser:
         for export in (export for region in plan.regions for export in region.exports):
             if self._sees_strides and not export.keeps_strides:
                 raise Decline("the graph uses as_strided, and fusing would change a tensor's strides")
+
+
+def _sums_over_tokens(gemm: Node) -> bool:
+    """The experts' tokens may have been saved transposed, so their wgrad shows only in its ranks."""
+    return gemms.is_weight_gradient(gemm) or grouped.is_weight_gradient(gemm)
 
 
 def _taken_over(plan: Plan) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -60,17 +60,17 @@ def test_three_gemms_through_inductor(setting, device):
     assert_all_in_fp8(check_fp8(SortedTokens(hidden=HIDDEN), *inputs, device=device, draws=3, **setting))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_wgrads_of_numbers_that_fp8_holds_are_exact(dynamic, device):
+@pytest.mark.parametrize(("dynamic", "inputs_first"), [(False, False), (True, False), (False, True)])
+def test_wgrads_of_numbers_that_fp8_holds_are_exact(dynamic, inputs_first, device):
     """Groups end inside blocks and on their edges, and the last rows are no expert's."""
 
     def drawn(*shape):
         return (torch.randint(-2, 3, shape) * 7).to(device, torch.bfloat16)
 
     def project(x, offsets):
-        return F.grouped_mm(x, weights.mT, offs=offsets)
+        return F.grouped_mm(x, weights if inputs_first else weights.mT, offs=offsets)
 
-    weights = torch.nn.Parameter(drawn(6, 256, 128))
+    weights = torch.nn.Parameter(drawn(6, 128, 256) if inputs_first else drawn(6, 256, 128))
     options = options_for(device, precision="fp8", fuse_experts=True)
     compiled = torch.compile(project, backend="coda", dynamic=dynamic, options=options)
     with recording() as report:
@@ -82,7 +82,7 @@ def test_wgrads_of_numbers_that_fp8_holds_are_exact(dynamic, device):
             offsets = torch.tensor(counts[:-1], device=device).cumsum(0, dtype=torch.int32)
             (actual,) = torch.autograd.grad(compiled(x, offsets), weights, seed)
             expected = [g.double().T @ own.double() for g, own in zip(seed.split(counts), x.split(counts))]
-            assert torch.equal(actual, torch.stack(expected[:-1]).bfloat16())
+            assert torch.equal(actual.mT if inputs_first else actual, torch.stack(expected[:-1]).bfloat16())
     assert forms(report)[:2] == [(True, "", 1)] * 2
 
 
