@@ -55,10 +55,13 @@ def start(operands: list[Tensor], settings: Settings) -> None:
 
 
 @functools.cache
-def _started(variant: str) -> subprocess.Popen[bytes]:
+def _started(variant: str) -> subprocess.Popen[bytes] | None:
     environment, quiet = os.environ | _WITHOUT_A_GPU | {"PYTHONPATH": search_path()}, subprocess.DEVNULL
     command = [sys.executable, "-m", __name__, variant]
-    return subprocess.Popen(command, cwd="/", env=environment, stdin=quiet, stdout=quiet, stderr=quiet)
+    try:
+        return subprocess.Popen(command, cwd="/", env=environment, stdin=quiet, stdout=quiet, stderr=quiet)
+    except OSError:
+        return None
 
 
 def _build(variant: Variant) -> None:

@@ -136,3 +136,8 @@ def test_another_process_builds_the_kernels_that_a_call_needs(window, monkeypatc
     interface = flash_kernels.flash_4()
     for cache in (interface._flash_attn_fwd.compile_cache, interface._flash_attn_bwd.compile_cache):
         assert list(tmp_path.glob(f"**/{cache._key_to_hash(list(cache.cache)[-1])}.o"))
+
+
+def test_it_is_no_error_if_that_process_cannot_start(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
+    assert flash_builds._started.__wrapped__("[]") is None
