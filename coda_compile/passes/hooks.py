@@ -105,6 +105,7 @@ class Hook(InferenceAwarePass):
             self.report is not None or journal.is_on(),
             self.boundary,
             self.float32_gradients,
+            self.report is not None,
         )
         prefix, doing = self.stage.name.lower(), "a pass"
         dumps.dump(graph, prefix)

@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, assert_close_enough, check, options_for, recording, rules, weight
+from agreement import Function, assert_close_enough, check, options_for, planned, recording, rules, weight
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -141,3 +141,14 @@ def test_another_process_builds_the_kernels_that_a_call_needs(window, monkeypatc
 def test_it_is_no_error_if_that_process_cannot_start(monkeypatch, tmp_path):
     monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
     assert flash_builds._started.__wrapped__("[]") is None
+
+
+def test_explain_starts_no_build(monkeypatch, without_codegen):
+    def function(x, w):
+        return F.scaled_dot_product_attention(x, x, x[..., :32], is_causal=True) @ w
+
+    started, given = [], (torch.randn(2, 2, 64, 64).bfloat16(), weight(32, 32).bfloat16())
+    monkeypatch.setattr(flash_builds, "start", lambda *call: started.append(call))
+    assert "flash" in rules(planned(function, *given)) and not started
+    torch.compile(function, backend="coda", options=options_for("cpu"))(*given)
+    assert len(started) == 1

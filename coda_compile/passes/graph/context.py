@@ -47,6 +47,7 @@ class Context:
     is_watched: bool = False  # whether anyone reads the entries
     boundary: Boundary | None = None
     float32_gradients: tuple[int, ...] = ()  # the inputs whose `grad_dtype` is that, and not their own
+    is_explained: bool = False  # whether the graph is only planned, so that no kernel need be built
     entries: list[Entry] = field(default_factory=list)
     phase: str | None = None  # of a partitioned graph; in the joint graph each node has its own
     notes: dict[Fact, Any] = field(default_factory=dict)  # from one pass to a later one of the same stage

@@ -40,7 +40,9 @@ def take_flash_4(graph: Graph, context: Context) -> None:
             with result.fake_mode:
                 layout = result.transpose(1, 2).contiguous().transpose(1, 2)
             call.replace_with(attended, layout)
-            flash_builds.start(examples(arguments, result.dtype), Settings(None, None, call.scale, 0.0, 0.0))
+            if not context.is_explained:
+                settings = Settings(None, None, call.scale, 0.0, 0.0)
+                flash_builds.start(examples(arguments, result.dtype), settings)
 
 
 def examples(arguments: Mapping[str, Any], dtype: torch.dtype) -> list[torch.Tensor]:
