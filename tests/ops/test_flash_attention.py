@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, assert_close_enough, check, options_for, recording, rules, weight
+from agreement import Function, assert_close_enough, check, options_for, planned, recording, rules, weight
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -136,3 +136,19 @@ def test_another_process_builds_the_kernels_that_a_call_needs(window, monkeypatc
     interface = flash_kernels.flash_4()
     for cache in (interface._flash_attn_fwd.compile_cache, interface._flash_attn_bwd.compile_cache):
         assert list(tmp_path.glob(f"**/{cache._key_to_hash(list(cache.cache)[-1])}.o"))
+
+
+def test_it_is_no_error_if_that_process_cannot_start(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
+    assert flash_builds._started.__wrapped__("[]") is None
+
+
+def test_explain_starts_no_build(monkeypatch, without_codegen):
+    def function(x, w):
+        return F.scaled_dot_product_attention(x, x, x[..., :32], is_causal=True) @ w
+
+    started, given = [], (torch.randn(2, 2, 64, 64).bfloat16(), weight(32, 32).bfloat16())
+    monkeypatch.setattr(flash_builds, "start", lambda *call: started.append(call))
+    assert "flash" in rules(planned(function, *given)) and not started
+    torch.compile(function, backend="coda", options=options_for("cpu"))(*given)
+    assert len(started) == 1

@@ -19,7 +19,9 @@ def compare_with_winners(graph: Graph, context: Context) -> None:
         sizes = list(shape(scatter))
         count, sizes[dim] = sizes[dim], 1
         is_whole = all(nodes.same_shape(shape(x), sizes) for x in (places, gradient))
-        if is_whole and _are_winners_among(places, count):
+        if not is_whole or not _are_winners_among(places, count):
+            continue
+        with context.attempt(scatter):
             emit = Emitter(scatter)
             along = [count if axis == dim % len(sizes) else 1 for axis in range(len(sizes))]
             is_winner = emit(aten.eq.Tensor, emit.reshape(emit.arange(count), along), places)
@@ -31,6 +33,6 @@ def compare_with_winners(graph: Graph, context: Context) -> None:
 def _are_winners_among(places: Node, count: nodes.Size) -> bool:
     """Any other index could be out of range, which must raise."""
     half = nodes.strip(places, nodes.is_view)
-    if not nodes.is_getitem(half) or not is_op(pair := arg(half, 0), aten.max, aten.min):
+    if not nodes.is_getitem(half) or arg(half, 1) != 1 or not is_op(pair := arg(half, 0), aten.max, aten.min):
         return False
     return nodes.same((shape(arg(pair, 0)) or [1])[arg(pair, 1, "dim")], count)

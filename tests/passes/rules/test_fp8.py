@@ -29,7 +29,7 @@ from language_models import (
     tokens,
     with_outlier_tokens,
 )
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import coda_compile
 from benchmarks.harness.fp8_yardstick import Fp8Matmuls
@@ -299,6 +299,7 @@ def test_what_only_a_wgrad_reads_is_saved_in_fp8(device):
         ("autocast", True),
         ("few rows", False),
         ("checkpointed", False),
+        ("selective", False),
         ("computed", False),
         ("shared", False),
     ],
@@ -308,7 +309,9 @@ def test_a_small_weight_is_quantised_once_for_both_passes(case, is_saved, device
         y = F.linear(x, w.sin() if case == "computed" else w).tanh()
         return F.linear(y, w.T) if case == "shared" else y
 
-    own = functools.partial(checkpoint, function, use_reentrant=False) if case == "checkpointed" else function
+    own = functools.partial(checkpoint, function, use_reentrant=False)
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    own = {"checkpointed": own, "selective": functools.partial(own, context_fn=policy)}.get(case, function)
     x = torch.randn(300 if case == "few rows" else 1008, 136, requires_grad=True)
     report = check_fp8(Function(own, weight(272, 136)), x, device=device, autocast=case == "autocast")
     assert any("quantised once" in str(rewrite) for rewrite in report.rewrites) == is_saved
@@ -316,6 +319,16 @@ def test_a_small_weight_is_quantised_once_for_both_passes(case, is_saved, device
     assert (
         any({"fp8_blocks", "fp8_transposed"} <= {x.kind for x in outputs} for outputs in passes) == is_saved
     )
+
+
+@torch._functorch.config.patch(activation_memory_budget=0.2)
+def test_a_budget_runs_a_forward_gemm_again_on_a_weight_that_is_no_parameter():
+    def function(x, *weights):
+        return functools.reduce(lambda x, w: F.linear(x, w).sin(), weights, x)
+
+    given = [torch.randn(rows, 144).bfloat16().requires_grad_() for rows in (1008, 144, 144, 144, 144)]
+    report = planned(function, *given)
+    assert len(report.precisions) > 3 * 4 and {x.dtype for x in report.precisions} == {"fp8"}
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: x.relu().square()])
