@@ -16,9 +16,7 @@ from coda_compile.report import reasons
 _COSTLY_LOGITS = 2**28  # bytes
 _OTHER_KINDS = {
     **dict.fromkeys(("bmm", "baddbmm"), reasons.BATCHED),
-    **dict.fromkeys(
-        ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), reasons.SCALED
-    ),
+    **{op.__name__: reasons.SCALED for op in gemms.SCALED_PRODUCTS},
     **dict.fromkeys(("_int_mm", "_weight_int8pack_mm", "_weight_int4pack_mm"), reasons.QUANTIZED),
     "convolution": reasons.CONVOLUTION,
 }
