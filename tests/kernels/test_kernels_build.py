@@ -73,12 +73,13 @@ TIMED = [workload for name, workload in WORKLOADS.items() if name != "tiny"]
 TIMED += [dataclasses.replace(WORKLOADS["gpt2"], batch=batch) for batch in (1, 4, 8)]
 
 
-def programs_of(workload, precision="model"):
+def programs_of(workload, **options):
     torch.compiler.reset()
     with torch.device("meta"):
         model = build_model(dataclasses.replace(workload, layers=2))
     explain = explain_without_running(
-        Loss(model.to_empty(device="cpu")), {"coda.target": "reference", "coda.precision": precision}
+        Loss(model.to_empty(device="cpu")),
+        {"coda.target": "reference"} | {f"coda.{name}": value for name, value in options.items()},
     )
     report = explain(tokens(workload.batch, workload.sequence))
     return {entry.program for entry in (*report.fusions, *report.leftovers) if entry.program}
@@ -94,6 +95,7 @@ def test_no_kernel_of_a_benchmark_workload_spills(family):
 
 
 def test_no_fp8_kernel_of_a_llama_spills():
-    planned = [x for x in programs_of(WORKLOADS["llama-1b"], "fp8") if x.scaling]
+    recipes = (programs_of(WORKLOADS["llama-1b"], precision="fp8", fp8_forward=x) for x in (False, True))
+    planned = [x for x in set().union(*recipes) if x.scaling]
     assert len(planned) >= 12
     assert not [(x.name, x.tiling) for x in planned if binary.inspect(x).spilled_bytes]
