@@ -24,9 +24,9 @@ from coda_compile.torch_internals import (
     compile_fx_inner,
     inductor_config,
     list_mode_options,
-    report_symbolic_strides,
     reset_cudagraph_trees,
 )
+from coda_compile.torch_repairs import allowing_retain_graph, report_symbolic_strides
 
 
 def parse_options(
@@ -100,11 +100,12 @@ def _compile_part(part: parts.Part) -> Any:
         compiled: Any = compile_fx(
             part.module, part.inputs, _compile_partition, part.settings | {hooks.FUSE: fuser}
         )
-    return (
-        accumulation.accumulating(compiled)
-        if is_plain and any(x.requires_grad for x in tensors)
-        else compiled
-    )
+    if not any(x.requires_grad for x in tensors):
+        return compiled
+    # A CUDA graph expects the saved tensors at their own addresses.
+    if not part.settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
+        compiled = allowing_retain_graph(compiled)
+    return accumulation.accumulating(compiled) if is_plain else compiled
 
 
 def _has_float32_gradient(value: Any) -> bool:

@@ -7,8 +7,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +57,7 @@ from torch._inductor.lowering import fallback_handler, lowerings, make_fallback,
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
 from torch._inductor.scheduler import FusedSchedulerNode, SchedulerNode
+from torch._inductor.utils import clone_preserve_strides, get_donated_idxs
 from torch._inductor.virtualized import V, ops
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
@@ -108,78 +107,6 @@ def without_output_cast(module: Any) -> Iterator[None]:
         yield
     finally:
         state._mp_policy = policy
-
-
-@functools.cache
-def mend_nested_graph_breaks() -> None:
-    """torch 2.11 resumes a nested closure with the globals of the outermost frame, and not with its own.
-
-    Nor can it resume in a comprehension, and no version can where a module's backward hooks are set up.
-    """
-    may_resume = InliningInstructionTranslator.should_compile_partial_graph
-
-    def should_resume(self: Any) -> bool:
-        is_fragile = ".0" in self.f_code.co_varnames or self.f_globals is vars(torch.utils.hooks)
-        return not is_fragile and may_resume(self)
-
-    InliningInstructionTranslator.should_compile_partial_graph = should_resume  # type: ignore[method-assign]
-    create, make = InstructionTranslatorBase.create_resume, PyCodegen.make_function_with_closure
-    namespaces: weakref.WeakKeyDictionary[types.CodeType, dict[str, Any]] = weakref.WeakKeyDictionary()
-
-    def create_resume(self: Any, *args: Any, **kwargs: Any) -> Any:
-        created = create(self, *args, **kwargs)
-        if self.parent:
-            namespaces[created[0]] = self.f_globals
-        return created
-
-    def make_function(self: Any, name: str, code: types.CodeType) -> None:
-        if code not in namespaces:
-            return make(self, name, code)
-        with_cells = functools.partial(types.FunctionType, code, namespaces[code], name, None)
-        self.extend_output(
-            [self.create_load_global(self.tx.output.install_global("__resume", with_cells), add=True)]
-        )
-        self.extend_output([*create_swap(2), *create_call_function(1, True)])
-        self.clear_tos()
-
-    InstructionTranslatorBase.create_resume = create_resume  # type: ignore[method-assign]
-    PyCodegen.make_function_with_closure = make_function  # type: ignore[assignment, method-assign]
-
-
-@functools.cache
-def mend_loop_reordering() -> None:
-    """torch 2.11 fails an assertion where it reorders the loops of a `_foreach` call with fused readers."""
-    reorder = FusedSchedulerNode.reorder_loops_by_dep_pair
-
-    def reorder_if_flat(self: Any, *dependencies: Any) -> bool:
-        return all(isinstance(x, SchedulerNode) for x in self.snodes) and reorder(self, *dependencies)
-
-    FusedSchedulerNode.reorder_loops_by_dep_pair = reorder_if_flat  # type: ignore[assignment, method-assign]
-
-
-@functools.cache
-def mend_reshapes() -> None:
-    """torch 2.11 reshapes a buffer with padded rows, may then drop the padding, and so misreads it."""
-    create = ir.View.create
-
-    def create_frozen(*given: Any) -> Any:
-        view = create(*given)
-        if isinstance(view, ir.ReinterpretView):
-            view.data.freeze_layout()
-        return view
-
-    ir.View.create = staticmethod(create_frozen)  # type: ignore[assignment, method-assign]
-
-
-@contextlib.contextmanager
-def not_exporting() -> Iterator[None]:
-    """torch 2.11 tells traced code that it is being exported, and libraries then avoid their kernels."""
-    answers, question = dynamo_variables.torch.tracing_state_functions(), torch.compiler.is_exporting
-    previous, answers[question] = answers[question], question()
-    try:
-        yield
-    finally:
-        answers[question] = previous
 
 
 def guard_identity(source: Any) -> None:
@@ -295,15 +222,6 @@ def is_written(example: torch.Tensor) -> bool:
     return example._version > 0
 
 
-def report_symbolic_strides(compiled: Any) -> None:
-    """torch 2.11 tells the backward graph a saved tensor's strides as the numbers of the first call."""
-    context, sizes = TracingContext.try_get(), _current_shape_env()
-    if context and context.output_strides and sizes and getattr(compiled, "output_strides", None):
-        context.output_strides[:] = [
-            x and tuple(map(sizes.deserialize_symexpr, x)) for x in compiled.output_strides
-        ]
-
-
 def forget_node_order(graph: Graph) -> None:
     """Inductor numbers a graph's nodes once, when it names the first Triton kernel."""
     vars(graph).pop("_inductor_kernel_metadata_node_to_idx_map", None)
@@ -361,11 +279,11 @@ def _declared_ranges(shape_env: ShapeEnv) -> Iterator[tuple[Any, list[Any], int]
 
 def current_guards() -> list[Any]:
     """On the sizes of the graph that is being compiled."""
-    shape_env = _current_shape_env()
+    shape_env = current_shape_env()
     return shape_env.guards if shape_env else []
 
 
-def _current_shape_env() -> ShapeEnv | None:
+def current_shape_env() -> ShapeEnv | None:
     context = TracingContext.try_get()
     return context.fake_mode.shape_env if context and context.fake_mode else None
 
@@ -384,7 +302,7 @@ def allow_guards_on_declared_ranges() -> None:
     Dynamo rejects every guard that it cannot prove from the range, even `2 * (n // 4) <= n`, and torch adds
     such guards for any tensor whose size we derive. A range that the user's own code breaks still raises.
     """
-    if not (shape_env := _current_shape_env()):
+    if not (shape_env := current_shape_env()):
         return
     strict = [(own, dim) for _, own, dim in _declared_ranges(shape_env) if not own[dim].warn_only]
     if strict and not _breaks_a_constraint(shape_env):

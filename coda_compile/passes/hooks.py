@@ -33,14 +33,14 @@ from coda_compile.torch_internals import (
     attention_kernels,
     copy_input_sources,
     forget_node_order,
+    get_donated_idxs,
     inductor_config,
     is_inside_a_transform,
-    mend_loop_reordering,
-    mend_reshapes,
     min_cut_rematerialization_partition,
     stable_topological_sort,
     view_to_reshape,
 )
+from coda_compile.torch_repairs import mend_loop_reordering, mend_reshapes
 
 Choose = Callable[[Any], tuple[Target | None, str | None]]  # from a graph's devices: a target, and a warning
 FUSE = Stage.FUSION.value
@@ -156,6 +156,7 @@ class Hook(InferenceAwarePass):
             is_inside_a_transform(),
             self.boundary and list(map(sorted, self.boundary)),
             self.float32_gradients,
+            get_donated_idxs(),  # Inductor's key omits which saved tensors a backward graph overwrites
             getattr(self.choose(())[0], "name", "") if self.choose else None,
         )
         # No pass runs for a cached graph, so a process that dumps has keys of its own.

@@ -8,7 +8,7 @@ from fake_cuda import code_of
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from coda_compile.torch_internals import mend_reshapes
+from coda_compile.torch_repairs import mend_reshapes
 
 aten = torch.ops.aten
 

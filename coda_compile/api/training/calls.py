@@ -25,10 +25,10 @@ from coda_compile.torch_internals import (
     error_on_graph_break,
     fsdp_unit,
     maybe_mark_dynamic,
-    mend_nested_graph_breaks,
     note_graph_break,
     tree_leaves,
 )
+from coda_compile.torch_repairs import mend_nested_graph_breaks
 
 ROLE = "_coda_role"
 Arguments = dict[str, Any]  # of `torch.compile`

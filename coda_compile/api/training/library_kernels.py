@@ -22,12 +22,12 @@ from coda_compile.torch_internals import (
     evaluate_size,
     graph_break,
     guard_identity,
-    not_exporting,
     saved_tensor_hooks,
     tree_leaves,
     tree_map,
     written_while_tracing,
 )
+from coda_compile.torch_repairs import not_exporting
 
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _OWN = ("coda_compile.", "torch.")

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from coda_compile.ops.launch import run
 from coda_compile.passes.hooks import FUSE, Hook
-from coda_compile.torch_internals import mend_loop_reordering
+from coda_compile.torch_repairs import mend_loop_reordering
 
 aten = torch.ops.aten
 

@@ -166,6 +166,7 @@ def asked_apart(model, call, x):
 
 
 def retained(model, call, x):
+    call(x).backward()
     loss = call(x)
     for _ in range(3):
         loss.backward(retain_graph=True)
@@ -228,13 +229,10 @@ def test_as_in_eager(name, taken):
     )
     options = options_for("cpu", target="reference-float32", **OPTIONS)
     found, drawn = [], torch.randn(32, 64)
-    with torch._functorch.config.patch(donated_buffer=False):
-        for own, is_compiled in ((copy.deepcopy(model), False), (model, True)):
-            x = drawn.clone().requires_grad_()
-            seen = USES[name](
-                own, torch.compile(own, backend="coda", options=options) if is_compiled else own, x
-            )
-            found.append([seen, x.grad, [w.grad for w in own.weights]])
+    for own, is_compiled in ((copy.deepcopy(model), False), (model, True)):
+        x = drawn.clone().requires_grad_()
+        seen = USES[name](own, torch.compile(own, backend="coda", options=options) if is_compiled else own, x)
+        found.append([seen, x.grad, [w.grad for w in own.weights]])
     torch.testing.assert_close(*found)
     assert taken
 
