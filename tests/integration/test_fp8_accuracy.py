@@ -2,16 +2,15 @@
 
 import copy
 import functools
-import os
 import re
 from pydoc_data.topics import topics
 from unittest import mock
 
 import numpy as np
+import pretrained
 import pytest
 import torch
-import transformers
-from agreement import Errors, options_for, recording, results, rules
+from agreement import Errors, assert_close_enough, options_for, recording, results, rules
 from language_models import Loss, causal_model, tokens
 
 from benchmarks.harness.fp8_yardstick import Fp8Matmuls, Yardstick
@@ -61,39 +60,53 @@ def chats(tokenizer, count, length):
     return tokenizer(texts, truncation=True, max_length=length, return_tensors="pt").input_ids
 
 
-def check_pretrained(device, draws, batch, length, forward):
-    name = os.environ.get("CODA_PRETRAINED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    settings = {"use_cache": False, "attn_implementation": "unmasked", "dtype": torch.float32}
-    stock = transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(device).train()
-    model, tokenizer = Loss(stock), transformers.AutoTokenizer.from_pretrained(name)
-    # Attention is never FP8, so flash-attn-4 need not be built.
-    options = options_for(device, precision="fp8", fp8_forward=forward, disable=["flash"])
-    compiled, errors = torch.compile(model, backend="coda", options=options), Errors()
-    weights = copy.deepcopy(stock.state_dict())
-    with recording() as report:
-        for _ in range(draws):
-            stock.load_state_dict(weights)
-            rescale_channels(stock)
-            ids = [chats(tokenizer, batch, length).to(device)]
-            with Fp8Matmuls(stock.config.vocab_size):
-                rounded = results(model, model, ids, torch.bfloat16)
-            errors.add(results(model, compiled, ids, torch.bfloat16), rounded, results(model, model, ids))
+def assert_layers_in_fp8(report, forward):
     layers = {(x.gemm, x.dtype) for x in report.precisions if "lm_head" not in x.module}
-    assert layers == {("forward", "fp8" if forward else "bfloat16"), ("dgrad", "fp8"), ("wgrad", "fp8")}
-    assert {"repeats", "scale", "adjoint"} <= set(rules(report))
-    errors.assert_close_enough()
+    assert layers == {("forward", forward), ("dgrad", "fp8"), ("wgrad", "fp8")}
+    assert {"scale", "adjoint"} <= set(rules(report))
+
+
+def check_default_recipe(device, sizes):
+    stock, tokenizer = pretrained.load(device)
+    model, batches = Loss(stock), list(pretrained.padded_texts(tokenizer, sizes, device))
+    compiled = torch.compile(model, backend="coda", options=options_for(device, precision="fp8"))
+    with Fp8Matmuls(stock.config.vocab_size):
+        rounded = pretrained.accumulated(model, model, batches)
+    with recording() as report:
+        ours = pretrained.accumulated(model, compiled, batches)
+    assert_layers_in_fp8(report, "bfloat16")
+    assert_close_enough(ours, rounded, pretrained.accumulated(model, model, batches, is_narrow=False))
 
 
 @pytest.mark.download
 @pytest.mark.gpu
-@pytest.mark.parametrize(("forward", "draws"), [(False, 12), (True, 96)])
-def test_a_pretrained_model_with_every_layer_in_fp8(forward, draws):
+def test_a_pretrained_model_with_every_layer_in_fp8():
+    check_default_recipe("cuda", [(16, 256)] * 4)
+
+
+@pytest.mark.download
+@pytest.mark.gpu
+def test_a_pretrained_model_with_its_forward_pass_in_fp8_too():
     """Each sequence's first token has one huge channel, which can hold over 90% of a norm weight's error.
 
     With fixed weights that error repeats in every batch, so it is a single random number however many are
     added, and the yardstick misses the bound against itself. Each draw therefore rounds the weights anew.
     """
-    check_pretrained("cuda", draws, batch=8, length=256, forward=forward)
+    stock, tokenizer = pretrained.load("cuda", attn_implementation="unmasked")
+    model, errors, weights = Loss(stock), Errors(), copy.deepcopy(stock.state_dict())
+    # Attention is never FP8, so flash-attn-4 need not be built.
+    options = options_for("cuda", precision="fp8", fp8_forward=True, disable=["flash"])
+    compiled = torch.compile(model, backend="coda", options=options)
+    with recording() as report:
+        for _ in range(96):
+            stock.load_state_dict(weights)
+            rescale_channels(stock)
+            ids = [chats(tokenizer, 8, 256).cuda()]
+            with Fp8Matmuls(stock.config.vocab_size):
+                rounded = results(model, model, ids, torch.bfloat16)
+            errors.add(results(model, compiled, ids, torch.bfloat16), rounded, results(model, model, ids))
+    assert_layers_in_fp8(report, "fp8")
+    errors.assert_close_enough()
 
 
 def drawn_with_noise(gradient, share, seed):

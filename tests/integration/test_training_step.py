@@ -3,11 +3,10 @@
 import copy
 import dataclasses
 import itertools
-import os
-import random
 from collections import Counter
 from pydoc_data.topics import topics
 
+import pretrained
 import pytest
 import torch
 import transformers
@@ -137,37 +136,15 @@ def test_a_pretrained_model_on_real_text(without_codegen):
 def test_a_pretrained_model_on_padded_text_on_the_real_kernels(monkeypatch):
     """As a user runs it: default options, autocast, and accumulated batches of several sizes."""
     monkeypatch.setattr("coda_compile.passes.cost._LEAST_ACCUMULATED_BYTES", 0)  # as in a wider model
-    name = os.environ.get("CODA_PRETRAINED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    stock = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, dtype=torch.float32)
-    model, tokenizer = Loss(stock).cuda().train(), transformers.AutoTokenizer.from_pretrained(name)
-    compiled, errors = torch.compile(model, backend="coda"), Errors()
-    words, pick = " ".join(topics.values()).split(), random.Random(0)
-
-    def draw(count, longest):
-        starts = pick.sample(range(len(words) - longest), count)
-        texts = [" ".join(words[start : start + pick.randint(8, longest)]) for start in starts]
-        padding = {"padding": "max_length", "truncation": True, "max_length": longest}
-        batch = dict(tokenizer(texts, **padding, return_tensors="pt").to("cuda"))
-        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        for tensor, dim in itertools.product(batch.values(), (0, 1)):
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
-        return batch
-
-    def accumulated(call, batches, is_narrow):
-        model.zero_grad()
-        losses = {}
-        for index, batch in enumerate(batches):
-            with torch.autocast("cuda", torch.bfloat16, is_narrow):
-                loss = call(batch)
-            loss.backward()
-            losses[f"loss {index}"] = loss.detach()
-        return losses | {name: x.grad for name, x in model.named_parameters()}
-
+    stock, tokenizer = pretrained.load("cuda")
+    model, errors = Loss(stock), Errors()
+    compiled = torch.compile(model, backend="coda")
+    texts = pretrained.padded_texts(tokenizer, itertools.cycle([(16, 256), (12, 200), (24, 136)]), "cuda")
     with recording() as report:
         for _ in range(6):
-            batches = [draw(16, 256), draw(12, 200), draw(24, 136)]
-            ours = accumulated(compiled, batches, True)
-            errors.add(ours, accumulated(model, batches, True), accumulated(model, batches, False))
+            batches = list(itertools.islice(texts, 3))
+            runs = (compiled, True), (model, True), (model, False)
+            errors.add(*(pretrained.accumulated(model, call, batches, is_narrow) for call, is_narrow in runs))
     errors.assert_close_enough()
     assert rules(report).count("flash") == stock.config.num_hidden_layers
     assert {"scale", "adjoint", "exponent", "padding", "accumulate"} <= set(rules(report))
