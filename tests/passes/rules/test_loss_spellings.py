@@ -38,6 +38,7 @@ SPELLINGS = {
     "shifted, by sample": lambda z, y: sum(flat(z[:, :-1][i], y[i, 1:]) for i in range(len(z))),
     "in chunks": lambda z, y: sum(flat(a, b, reduction="sum") for a, b in zip(z.chunk(2, 1), y.chunk(2, 1))),
     "logsumexp": lambda z, y: by_log_sum_exp(z.float(), y),
+    "the label's logit first": lambda z, y: -((picked(z, y) - z.float().logsumexp(-1)) * (y >= 0)).mean(),
     "logsumexp, shifted, at a temperature": lambda z, y: by_log_sum_exp(z[:, :-1].float() / 0.7, y[:, 1:]),
     "class weights": lambda z, y: flat(z, y, **weighted(z, y)),
     "class weights, transposed": lambda z, y: F.cross_entropy(z.float().transpose(1, 2), y, **weighted(z, y)),

@@ -225,8 +225,8 @@ def _rewrite(match: _Match, head: Node, uses: list[Node]) -> None:
             if is_gemm
             else later(aten.mul.Tensor, statistics[use], scale)
         )
-    for old, new in replacements.items():
-        replace(old, Emitter(old).like(new, old))
+    for old, new in replacements.items():  # the label's logit may have been picked before the softmax
+        replace(old, Emitter(max(old, new.next), old).like(new, old))
 
 
 def _formula(labels: Any) -> Any:
