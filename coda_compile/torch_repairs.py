@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx import Graph, GraphModule
 
 from coda_compile.torch_internals import (
     FusedSchedulerNode,
@@ -22,6 +23,7 @@ from coda_compile.torch_internals import (
     current_shape_env,
     dynamo_variables,
     functorch_config,
+    graph_compile,
     ir,
     is_compiled_function,
     keeps_graph,
@@ -87,6 +89,20 @@ def mend_reshapes() -> None:
         return view
 
     ir.View.create = staticmethod(create_frozen)  # type: ignore[assignment, method-assign]
+
+
+@functools.cache
+def mend_donation(shared_results: Callable[[Graph], set[int]]) -> None:
+    """torch lets a backward graph overwrite a saved tensor whose memory another saved tensor shares."""
+    collect = graph_compile.collect_bw_donated_buffer_idxs
+
+    def collect_unshared(forward: GraphModule, backward: GraphModule, metadata: Any) -> list[int]:
+        places = range(len(forward.graph.output_node().args[0]))  # type: ignore[arg-type]
+        saved, shared = places[metadata.tensors_saved_for_backwards_slice], shared_results(forward.graph)
+        donated = collect(forward, backward, metadata)
+        return [x for x in donated if saved[x - metadata.num_symints_saved_for_bw] not in shared]
+
+    graph_compile.collect_bw_donated_buffer_idxs = collect_unshared  # type: ignore[assignment]
 
 
 @contextlib.contextmanager

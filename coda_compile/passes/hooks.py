@@ -20,7 +20,7 @@ from coda_compile.passes import dumps, pipeline
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Boundary, Context
 from coda_compile.passes.graph.dynamo_graphs import example
-from coda_compile.passes.inductor import budget
+from coda_compile.passes.inductor import budget, donations
 from coda_compile.passes.patterns import registry
 from coda_compile.passes.stages import Stage
 from coda_compile.report import failures, journal
@@ -40,7 +40,7 @@ from coda_compile.torch_internals import (
     stable_topological_sort,
     view_to_reshape,
 )
-from coda_compile.torch_repairs import mend_loop_reordering, mend_reshapes
+from coda_compile.torch_repairs import mend_donation, mend_loop_reordering, mend_reshapes
 
 Choose = Callable[[Any], tuple[Target | None, str | None]]  # from a graph's devices: a target, and a warning
 FUSE = Stage.FUSION.value
@@ -94,6 +94,7 @@ class Hook(InferenceAwarePass):
         if not (target := self.target_for(graph)):
             return
         allow_guards_on_declared_ranges()
+        mend_donation(donations.shared_results)
         mend_loop_reordering()
         mend_reshapes()
         if self.stage is Stage.PARTITION:  # Inductor puts its patterns' nodes in order only after this hook
