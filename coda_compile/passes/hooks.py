@@ -8,8 +8,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from coda_compile.fingerprint import source_digest
 from coda_compile.ir.target import Target
@@ -155,6 +156,9 @@ class Hook(InferenceAwarePass):
             attention_kernels(),
             flash_kernels.version(),
             is_inside_a_transform(),
+            # torch 2.11's keys omit these types.
+            [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")],
+            torch.get_default_dtype(),
             self.boundary and list(map(sorted, self.boundary)),
             self.float32_gradients,
             get_donated_idxs(),  # Inductor's key omits which saved tensors a backward graph overwrites
@@ -182,6 +186,8 @@ class Partitioner(CustomPartitionerFn):
             gm, lambda joint: partition(joint, joint_inputs, **kwargs), kwargs["num_fwd_outputs"], weights
         )
         backward.graph.output_node().meta[tags.WEIGHTS] = frozenset(weights)
+        for half in (forward, backward):  # Inductor's key holds a module's notes, but none of a node's
+            half.meta[tags.STEERING] = repr(list(map(_steering, half.graph.nodes)))
         fuser = getattr(inductor_config, FUSE)
         is_compiled = isinstance(fuser, Hook) and not fuser.report
         if is_compiled and len(backward.graph.nodes) <= _MOST_NODES_TO_PLAN_TWICE:
@@ -190,6 +196,12 @@ class Partitioner(CustomPartitionerFn):
 
     def uuid(self) -> Any:
         return self.earlier.uuid() if self.earlier else "coda"
+
+
+def _steering(node: Node) -> Any:
+    """What the joint graph tells the fusion stage about a node."""
+    own = (key for key in node.meta if key.startswith(tags.PREFIX) and key not in tags.FOR_THE_REPORT)
+    return nodes.is_backward(node), [(key, node.meta[key]) for key in sorted(own)]
 
 
 def hooks(

@@ -5,12 +5,13 @@ the tensor's memory is made again on fake tensors, and its operators' schemas te
 """
 
 import operator
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from coda_compile.passes.graph.dynamo_graphs import callable_of, example
@@ -18,6 +19,7 @@ from coda_compile.torch_internals import (
     HigherOrderOperator,
     TorchDispatchMode,
     enable_python_dispatcher,
+    is_written,
     tree_leaves,
 )
 
@@ -49,6 +51,14 @@ def first_write(calls: Iterable[Node], tensors: Iterable[Node]) -> Node | None:
     """The first of these calls that may write to the memory of one of these tensors."""
     watched = storages([example(node) for node in tensors])
     return next((call for call in calls if call.op.startswith("call") and _may_write(call, watched)), None)
+
+
+def writes_to_shared_input(graph: Graph) -> bool:
+    """Whether it may write to an input whose memory another input has too."""
+    inputs = {x: memory for x in graph.find_nodes(op="placeholder") for memory in storages(example(x))}
+    counts = Counter(inputs.values())
+    shared = [x for x, memory in inputs.items() if counts[memory] > 1 and is_written(example(x))]
+    return bool(shared and first_write(graph.nodes, shared))
 
 
 def _may_write(call: Node, watched: set[StorageWeakRef]) -> bool:

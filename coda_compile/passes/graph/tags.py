@@ -29,6 +29,9 @@ READ_BY_EAGER = "coda_read_by_eager"  # the inputs and outputs that the backward
 # On the module of Dynamo's graph.
 FOLLOWS_A_WAIT = "coda_follows_a_wait"  # the host waits for the GPU before each call
 
+# On the module of a forward or a backward graph.
+STEERING = "coda_steering"  # its nodes' tags as text, for Inductor's cache key
+
 # On a backward graph's output node.
 WEIGHTS = "coda_weights"  # the positions of the gradients that are of parameters
 
@@ -36,3 +39,4 @@ WEIGHTS = "coda_weights"  # the positions of the gradients that are of parameter
 REASON = "coda_reason"  # why no epilogue took a node
 IDIOM = "coda_idiom"  # the user's word for the arithmetic that a node is a part of, such as "RMSNorm"
 PASS_OPS = "coda_pass_ops"  # on a memory pass of ours: the operations that it took over, and their idioms
+FOR_THE_REPORT = (REASON, IDIOM, PASS_OPS)
