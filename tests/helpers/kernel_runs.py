@@ -112,6 +112,9 @@ def rms(x):
 
 
 def assert_nearly_equal(output, wanted, where, is_fp8):
+    is_infinite = wanted.isinf()  # as the maximum of no rows is
+    assert torch.equal(output[is_infinite], wanted[is_infinite]), where
+    output, wanted = (x.masked_fill(is_infinite, 0) for x in (output, wanted))
     # A sum in another order may round to the next 16-bit number, and carry that into what follows.
     allowed = 2**-6 * (wanted.abs() + rms(wanted))
     assert ((output - wanted).abs() <= 2 * allowed).all(), where
