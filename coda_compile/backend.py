@@ -16,14 +16,12 @@ from coda_compile.ops import accumulation, loading
 from coda_compile.options import Options, split_options
 from coda_compile.packing import running
 from coda_compile.passes import hooks
-from coda_compile.passes.analysis import writes
 from coda_compile.passes.pipeline import RULES
 from coda_compile.report import progress
 from coda_compile.torch_internals import (
     FakeTensor,
     compile_fx,
     compile_fx_inner,
-    functorch_config,
     inductor_config,
     list_mode_options,
     reset_cudagraph_trees,
@@ -98,9 +96,7 @@ def _compile_part(part: parts.Part) -> Any:
     is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor) for x in tensors)
     wide = tuple(place for place, x in enumerate(part.inputs) if is_plain and _has_float32_gradient(x))
     fuser = dataclasses.replace(part.settings[hooks.FUSE], float32_gradients=wide)
-    # AOTAutograd's key omits which inputs share memory.
-    uncached = {"enable_autograd_cache": False} if writes.writes_to_shared_input(part.module.graph) else {}
-    with loading.raising_kernel_errors(), functorch_config.patch(uncached):
+    with loading.raising_kernel_errors():
         compiled: Any = compile_fx(
             part.module, part.inputs, _compile_partition, part.settings | {hooks.FUSE: fuser}
         )

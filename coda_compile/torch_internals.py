@@ -38,7 +38,7 @@ from torch._dynamo.utils import (
     preserve_rng_state,
 )
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import autograd_cache, graph_compile
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing

@@ -17,6 +17,7 @@ from coda_compile.torch_internals import (
     PyCodegen,
     SchedulerNode,
     TracingContext,
+    autograd_cache,
     clone_preserve_strides,
     create_call_function,
     create_swap,
@@ -103,6 +104,19 @@ def mend_donation(shared_results: Callable[[Graph], set[int]]) -> None:
         return [x for x in donated if saved[x - metadata.num_symints_saved_for_bw] not in shared]
 
     graph_compile.collect_bw_donated_buffer_idxs = collect_unshared  # type: ignore[assignment]
+
+
+@functools.cache
+def mend_autograd_cache(writes_to_shared_input: Callable[[Graph], bool]) -> None:
+    """Its key omits which inputs share memory, so a cached graph would miss a write to one of them."""
+    check = autograd_cache.check_cacheable
+
+    def check_unshared(gm: GraphModule) -> None:
+        check(gm)
+        if writes_to_shared_input(gm.graph):
+            raise autograd_cache.BypassAOTAutogradCache("it writes to an input whose memory another shares")
+
+    autograd_cache.check_cacheable = check_unshared
 
 
 @contextlib.contextmanager

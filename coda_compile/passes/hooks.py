@@ -18,6 +18,7 @@ from coda_compile.notices import warn_once
 from coda_compile.ops import flash_kernels, loading
 from coda_compile.options import Options
 from coda_compile.passes import dumps, pipeline
+from coda_compile.passes.analysis import writes
 from coda_compile.passes.graph import gemms, nodes, tags
 from coda_compile.passes.graph.context import Boundary, Context
 from coda_compile.passes.graph.dynamo_graphs import example
@@ -41,7 +42,7 @@ from coda_compile.torch_internals import (
     stable_topological_sort,
     view_to_reshape,
 )
-from coda_compile.torch_repairs import mend_donation, mend_loop_reordering, mend_reshapes
+from coda_compile.torch_repairs import mend_autograd_cache, mend_donation, mend_loop_reordering, mend_reshapes
 
 Choose = Callable[[Any], tuple[Target | None, str | None]]  # from a graph's devices: a target, and a warning
 FUSE = Stage.FUSION.value
@@ -217,6 +218,7 @@ def hooks(
     def current(name: str) -> Any:
         return settings.get(name, getattr(inductor_config, name))
 
+    mend_autograd_cache(writes.writes_to_shared_input)
     partitioner = current(PARTITIONER)
     return {
         x.value: Hook(x, options, target, others_on(current(x.value)), report, choose, boundary)

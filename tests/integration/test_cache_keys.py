@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from agreement import Function, in_float32, options_for, results, weight
 
+from coda_compile import inductor_options
+
 pytestmark = pytest.mark.quick
 
 
@@ -13,9 +15,9 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
 
 
-def restarted(function, options):
+def restarted(function, options, backend="coda"):
     torch.compiler.reset()
-    return torch.compile(function, backend="coda", options=options)
+    return torch.compile(function, backend=backend, options=options)
 
 
 def test_the_type_of_autocast():
@@ -35,15 +37,16 @@ def test_the_default_type():
         torch.set_default_dtype(torch.float32)
 
 
-def test_inputs_that_share_memory():
+@pytest.mark.parametrize("backend", ["coda", "inductor"])
+def test_inputs_that_share_memory(backend):
     def step(x, y, w):
         x.add_(1)
         return y.sin() @ w
 
-    w = weight(64, 64)
+    w, options = weight(64, 64), in_float32() if backend == "coda" else inductor_options(in_float32())
     for other in (torch.clone, torch.detach):
         x, y = torch.zeros(32, 64), torch.zeros(32, 64)
-        torch.testing.assert_close(restarted(step, in_float32())(x, other(x), w), step(y, other(y), w))
+        torch.testing.assert_close(restarted(step, options, backend)(x, other(x), w), step(y, other(y), w))
 
 
 def test_backward_graphs_that_differ_only_in_which_gemms_run_in_fp8():
