@@ -17,12 +17,14 @@ from coda_compile.options import Options, split_options
 from coda_compile.packing import running
 from coda_compile.passes import hooks
 from coda_compile.passes.pipeline import RULES
+from coda_compile.passes.rules import hub_layers
 from coda_compile.report import progress
 from coda_compile.torch_internals import (
     FakeTensor,
     compile_fx,
     compile_fx_inner,
     inductor_config,
+    innermost_backend,
     list_mode_options,
     reset_cudagraph_trees,
 )
@@ -136,4 +138,18 @@ def _reset() -> None:
         reset_cudagraph_trees()
 
 
-compile_graph.reset = _reset  # type: ignore[attr-defined]
+def _options_of(backend: Any) -> Options | None:
+    """None unless it is ours. Such a backend has `coda_options`, which override the caller's."""
+    backend = innermost_backend(
+        getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
+    )  # DDP's
+    if getattr(backend, "compiler_name", None) == "inductor":
+        hook = getattr(backend, "config", {}).get(hooks.FUSE, getattr(inductor_config, hooks.FUSE))
+        return hook.options if isinstance(hook, hooks.Hook) else None
+    if (own := getattr(getattr(backend, "compiler_fn", backend), "coda_options", None)) is None:
+        return None
+    return split_options({**getattr(backend, "kwargs", {}).get("options", {}), **own}, TARGETS, RULES)[0]
+
+
+vars(compile_graph).update(reset=_reset, coda_options={})
+hub_layers.install(_options_of)

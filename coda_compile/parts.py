@@ -18,6 +18,7 @@ from coda_compile.passes.graph.dynamo_graphs import example
 from coda_compile.passes.graph.names import is_named, place_of
 from coda_compile.passes.repeats import cuts, pieces
 from coda_compile.passes.repeats.pieces import Piece
+from coda_compile.passes.rules import hub_layers
 from coda_compile.passes.rules.four_bit.calls import open_linears
 from coda_compile.passes.rules.four_bit.inputs import with_inner_tensors
 from coda_compile.passes.stages import Stage
@@ -46,13 +47,13 @@ def with_weights_opened(
     report: Report | None = None,
 ) -> Any:
     """Makes 4-bit layers plain ones first, since they would keep the padding and the graph whole."""
-    if "4bit" in options.disable:
-        return compile(graph, inputs)
     context, opened = Context(options, TARGETS[options.target]), None
+    hub_layers.report_layers(graph.graph, context)  # whose tags the padding rule would lose
     try:
-        with inductor_config.patch(dict(settings)):
-            open_linears(graph.graph, context)
-        opened = with_inner_tensors(graph)
+        if context.enabled("4bit"):
+            with inductor_config.patch(dict(settings)):
+                open_linears(graph.graph, context)
+            opened = with_inner_tensors(graph)
     except Exception as error:
         if options.strict:
             raise

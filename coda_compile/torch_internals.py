@@ -25,7 +25,7 @@ from torch._dynamo import variables as dynamo_variables
 from torch._dynamo.bytecode_transformation import create_call_function, create_swap
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
 from torch._dynamo.exc import UncapturedHigherOrderOpError, Unsupported, UserError
 from torch._dynamo.exc import unimplemented as graph_break
 from torch._dynamo.guards import GuardBuilder, install_guard

@@ -16,8 +16,6 @@ from coda_compile.passes.graph.context import Context
 
 # Inductor's scalar C++ builds in half the time, and the tests' tensors are small.
 torch._inductor.config.cpp.simdlen = 1
-# With the `kernels` package, transformers' layers set a context variable, which breaks a checkpointed graph.
-torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 def pytest_collection_modifyitems(items):

@@ -98,6 +98,7 @@ def _explainer(
                 compiled = parts.with_weights_opened(graph, inputs, ours, settings, plan_opened, report)
                 return compiled if computes else dry_runs.undisturbed(compiled)
 
+            vars(plan)["coda_options"] = options or {}
             undo.enter_context(_planning())
             undo.enter_context(compiling_with(lambda arguments: arguments | {"backend": plan}))
             if not computes:

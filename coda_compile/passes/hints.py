@@ -1,7 +1,7 @@
 """Sizes as they are in the call that is being compiled.
 
-They may decide what pays, never what is meant. So only the cost model, the report and the trials of a
-pattern may import this, and `lint-imports` checks that. Rules ask `graph/guards.py`.
+They may decide what pays, never what is meant. So only the cost model, the report and trials on stand-ins
+may import this, and `lint-imports` checks that. Rules ask `graph/guards.py`.
 """
 
 from typing import Any

@@ -33,6 +33,7 @@ from coda_compile.passes.rules import (
     embedding,
     filled,
     folded_heads,
+    hub_layers,
     merged,
     mutation,
     picks,
@@ -78,6 +79,7 @@ _FUSED = [Fact.LAUNCHES]
 PIPELINE = [
     Pass(DYNAMO, ddp.warn_of_cuts, any_graph=True),
     Pass(DYNAMO, expert_loops.warn_of_loops, any_graph=True),
+    Pass(DYNAMO, hub_layers.report_layers, ("hub",), any_graph=True),
     Pass(DYNAMO, calls.open_linears, ("4bit",), any_graph=True),
     Pass(DYNAMO, replacement.apply_patterns, any_graph=True),
     Pass(DYNAMO, filled.as_concatenations, any_graph=True),

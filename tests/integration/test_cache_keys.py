@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Function, in_float32, options_for, results, weight
+from agreement import Function, in_float32, options_for, recording, results, weight
 
 from coda_compile import inductor_options
 
@@ -62,3 +62,19 @@ def test_backward_graphs_that_differ_only_in_which_gemms_run_in_fp8():
 
     assert error(lambda z: z.exp().sum(-1)) > 0.01
     assert error(lambda z: z.softmax(-1)) < 0.004  # what feeds a softmax stays in bfloat16
+
+
+def test_weights_that_are_no_longer_aligned(device):
+    def function(up, down, x):
+        return F.linear(F.silu(F.linear(x, up)), down)
+
+    model = Function(function, weight(64, 64), weight(64, 64)).to(device, torch.bfloat16)
+    x = torch.randn(32, 64).to(device, torch.bfloat16).requires_grad_()
+    with recording() as report:
+        restarted(model, options_for(device))(x)
+    assert report.fusions
+    aligned = results(model, restarted(model, options_for(device)), [x])  # `recording` caches nothing
+    for parameter in model.parameters():  # as in one flat buffer, behind a parameter of odd size
+        parameter.data = F.pad(parameter.detach().flatten(), (1, 0))[1:].view_as(parameter)
+    shifted = results(model, restarted(model, options_for(device)), [x])
+    assert all((shifted[name] - y).norm() <= 0.01 * y.norm() for name, y in aligned.items())

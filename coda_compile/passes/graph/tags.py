@@ -26,6 +26,9 @@ HIDDEN = "coda_hidden"  # it has another target while Inductor's joint patterns 
 ORIGINAL_GRAPH = "coda_original_graph"  # under a memory budget: the graph as it was before the rules
 READ_BY_EAGER = "coda_read_by_eager"  # the inputs and outputs that the backward pass read before the rules
 
+# On a node of Dynamo's graph.
+HUB_LAYER = "coda_hub_layer"  # the kind of layer whose own code, and not a Hub kernel, gave this result
+
 # On the module of Dynamo's graph.
 FOLLOWS_A_WAIT = "coda_follows_a_wait"  # the host waits for the GPU before each call
 
