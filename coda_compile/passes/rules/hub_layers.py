@@ -47,8 +47,7 @@ def install(options_of: Callable[[Any], Options | None]) -> None:
         kind = _kind_replaced_by(function, args)
         if kind and (options := options_of(tx.output.compiler_fn)) and "hub" not in options.disable:
             own, operands = _own_forward(kind, args)
-            # Eager does not run a patch of the class, so neither may we.
-            if own.__module__ == kind.__module__ and _is_fusable(own, operands, kwargs):
+            if own and _is_fusable(own, operands, kwargs):
                 result = dynamo_variables.UserFunctionVariable(own).call_function(tx, operands, kwargs)
                 tree_leaves(result.as_proxy())[0].node.meta[tags.HUB_LAYER] = kind.kernel_layer_name
                 return result
@@ -85,10 +84,12 @@ def _kind_replaced_by(function: Any, args: Sequence[Any]) -> Any:
 
 
 def _own_forward(kind: Any, args: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """A function, such as RoPE, is wrapped in a layer whose `forward` would go to the kernel again."""
-    if kind.forward.__module__ == _LIBRARY:
+    """None for a patch of the class. Eager does not run that, so neither may we."""
+    home = getattr(kind.forward, "__globals__", {}).get("__name__")  # a wrapper copies `__module__`
+    if home == _LIBRARY and kind.forward.__module__ == _LIBRARY:
+        # A function, such as RoPE, is wrapped in a layer whose `forward` would go to the kernel again.
         return inspect.getclosurevars(kind.forward).nonlocals["func"], list(args[1:])
-    return kind.forward, list(args)
+    return kind.forward if home == kind.__module__ else None, list(args)
 
 
 class _OnlyMemoryPasses(TorchDispatchMode):
@@ -110,13 +111,21 @@ def _is_fusable(forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     )
     try:
         values = [_stand_in(x, mode) for x in variables]
+        first = next(filter(torch.is_tensor, values))
+        # The hooks of an inner layer would run, on fake tensors.
+        if any(isinstance(x, torch.nn.Module) and list(x.children()) for x in values):
+            return False
         # Libraries log their slow paths, unless they are being compiled.
         compiling = mock.patch.object(torch.compiler, "is_compiling", lambda: True)
         with compiling, torch.no_grad(), mode, _OnlyMemoryPasses():
             results = forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
     except Exception:
         return False
-    return set(map(torch.is_tensor, tree_leaves(results))) == {True}
+    if set(map(torch.is_tensor, tree_leaves(results))) != {True}:
+        return False
+    # A kernel may keep its input's type where a float32 weight widens ours. Only autocast makes up for that.
+    is_autocast = torch.is_autocast_enabled(first.device.type)
+    return is_autocast or all(x.dtype == first.dtype for x in tree_leaves(results))
 
 
 def _stand_in(variable: Any, mode: FakeTensorMode) -> Any:

@@ -1,11 +1,13 @@
 """Models whose layers transformers has swapped for Hub kernels."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from agreement import check, fusions, in_float32, planned, randomized, recording, results, rules
-from hub_kernels import Repository, as_defaults, calls, kernel
+from hub_kernels import Norm, Repository, as_defaults, calls, kernel
 from language_models import LAYERS, Loss, causal_model, padded, tokens
 from torch import nn
 
@@ -160,3 +162,44 @@ def test_only_memory_passes_are_opened(function, is_kept, without_codegen):
         compiled = torch.compile(lambda x: layer(x), backend="coda", options=in_float32())
         assert bool(kernels_run_by(compiled, x)) == is_kept
         torch.testing.assert_close(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("patch", ["wraps", "disable"])
+def test_a_patch_that_takes_the_name_of_the_forward_is_not_run(patch, load, without_codegen, monkeypatch):
+    with as_defaults("cpu"):
+        mlp, x = load().model.layers[0].mlp, torch.randn(8, 128)
+        own = type(mlp.act_fn).forward
+        patched = torch.compiler.disable(own) if patch == "disable" else functools.wraps(own)(lambda _, x: x)
+        monkeypatch.setattr(type(mlp.act_fn), "forward", patched)
+        compiled = torch.compile(mlp, backend="coda", options=in_float32(), fullgraph=True)
+        torch.testing.assert_close(compiled(x), mlp(x))
+
+
+class NormInTheInputsType(nn.Module):
+    can_torch_compile = True
+
+    def forward(self, x):
+        return Norm.forward(self, x).to(x.dtype)
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_a_float32_norm_among_bfloat16_layers(is_autocast, load, without_codegen):
+    with as_defaults("cpu", RMSNorm=NormInTheInputsType), torch.autocast("cpu", enabled=is_autocast):
+        layer, x = load(dtype=torch.bfloat16).model.layers[0], torch.randn(8, 128).bfloat16()
+        block = nn.Sequential(layer.post_attention_layernorm.float(), layer.mlp)
+        compiled = torch.compile(block, backend="coda", options=in_float32())
+        assert kernels_run_by(compiled, x) == (set() if is_autocast else {"norm"})
+        assert compiled(x).dtype == block(x).dtype
+
+
+def test_no_hook_of_an_inner_layer_sees_the_trial_run(without_codegen):
+    @kernels.use_kernel_forward_from_hub("Unseen")
+    class Layer(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)
+
+    with as_defaults("cpu", Unseen=Tanh):
+        layer, seen = kernels.kernelize(Layer(nn.Tanh()), mode=kernels.Mode.TRAINING, device="cpu"), []
+        layer[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+        torch.compile(lambda x: layer(x), backend="coda", options=in_float32())(torch.randn(8))
+    assert not seen
