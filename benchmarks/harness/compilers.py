@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -107,7 +108,9 @@ def _backend(contender: str, device: str, coda_options: dict[str, Any]) -> Funct
         options |= coda_options
         if contender == "coda-no-masks":
             options["coda.disable"] = [*options.get("coda.disable", ()), *_MASK_RULES]
-        return lambda graph, inputs: compile_graph(graph, inputs, options=options)
+        backend = functools.partial(compile_graph, options=options)
+        vars(backend)["coda_options"] = options  # for the rules that act while Dynamo traces
+        return backend
 
     from torch._dynamo.backends.registry import lookup_backend
     from torch._inductor import list_mode_options
@@ -163,4 +166,5 @@ def backend_outside_turn(
 
         return run
 
+    vars(locking_backend).update(vars(backend))
     return locking_backend

@@ -47,7 +47,7 @@ def install(options_of: Callable[[Any], Options | None]) -> None:
         kind = _kind_replaced_by(function, args)
         if kind and (options := options_of(tx.output.compiler_fn)) and "hub" not in options.disable:
             own, operands = _own_forward(kind, args)
-            if own and _is_fusable(own, operands, kwargs):
+            if _is_unpatched(own, kind.__module__) and _is_fusable(own, operands, kwargs):
                 result = dynamo_variables.UserFunctionVariable(own).call_function(tx, operands, kwargs)
                 tree_leaves(result.as_proxy())[0].node.meta[tags.HUB_LAYER] = kind.kernel_layer_name
                 return result
@@ -84,12 +84,23 @@ def _kind_replaced_by(function: Any, args: Sequence[Any]) -> Any:
 
 
 def _own_forward(kind: Any, args: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """None for a patch of the class. Eager does not run that, so neither may we."""
-    home = getattr(kind.forward, "__globals__", {}).get("__name__")  # a wrapper copies `__module__`
-    if home == _LIBRARY and kind.forward.__module__ == _LIBRARY:
-        # A function, such as RoPE, is wrapped in a layer whose `forward` would go to the kernel again.
-        return inspect.getclosurevars(kind.forward).nonlocals["func"], list(args[1:])
-    return kind.forward if home == kind.__module__ else None, list(args)
+    """A function, such as RoPE, is wrapped in a layer whose `forward` would go to the kernel again."""
+    if _home_of(kind.forward) == _LIBRARY:
+        return inspect.getclosurevars(kind.forward).nonlocals.get("func"), list(args[1:])
+    return kind.forward, list(args)
+
+
+def _is_unpatched(forward: Any, module: str) -> bool:
+    """Eager's kernel ignores a patch of the layer or of its helpers, and so must we."""
+    if _home_of(forward) != module:
+        return False
+    helpers = filter(inspect.isfunction, inspect.getclosurevars(forward).globals.values())
+    return all(_home_of(x) == module for x in helpers)
+
+
+def _home_of(function: Any) -> str | None:
+    """Not its `__module__`, which a wrapper copies."""
+    return getattr(function, "__globals__", {}).get("__name__")
 
 
 class _OnlyMemoryPasses(TorchDispatchMode):

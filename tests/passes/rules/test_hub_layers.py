@@ -1,6 +1,7 @@
 """Models whose layers transformers has swapped for Hub kernels."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from language_models import LAYERS, Loss, causal_model, padded, tokens
 from torch import nn
 
 import coda_compile
+from benchmarks.harness.compilers import backend_outside_turn
 
 kernels = pytest.importorskip("kernels", "0.19")
 
@@ -203,3 +205,18 @@ def test_no_hook_of_an_inner_layer_sees_the_trial_run(without_codegen):
         layer[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
         torch.compile(lambda x: layer(x), backend="coda", options=in_float32())(torch.randn(8))
     assert not seen
+
+
+def test_a_patched_helper_is_ignored_as_in_eager(load, without_codegen, monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x)
+    with as_defaults("cpu"):
+        model, ids = Loss(load()), tokens()
+        compiled = torch.compile(model, backend="coda", options=in_float32())
+        assert kernels_run_by(compiled, ids) == {"rope"}
+        torch.testing.assert_close(compiled(ids), model(ids))
+
+
+def test_the_benchmarks_backend_opens_them_too(load, without_codegen, one_process):
+    with as_defaults("cpu"):
+        backend = backend_outside_turn("coda", "cpu", mock.Mock(), {})
+        assert not kernels_run_by(torch.compile(Loss(load()), backend=backend), tokens())
