@@ -95,7 +95,10 @@ def test_checkpointing_is_respected(selective, device, without_codegen):
     # Only a GEMM that is not saved runs again.
     assert len(fusions(report, "backward", "exp", module="up_proj")) == (0 if selective else LAYERS)
     compiled = torch.compile(model, backend="coda", options=options_for(device, min_rows=1))
-    assert saved_bytes(model, compiled, batch) <= 1.01 * saved_bytes(model, torch.compile(model), batch)
+    ours = saved_bytes(model, compiled, batch)
+    # Plain Inductor would leave the layers to eager, for the context variable of the `kernels` package.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert ours <= 1.01 * saved_bytes(model, torch.compile(model, fullgraph=True), batch)
 
 
 def test_gradient_accumulation(device, without_codegen):
