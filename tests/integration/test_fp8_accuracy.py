@@ -106,6 +106,7 @@ def test_a_pretrained_model_with_its_forward_pass_in_fp8_too():
                 rounded = results(model, model, ids, torch.bfloat16)
             errors.add(results(model, compiled, ids, torch.bfloat16), rounded, results(model, model, ids))
     assert_layers_in_fp8(report, "fp8")
+    assert "repeats" in rules(report)
     errors.assert_close_enough()
 
 
