@@ -140,9 +140,8 @@ def _reset() -> None:
 
 def _options_of(backend: Any) -> Options | None:
     """None unless it is ours. Such a backend has `coda_options`, which override the caller's."""
-    backend = innermost_backend(
-        getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
-    )  # DDP's
+    ddp_optimizer = getattr(backend, "__self__", None)
+    backend = innermost_backend(getattr(ddp_optimizer, "backend_compile_fn", backend))
     if getattr(backend, "compiler_name", None) == "inductor":
         hook = getattr(backend, "config", {}).get(hooks.FUSE, getattr(inductor_config, hooks.FUSE))
         return hook.options if isinstance(hook, hooks.Hook) else None

@@ -116,10 +116,8 @@ class _OnlyMemoryPasses(TorchDispatchMode):
 
 def _is_fusable(forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """A recurrence, a convolution or an attention is better off in its kernel."""
-    mode, variables = (
-        FakeTensorMode(allow_non_fake_inputs=True),
-        [x.realize() for x in (*args, *kwargs.values())],
-    )
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    variables = [x.realize() for x in (*args, *kwargs.values())]  # outside `mode`, which Dynamo would refuse
     try:
         values = [_stand_in(x, mode) for x in variables]
         first = next(filter(torch.is_tensor, values))
@@ -129,14 +127,14 @@ def _is_fusable(forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         # Libraries log their slow paths, unless they are being compiled.
         compiling = mock.patch.object(torch.compiler, "is_compiling", lambda: True)
         with compiling, torch.no_grad(), mode, _OnlyMemoryPasses():
-            results = forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
+            results = tree_leaves(forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :]))))
     except Exception:
         return False
-    if set(map(torch.is_tensor, tree_leaves(results))) != {True}:
+    if not (results and all(map(torch.is_tensor, results))):
         return False
     # A kernel may keep its input's type where a float32 weight widens ours. Only autocast makes up for that.
     is_autocast = torch.is_autocast_enabled(first.device.type)
-    return is_autocast or all(x.dtype == first.dtype for x in tree_leaves(results))
+    return is_autocast or all(x.dtype == first.dtype for x in results)
 
 
 def _stand_in(variable: Any, mode: FakeTensorMode) -> Any:
