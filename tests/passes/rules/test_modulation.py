@@ -16,6 +16,8 @@ from agreement import (
     weight,
 )
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from coda_compile.ir.kinds import SAMPLE_KINDS
 
@@ -132,11 +134,20 @@ def wan(diffusers):
     return diffusers.WanTransformer3DModel(**HEADS, **sizes, rope_max_seq_len=16), batch
 
 
+class FlashAttention(TorchFunctionMode):
+    """Flux's two kinds of block lay out attention's gradient differently, which eager cuDNN gets wrong."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return function(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize(("build", "up"), [(dit, "ff.net.0"), (flux, "ff.net.0"), (wan, "ffn.net.0")])
 def test_diffusers(build, up, device, without_codegen):
     made, batch = build(pytest.importorskip("diffusers"))
     batch["timestep"] = torch.arange(3)
-    report = check(Denoiser(made), batch, device=device, min_rows=16, draws=4)
+    yardstick = FlashAttention() if device == "cuda" and build is flux else None
+    report = check(Denoiser(made), batch, device=device, min_rows=16, draws=4, yardstick=yardstick)
     moved = [x for x in report.rewrites if x.rule == "shift" and x.phase == "forward" and up in x.module]
     assert len(moved) == len(fusions(report, "forward", "tanh", module=up)) == HEADS["num_layers"]
     assert sum(x.rule == "adjoint" for x in report.rewrites) >= HEADS["num_layers"]
