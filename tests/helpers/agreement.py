@@ -180,7 +180,7 @@ def check(
 
     Each draw has other norm weights and biases, and other inputs where those are given as functions.
     `states` are further weights, by name, on each of which the model must agree too.
-    `yardstick` is a dispatch or function mode for the eager run.
+    `yardstick` is a context manager that each eager run enters.
     """
     stored, narrow = (torch.float32, dtype) if autocast else (dtype, None)
     model, given = model.to(device, stored), inputs

@@ -1,5 +1,7 @@
 """Norms and residuals that each sample shifts, scales and gates, as in diffusion transformers."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +19,6 @@ from agreement import (
 )
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from coda_compile.ir.kinds import SAMPLE_KINDS
 
@@ -134,19 +135,14 @@ def wan(diffusers):
     return diffusers.WanTransformer3DModel(**HEADS, **sizes, rope_max_seq_len=16), batch
 
 
-class FlashAttention(TorchFunctionMode):
-    """Flux's two kinds of block lay out attention's gradient differently, which eager cuDNN gets wrong."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            return function(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize(("build", "up"), [(dit, "ff.net.0"), (flux, "ff.net.0"), (wan, "ffn.net.0")])
 def test_diffusers(build, up, device, without_codegen):
     made, batch = build(pytest.importorskip("diffusers"))
     batch["timestep"] = torch.arange(3)
-    yardstick = FlashAttention() if device == "cuda" and build is flux else None
+    # Flux's two kinds of block lay out attention's gradient differently, which eager cuDNN gets wrong.
+    flash = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(F.scaled_dot_product_attention)
+    needs_flash = device == "cuda" and build is flux
+    yardstick = mock.patch.object(F, "scaled_dot_product_attention", flash) if needs_flash else None
     report = check(Denoiser(made), batch, device=device, min_rows=16, draws=4, yardstick=yardstick)
     moved = [x for x in report.rewrites if x.rule == "shift" and x.phase == "forward" and up in x.module]
     assert len(moved) == len(fusions(report, "forward", "tanh", module=up)) == HEADS["num_layers"]
